@@ -1,0 +1,1 @@
+"""Dimension algebra, lifting, refinement and the XLA back end. Internal."""

@@ -1,0 +1,133 @@
+"""Every use of a private JAX name, and every difference between JAX versions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax._src import config as _config
+from jax._src import core as _core
+from jax._src import effects as _effects
+from jax._src import source_info_util as _source
+from jax._src.export import shape_poly as _shape_poly
+from jax._src.interpreters import mlir as _mlir
+from jax._src.interpreters import pxla as _pxla
+from jax._src.lax import lax as _lax
+from jax._src.lax import linalg as _linalg
+from jax._src.random import core as _random
+
+# JAX's symbolic dimension class.
+DimExpr: Any = _shape_poly._DimExpr
+# Hashable snapshot of the settings that change a trace, such as x64 mode.
+trace_context: Callable[[], Any] = _config.trace_context
+ir_context: Callable[[], Any] = _mlir.make_ir_context
+register_lowering: Callable[..., Any] = _mlir.register_lowering
+lower_fun: Callable[..., Any] = _mlir.lower_fun
+# A module that calls LAPACK crashes the process unless this ran first.
+initialize_kernels: Callable[[], None] = _linalg.initialize_lapack
+
+JAX_ROOT = os.path.dirname(jax.__file__) + os.sep
+PACKAGE_ROOT = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_source.register_exclusion(PACKAGE_ROOT)
+
+
+def merge_module(ctx: Any, module: Any) -> str:
+    """Moves a module's functions into the one being lowered; returns the new name of `main`."""
+    target = ctx.module_context
+    return _mlir.merge_mlir_modules(target.module, "program", module, target.symbol_table)
+
+
+@contextlib.contextmanager
+def short_locations() -> Iterator[None]:
+    """Lowers with one user frame per op, and with no directories in file names."""
+    with (
+        _config.hlo_source_file_canonicalization_regex(r".*[/\\]"),
+        _config.traceback_in_locations_limit(1),
+    ):
+        yield
+
+
+def user_frames(eqn: Any) -> Iterator[tuple[str, int]]:
+    """The files and lines, innermost first, that led to a jaxpr equation."""
+    for frame in _source.user_frames(eqn.source_info.traceback):
+        yield frame.file_name, frame.start_line
+
+
+def is_tracing() -> bool:
+    """Whether the caller runs under `jit`, `grad`, `vmap` or another transformation."""
+    return not _core.trace_state_clean()
+
+
+def plain_jaxpr(traced: Any) -> Any:
+    """The closed jaxpr of `jit(f).trace(...)`, with high-level primitives expanded."""
+    return traced.lojax.jaxpr if traced.jaxpr.is_high else traced.jaxpr
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr's equations and its constants; 0.10 has separate open and closed classes."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def scan_counts(params: Mapping[str, Any], operands: Sequence[Any]) -> tuple[int, int]:
+    """How many of a `scan`'s operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].update(list(range(len(operands)))).unpack()
+    return len(list(consts)), len(list(carry))
+
+
+def with_weak_type(x: Any, weak: bool) -> Any:
+    if jax.typeof(x).weak_type == weak:
+        return x
+    return _lax._convert_element_type(x, jax.typeof(x).dtype, weak_type=weak)
+
+
+def to_device(x: Any, weak: bool, like: jax.Array) -> jax.Array:
+    """`jax.device_put` onto the device of `like`: faster, and it can keep a weak type."""
+    aval = _core.ShapedArray(x.shape, x.dtype, weak_type=weak)
+    put: Any = _pxla.batched_device_put
+    array: jax.Array = put(aval, like.sharding, [x], list(like.devices()), like.committed)
+    return array
+
+
+def allow_everywhere(effect: type) -> None:
+    """Lets an effect appear under control flow, `remat` and custom derivatives."""
+    _effects.control_flow_allowed_effects.add_type(effect)
+    _effects.remat_allowed_effects.add_type(effect)
+    _effects.custom_derivatives_allowed_effects.add_type(effect)
+
+
+def sampler(name: str, params: Mapping[str, Any]) -> Callable[..., Any]:
+    """The JAX function that the primitive `random_gamma` or `random_poisson` lowers to."""
+    module: Any = _random
+    if name == "random_poisson":
+        return functools.partial(module._poisson_impl_local, dtype=params["dtype"])
+    impl = getattr(module, "_gamma_impl_local", None) or module._gamma_impl
+    return functools.partial(impl, log_space=params["log_space"], use_vmap=True)
+
+
+def home(name: str) -> Any:
+    """The module in which JAX's own code looks up the global `name`."""
+    paths = {
+        "len": "numpy.lax_numpy",
+        "searchsorted": "numpy.lax_numpy",
+        "_shuffle": "random.core",
+        "operator": "lax.convolution",
+    }
+    return importlib.import_module(f"jax._src.{paths[name]}")
+
+
+def generator_name(dtype: Any) -> str:
+    """The name of the generator behind a PRNG key dtype."""
+    return str(dtype._impl.name)
+
+
+def constraints_of(avals: Sequence[Any]) -> list[str]:
+    """The constraints of the scope that the avals' symbolic dimensions belong to."""
+    scopes = {d.scope for aval in avals for d in aval.shape if isinstance(d, DimExpr)}
+    return [c.debug_str for scope in scopes for c in scope._explicit_constraints]

@@ -1,0 +1,186 @@
+"""Custom calls: StableHLO's dynamic extensions, assertions, and kernels."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from jaxlib.mlir.dialects import stablehlo
+
+from polyshape.lowering.dims import Condition, Expr, Shape
+from polyshape.lowering.errors import SpecError, Suggestion
+from polyshape.lowering.program import Block, Function, Node, Text, Value
+from polyshape.lowering.rules.dynamic import static_slice
+from polyshape.lowering.site import RULES, NeedsSizes, Site, rule
+
+ShapeFunction: TypeAlias = Callable[..., Sequence[Sequence[int]]]
+SHAPE_FUNCTIONS: dict[str, ShapeFunction] = {}
+
+
+def register_shape_function(target: str, fn: ShapeFunction) -> None:
+    """Tells refinement the result shapes of a custom-call target.
+
+    Args:
+        target: The name that the kernel is registered under.
+        fn: Takes one shape per operand and returns a list with one shape per result. Shapes
+            are tuples of ints.
+    """
+    if not isinstance(target, str) or not callable(fn):
+        raise SpecError(f"Expected a target name and a function; got {target!r} and {fn!r}.")
+    SHAPE_FUNCTIONS[target] = fn
+
+
+@rule("custom_call")
+def custom_call(site: Site, *operands: Value) -> Sequence[Value]:
+    special = RULES.get("@" + site.scalar("call_target_name"))
+    return special(site, *operands) if special else _kernel(site, operands, {})
+
+
+def _kernel(
+    site: Site, operands: Sequence[Value], attributes: dict[str, Text | None]
+) -> list[Value]:
+    shapes: Sequence[Shape] | None = None
+    positions = site.ints("indices_of_shape_operands")
+    kept = [i for i in range(len(operands)) if i not in positions]
+    if positions:
+        shapes = [site.sizes(site.operands[i], "result shape") for i in positions]
+        attributes["indices_of_shape_operands"] = None
+        if (layouts := site.attribute("operand_layouts")) is not None:
+            attributes["operand_layouts"] = (f"[{', '.join(str(layouts[i]) for i in kept)}]",)
+    elif any(site.lifter.declared(r.type).dynamic for r in site.op.results):
+        shapes = _declared_shapes(site, operands)
+
+    callees = []
+    for reference in site.attribute("called_computations") or ():
+        source = site.lifter.symbols[reference.value].regions[0].blocks[0]
+        arguments = [site.lifter.static_value(a.type, site) for a in source.arguments]
+        callees.append(site.lifter.function(reference.value, arguments))
+    if callees:
+        attributes["called_computations"] = (f"[{', '.join(f'@{f.name}' for f in callees)}]",)
+    effect = site.attribute("has_side_effect")
+    return site.emit(
+        shapes,
+        operands=[operands[i] for i in kept],
+        callees=callees,
+        effectful=effect is not None and effect.value,
+        attributes=attributes,
+    )
+
+
+def _declared_shapes(site: Site, operands: Sequence[Value]) -> Sequence[Shape]:
+    """Result shapes from a registered function, or from aliased operands. Never a guess."""
+    target = site.scalar("call_target_name")
+    declared = [site.lifter.declared(result.type) for result in site.op.results]
+    if target in SHAPE_FUNCTIONS:
+        return _call_shape_function(site, target, operands, [d.shape or () for d in declared])
+    aliased = {}
+    for alias in map(stablehlo.OutputOperandAlias, site.attribute("output_operand_aliases") or ()):
+        aliased[(*alias.output_tuple_indices, 0)[0]] = operands[alias.operand_index].dims
+    if all(i in aliased or not d.dynamic for i, d in enumerate(declared)):
+        return [aliased.get(i, ()) for i in range(len(declared))]
+    raise site.error(
+        "nothing says what its result shapes are",
+        Suggestion(f"call ps.register_shape_function({target!r}, lambda *shapes: [...]) first."),
+    )
+
+
+def _call_shape_function(
+    site: Site, target: str, operands: Sequence[Value], declared: Sequence[tuple[int, ...]]
+) -> Sequence[Shape]:
+    inputs = [x.dims for x in operands]
+    if any(isinstance(size, Expr) for shape in inputs for size in shape):
+        raise NeedsSizes  # User code may branch on a size, so it is only ever shown numbers.
+    try:
+        shapes = [tuple(map(operator.index, shape)) for shape in SHAPE_FUNCTIONS[target](*inputs)]
+    except Exception as error:
+        raise site.error(f"its shape function failed on {inputs} with {error!r}") from error
+    agree = len(shapes) == len(declared) and all(
+        len(a) == len(b) and all(y in (-1, x) for x, y in zip(a, b, strict=True))
+        for a, b in zip(shapes, declared, strict=True)
+    )
+    if not agree:
+        types = ", ".join(str(result.type) for result in site.op.results)
+        raise site.error(f"its shape function returned {shapes} for results of types {types}")
+    return shapes
+
+
+@rule("@shape_assertion")
+def shape_assertion(site: Site, holds: Value, *inputs: Value) -> list[Value]:
+    (truth,) = site.sizes(holds, "condition")
+    if truth != 1:
+        values = [site.sizes(x, "message")[0] for x in inputs]
+        site.lifter.require(Condition(truth, "!="), site.scalar("error_message"), values, site.op)
+    return []
+
+
+@rule("@mhlo.topk")
+def legacy_top_k(site: Site, x: Value) -> list[Value]:
+    return site.emit([(*x.dims[:-1], site.attribute("mhlo.attributes")["k"].value)] * 2)
+
+
+@rule("@stablehlo.dynamic_top_k")
+def dynamic_top_k(site: Site, x: Value, count: Value) -> list[Value]:
+    """Becomes the composite that a static `top_k` serialises to, which XLA recognises."""
+    (k,) = site.sizes(count, "k")
+    results = site.results([(*x.dims[:-1], k)] * 2)
+    if 0 in results[0].dims:
+        return [site.zeros(result) for result in results]
+    axis = (f"{len(x.dims) - 1} : i64",)
+
+    def node(name: str, operands: list[Value], out: list[Value], **attrs: Text | None) -> Node:
+        return Node(name, operands, out, site.op, attrs, inherits=False)
+
+    scalars = [Value((), e) for e in (x.element, x.element, "i32", "i32")]
+    compare = node("stablehlo.compare", scalars[:2], [Value((), "i1")])
+    compare.attributes["comparison_direction"] = ("#stablehlo<comparison_direction GT>",)
+    if "f" in x.element:
+        compare.attributes["compare_type"] = ("#stablehlo<comparison_type TOTALORDER>",)
+    outer, site.block = site.block, Block([x.fresh()], [])
+    columns = [
+        site.block.arguments[0],
+        site.build("iota", [], Value(x.shape, "i32"), iota_dimension=axis),
+    ]
+    sort = node(
+        "stablehlo.sort", columns, [c.fresh() for c in columns], dimension=axis, is_stable=("true",)
+    )
+    sort.regions = [Block(scalars, [compare, node("stablehlo.return", compare.results, [])])]
+    site.block.nodes.append(sort)
+    window = [[0] * len(x.dims), results[0].dims, [1] * len(x.dims)]
+    heads = [
+        static_slice(site, c, r.fresh(), *window)
+        for c, r in zip(sort.results, results, strict=True)
+    ]
+    site.block.nodes.append(node("func.return", heads, []))
+    callee = Function(site.lifter.symbol("chlo.top_k.impl"), site.block, [0])
+
+    call = node("stablehlo.composite", [x], results, version=("1 : i32",))
+    call.attributes["name"] = ('"chlo.top_k"',)
+    call.attributes["composite_attributes"] = ("{k = ", k, " : i64}")
+    call.attributes["decomposition"] = (f"@{callee.name}",)
+    call.callees = [callee]
+    outer.nodes.append(call)
+    return results
+
+
+@rule("@stablehlo.dynamic_approx_top_k")
+def dynamic_approx_top_k(site: Site, *operands: Value) -> list[Value]:
+    positions = site.ints("indices_of_shape_operands")
+    *data, count = operands[: len(operands) - len(positions)]
+    (k,) = site.sizes(count, "k")
+    config = str(site.attribute("mhlo.backend_config")).removesuffix("}")
+    attributes: dict[str, Text | None] = {
+        "call_target_name": ('"ApproxTopK"',),
+        "mhlo.backend_config": (config, ", top_k = ", k, " : i64}"),
+    }
+    return _kernel(site, data, attributes)
+
+
+@rule("@stablehlo.dynamic_rng_bit_generator")
+def dynamic_rng_bit_generator(site: Site, state: Value, shape: Value) -> list[Value]:
+    results = site.results([state.dims, site.sizes(shape, "output shape")])
+    attributes: dict[str, Text | None] = {"rng_algorithm": (str(site.attribute("rng_algorithm")),)}
+    site.block.nodes.append(
+        Node("stablehlo.rng_bit_generator", [state], results, site.op, attributes, inherits=False)
+    )
+    return results

@@ -1,0 +1,97 @@
+"""Ops that take a shape as an operand, replaced by their static twins."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from polyshape.lowering.dims import Size
+from polyshape.lowering.program import Text, Value, array_attribute
+from polyshape.lowering.rules import layout
+from polyshape.lowering.site import Site, rule
+
+
+@rule("get_dimension_size")
+def get_dimension_size(site: Site, x: Value) -> list[Value]:
+    size = x.dims[site.scalar("dimension")]
+    return [site.constant(Value((), "i32", np.array(size, object)), size)]
+
+
+@rule("set_dimension_size")
+def set_dimension_size(site: Site, x: Value, size: Value) -> list[Value]:
+    shape = list(x.dims)
+    (shape[site.scalar("dimension")],) = site.sizes(size, "size")
+    (result,) = site.results([shape])
+    return [static_slice(site, x, result, [0] * len(shape), shape, [1] * len(shape))]
+
+
+@rule("dynamic_broadcast_in_dim")
+def dynamic_broadcast_in_dim(site: Site, x: Value, shape: Value) -> list[Value]:
+    (result,) = site.emit(
+        [site.sizes(shape, "output shape")],
+        name="stablehlo.broadcast_in_dim",
+        operands=[x],
+        attributes={"known_expanding_dimensions": None, "known_nonexpanding_dimensions": None},
+    )
+    return layout.note_broadcast(x, result, site.ints("broadcast_dimensions"))
+
+
+@rule("dynamic_reshape")
+def dynamic_reshape(site: Site, x: Value, shape: Value) -> list[Value]:
+    shapes = [site.sizes(shape, "output shape")]
+    return layout.note_reshape(x, site.emit(shapes, name="stablehlo.reshape", operands=[x])[0])
+
+
+@rule("dynamic_iota")
+def dynamic_iota(site: Site, shape: Value) -> list[Value]:
+    shapes = [site.sizes(shape, "output shape")]
+    return layout.note_iota(site, site.emit(shapes, name="stablehlo.iota", operands=[])[0])
+
+
+@rule("dynamic_pad")
+def dynamic_pad(site: Site, x: Value, fill: Value, *amounts: Value) -> list[Value]:
+    config = [site.sizes(amount, "padding") for amount in amounts]
+    if all(size == 0 for sizes in config for size in sizes):
+        return [x]
+    attributes: dict[str, Text | None] = dict(
+        zip(layout.PAD_ATTRIBUTES, map(array_attribute, config), strict=True)
+    )
+    shapes = [layout.padded_shape(site, x, *config)]
+    return site.emit(shapes, name="stablehlo.pad", operands=[x, fill], attributes=attributes)
+
+
+def static_slice(site: Site, x: Value, result: Value, *window: Sequence[Size]) -> Value:
+    """Emits `x[starts:limits:strides]` into `result`."""
+    starts, limits, strides = map(array_attribute, window)
+    return site.build(
+        "slice", [x], result, start_indices=starts, limit_indices=limits, strides=strides
+    )
+
+
+@rule("real_dynamic_slice")
+def real_dynamic_slice(
+    site: Site, x: Value, start: Value, limit: Value, step: Value
+) -> list[Value]:
+    strides = list(site.sizes(step, "strides"))
+    if start.known is not None and limit.known is not None:
+        starts, limits = list(start.known.flat), list(limit.known.flat)
+        shape = [(b - a + s - 1) // s for a, b, s in zip(starts, limits, strides, strict=True)]
+        return [static_slice(site, x, site.results([shape])[0], starts, limits, strides)]
+
+    adder = next((n for n in reversed(site.block.nodes) if limit in n.results), None)
+    if adder is None or adder.name != "stablehlo.add" or start not in adder.operands:
+        raise site.error("its limit is neither a size nor its start plus a size")
+    if any(stride != 1 for stride in strides):
+        raise site.error("a start that is known only at run time needs strides of 1")
+    sizes = site.sizes(adder.operands[adder.operands[0] is start], "slice size")
+    indices = []
+    for axis in range(len(sizes)):
+        entry = static_slice(site, start, Value((1,), start.element), [axis], [axis + 1], [1])
+        indices.append(site.build("reshape", [entry], Value((), start.element)))
+    return site.emit(
+        [sizes],
+        name="stablehlo.dynamic_slice",
+        operands=[x, *indices],
+        attributes={"slice_sizes": array_attribute(sizes)},
+    )

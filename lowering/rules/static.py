@@ -1,0 +1,107 @@
+"""Result shapes of the remaining ops, which are emitted as they are."""
+
+from __future__ import annotations
+
+from jaxlib.mlir.dialects import stablehlo
+
+from polyshape.lowering.program import Value, joined
+from polyshape.lowering.site import Site, rule
+
+
+def unknown_op(site: Site, *_: Value) -> list[Value]:
+    """An op without a rule is kept if its results are static. It may have effects."""
+    return site.emit(effectful=True)
+
+
+@rule(
+    "cholesky",
+    "dynamic_update_slice",
+    "select_and_scatter",
+    "batch_norm_inference",
+    "sdy.sharding_constraint",
+    "sdy.reshard",
+    "sdy.propagation_barrier",
+    "@Sharding",
+    "@LayoutConstraint",
+    "@annotate_device_placement",
+    "@mhlo.erf",
+    "@mhlo.tan",
+)
+def like_first_operand(site: Site, x: Value, *_: Value) -> list[Value]:
+    return site.emit([x.dims])
+
+
+@rule("sort", "scatter", "optimization_barrier")
+def like_each_operand(site: Site, *operands: Value) -> list[Value]:
+    return site.emit([x.dims for x in operands])
+
+
+@rule("dynamic_slice", "after_all", "create_token", "partition_id", "replica_id")
+def always_static(site: Site, *_: Value) -> list[Value]:
+    return site.emit()
+
+
+@rule("triangular_solve")
+def triangular_solve(site: Site, _: Value, b: Value) -> list[Value]:
+    return site.emit([b.dims])
+
+
+@rule("batch_norm_training", "batch_norm_grad")
+def batch_norm(site: Site, x: Value, scale: Value, *_: Value) -> list[Value]:
+    return site.emit([x.dims, scale.dims, scale.dims])
+
+
+@rule("bitcast_convert")
+def bitcast_convert(site: Site, x: Value) -> list[Value]:
+    # A change of width adds or removes a last axis, which is static.
+    rank = len(site.lifter.declared(site.op.result.type).shape or ())
+    return site.emit([(*x.dims, -1)[:rank]])
+
+
+@rule("reduce")
+def reduce(site: Site, *operands: Value) -> list[Value]:
+    axes = site.ints("dimensions")
+    shape = [size for axis, size in enumerate(operands[0].dims) if axis not in axes]
+    return site.emit([shape] * (len(operands) // 2))
+
+
+@rule("dot_general")
+def dot_general(site: Site, left: Value, right: Value) -> list[Value]:
+    numbers = stablehlo.DotDimensionNumbers(site.attribute("dot_dimension_numbers"))
+    shape = [left.dims[axis] for axis in numbers.lhs_batching_dimensions]
+    for x, used in (
+        (left, numbers.lhs_batching_dimensions + numbers.lhs_contracting_dimensions),
+        (right, numbers.rhs_batching_dimensions + numbers.rhs_contracting_dimensions),
+    ):
+        shape += [size for axis, size in enumerate(x.dims) if axis not in used]
+    return site.emit([shape])
+
+
+@rule("dot")
+def dot(site: Site, left: Value, right: Value) -> list[Value]:
+    return site.emit([left.dims[:-1] + right.dims[1:]])
+
+
+@rule("broadcast")
+def broadcast(site: Site, x: Value) -> list[Value]:
+    return site.emit([(*site.ints("broadcast_sizes"), *x.dims)])
+
+
+@rule("fft")
+def fft(site: Site, x: Value) -> list[Value]:
+    kind = stablehlo.FftTypeAttr(site.attribute("fft_type")).value
+    length = site.ints("fft_length")[-1]
+    last = {"RFFT": length // 2 + 1, "IRFFT": length}.get(kind, x.dims[-1])
+    return site.emit([(*x.dims[:-1], last)])
+
+
+@rule("rng")
+def rng(site: Site, low: Value, high: Value, shape: Value) -> list[Value]:
+    sizes = site.sizes(shape, "shape")
+    literal = site.constant(shape.fresh(), *joined("[", sizes, "]")) if sizes else shape
+    return site.emit([sizes], operands=[low, high, literal], effectful=True)
+
+
+@rule("chlo.top_k")
+def top_k(site: Site, x: Value) -> list[Value]:
+    return site.emit([(*x.dims[:-1], site.scalar("k"))] * 2)

@@ -1,0 +1,158 @@
+"""What a refinement rule sees: one op, its lifted operands, and ways to emit its static twin."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from polyshape.lowering.dims import Shape, Size
+from polyshape.lowering.errors import RefinementError, Suggestion
+from polyshape.lowering.program import Block, Function, Node, Text, Value, dense_attribute
+
+if TYPE_CHECKING:
+    from polyshape.lowering.lift import Lifter
+
+# A rule returns the values that stand for the op's results.
+Rule: TypeAlias = Callable[..., Sequence[Value]]
+RULES: dict[str, Rule] = {}
+
+
+class NeedsSizes(Exception):
+    """The op can be refined only once the sizes are numbers."""
+
+
+def rule(*ops: str) -> Callable[[Rule], Rule]:
+    """Registers `fn(site, *operands)`. Names default to the StableHLO dialect; `@x` is a target."""
+
+    def register(fn: Rule) -> Rule:
+        for op in ops:
+            RULES[op if "." in op or op[0] == "@" else f"stablehlo.{op}"] = fn
+        return fn
+
+    return register
+
+
+def source_line(op: Any) -> str | None:
+    """The innermost `file:line` in an op's location. JAX records the user's frames only."""
+    found = re.search(r'"((?:[^"\\]|\\.)*)":(\d+):\d+', str(op.location))
+    return f"{found[1]}:{found[2]}" if found else None
+
+
+def describe(op: Any) -> str:
+    if op.name == "stablehlo.custom_call":
+        return f"stablehlo.custom_call {op.attributes['call_target_name']}"
+    return str(op.name)
+
+
+class Site:
+    """One op of the source module, being lifted into `block`."""
+
+    __slots__ = ("block", "env", "lifter", "name", "op", "operands")
+
+    def __init__(self, lifter: Lifter, op: Any, env: dict[Any, Value], block: Block) -> None:
+        self.lifter = lifter
+        self.op = op
+        self.name: str = op.name
+        self.env = env
+        self.block = block
+        self.operands = [env[operand] for operand in op.operands]
+
+    def error(self, reason: str, *fixes: Suggestion) -> RefinementError:
+        message = f"Cannot refine {describe(self.op)}: {reason}."
+        return RefinementError(message, *fixes, location=source_line(self.op))
+
+    def attribute(self, name: str) -> Any:
+        attributes = self.op.attributes
+        return attributes[name] if name in attributes else None  # noqa: SIM401
+
+    def scalar(self, name: str) -> Any:
+        return self.op.attributes[name].value
+
+    def ints(self, name: str, default: Sequence[int] = ()) -> list[int]:
+        attribute = self.attribute(name)
+        return list(default if attribute is None else attribute)
+
+    def sizes(self, value: Value, role: str) -> Shape:
+        """The elements of a shape operand, flattened."""
+        if value.known is None:
+            raise self.error(
+                f"its {role} depends on run-time data or overflows, so it does not follow "
+                "from the dimensions"
+            )
+        return tuple(value.known.flat)
+
+    def results(self, shapes: Sequence[Sequence[Size]] | None = None) -> list[Value]:
+        """New values of the op's result types; `shapes` supplies the sizes that are dynamic."""
+        values = []
+        for i, result in enumerate(self.op.results):
+            declared = self.lifter.declared(result.type)
+            shape = declared.shape
+            if declared.dynamic:
+                assert shape is not None
+                if shapes is None or len(shapes[i]) != len(shape):
+                    raise self.error(f"no shape is known for its result {result.type}")
+                shape = tuple(s if d < 0 else d for d, s in zip(shape, shapes[i], strict=True))
+                self.lifter.check_bounds(shape, declared.bounds, self.op)
+            values.append(Value(shape, declared.element))
+        return values
+
+    def emit(
+        self,
+        shapes: Sequence[Sequence[Size]] | None = None,
+        *,
+        name: str | None = None,
+        operands: Sequence[Value] | None = None,
+        regions: Sequence[Block] | None = None,
+        callees: Sequence[Function] = (),
+        effectful: bool = False,
+        results: list[Value] | None = None,
+        attributes: dict[str, Text | None] | None = None,
+    ) -> list[Value]:
+        """Emits this op, or its twin `name`, with results of the given shapes."""
+        results = self.results(shapes) if results is None else results
+        if regions is None:
+            regions = [self.region(i) for i in range(len(self.op.regions))]
+        effectful = effectful or any(f.effectful for f in callees)
+        effectful = effectful or any(n.effectful for r in regions for n in r.nodes)
+        if results and not effectful and all(0 in r.dims for r in results):
+            # Many ops reject empty operands or windows, and there is nothing to compute.
+            for result in results:
+                self.zeros(result)
+            return results
+        operands = self.operands if operands is None else operands
+        self.block.nodes.append(
+            Node(
+                name or self.name,
+                list(operands),
+                results,
+                self.op,
+                attributes or {},
+                regions=regions,
+                callees=callees,
+                effectful=effectful,
+            )
+        )
+        return results
+
+    def build(self, name: str, operands: Sequence[Value], result: Value, **attrs: Text) -> Value:
+        """Emits a helper op that takes no attributes from this one."""
+        node = Node(f"stablehlo.{name}", list(operands), [result], self.op, dict(attrs), False)
+        self.block.nodes.append(node)
+        return result
+
+    def constant(self, result: Value, *literal: str | Size) -> Value:
+        """Emits a constant whose elements all equal `literal`."""
+        return self.build("constant", [], result, value=dense_attribute(result, literal))
+
+    def zeros(self, result: Value) -> Value:
+        element = result.element
+        zero = "(0.0, 0.0)" if "complex" in element else "0.0" if "f" in element else "0"
+        return self.constant(result, "false" if element == "i1" else zero)
+
+    def region(self, index: int, arguments: Sequence[Value] | None = None) -> Block:
+        """Lifts a region. Its arguments default to their declared, static types."""
+        source = self.op.regions[index].blocks[0]
+        if arguments is None:
+            arguments = [self.lifter.static_value(a.type, self) for a in source.arguments]
+        return self.lifter.block(source, list(arguments), self.env)
