@@ -1,0 +1,1 @@
+"""Bucket policies, padding and the mask transform. Internal; `ps.buckets` has the policies."""

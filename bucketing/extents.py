@@ -1,0 +1,155 @@
+"""The capacity and the true size of each axis.
+
+A size is an expression over a trace's variables. Its *capacity* is the extent of the padded axis:
+the upper end of interval arithmetic, each padded variable running from its minimum to its own
+capacity. Its *value* is the true size, an int32 at run time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from polyshape.lowering import compat
+from polyshape.lowering.dims import Bounds, Expr, Ranges, Shape, Size, fold, names, parse, var
+from polyshape.lowering.errors import ExportError, Suggestion
+
+_parse = functools.lru_cache(maxsize=4096)(parse)
+_ON_DIMS = {
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "max": jax.core.max_dim,
+    "min": jax.core.min_dim,
+}
+_ON_ARRAYS = {"floordiv": jnp.floor_divide, "mod": jnp.mod, "max": jnp.maximum, "min": jnp.minimum}
+
+
+def from_jax(dim: Any) -> Size:
+    """One of JAX's dimensions as a size."""
+    return _parse(str(dim)) if isinstance(dim, compat.DimExpr) else operator.index(dim)
+
+
+def to_jax(size: Size, dims: Mapping[str, Any]) -> Any:
+    """A size as one of JAX's dimensions, given those of its names."""
+    return fold(size, dims, lambda op, a, b: _ON_DIMS[op](a, b))
+
+
+class Capacities:
+    """Capacities as expressions, in which a padded variable's name stands for its capacity.
+
+    Args:
+        ranges: The least and greatest value of each variable.
+        padded: The variables that are padded. The others have their true size.
+        computed: The upper limit of each data-dependent variable, in order of creation.
+        aliases: Sizes that guards have shown to equal another, which is used in their place.
+    """
+
+    def __init__(
+        self,
+        ranges: Ranges,
+        padded: Collection[str],
+        computed: Mapping[str, Size],
+        aliases: Mapping[Size, Size],
+    ) -> None:
+        self.padded = frozenset(padded) | frozenset(computed)
+        self.computed = computed
+        self._aliases = aliases
+        ranges = dict(ranges)
+        ends: dict[str, tuple[Size, Size]] = {
+            name: (low if name in padded else var(name), var(name))
+            for name, (low, _) in ranges.items()
+        }
+        for name, limit in computed.items():
+            ends[name] = (1, Bounds(ranges, ends).interval(limit)[1])
+            ranges[name] = (1, Bounds(ranges).range(limit)[1])
+        self.bounds = Bounds(ranges, ends)
+
+    def size(self, dim: Any) -> Size:
+        size = from_jax(dim)
+        return self._aliases.get(size, size)
+
+    def shape(self, dims: Collection[Any]) -> Shape:
+        return tuple(map(self.size, dims))
+
+    def is_padded(self, *sizes: Size) -> bool:
+        return not self.padded.isdisjoint(names(*sizes))
+
+    def of(self, size: Size) -> Size:
+        if not self.is_padded(size):
+            return size
+        return self.bounds.max(self.bounds.interval(size)[1], 1)
+
+
+class Extents:
+    """Capacities and true sizes as JAX objects, during one run of the mask transform.
+
+    Args:
+        capacities: The expressions.
+        dims: For each variable, its capacity (its size if it is not padded): an int or symbolic.
+        values: For each padded variable, its true size.
+    """
+
+    def __init__(
+        self, capacities: Capacities, dims: Mapping[str, Any], values: Mapping[str, Any]
+    ) -> None:
+        self.capacities = capacities
+        self.is_padded = capacities.is_padded
+        self._dims = dims
+        self._capacity: dict[Size, Any] = {}
+        self.variables = dict(values)
+        self._values: dict[Size, Any] = {}
+
+    def capacity(self, size: Size) -> Any:
+        if not isinstance(size, Expr):
+            return size
+        if size not in self._capacity:
+            dim = to_jax(self.capacities.of(size), self._dims)
+            self._capacity[size] = jax.core.max_dim(dim, 1) if self.is_padded(size) else dim
+        return self._capacity[size]
+
+    def shape(self, shape: Shape) -> tuple[Any, ...]:
+        return tuple(map(self.capacity, shape))
+
+    def interval(self, size: Size) -> tuple[Any, Any]:
+        """The least and the greatest value of a size that may be negative, such as an offset."""
+        low, high = self.capacities.bounds.interval(size)
+        return to_jax(low, self._dims), to_jax(high, self._dims)
+
+    def value(self, size: Size, dtype: Any = np.int32) -> Any:
+        """The true size, as a scalar."""
+        if not isinstance(size, Expr):
+            return np.array(size, dtype)
+        if dtype != np.int32:
+            return self._compute(size, dtype)
+        if size not in self._values:
+            self._values[size] = self._compute(size, dtype)
+        return self._values[size]
+
+    def require_defined(self, size: Size) -> None:
+        if not names(size) & self.capacities.computed.keys() <= self.variables.keys():
+            raise ExportError(
+                "A data-dependent size leaves the loop or branch that computed it.",
+                Suggestion("call ps.ops.compress, nonzero or unique outside the control flow."),
+            )
+
+    def _compute(self, size: Expr, dtype: Any) -> Any:
+        self.require_defined(size)
+        env = {n: jnp.asarray(self.variables.get(n, self._dims.get(n)), dtype) for n in size.names}
+        return fold(size, env, lambda op, a, b: _ON_ARRAYS[op](a, b))
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[None]:
+        """Keeps the tracers made inside a loop or a branch from being used outside it."""
+        saved = self.variables, self._values
+        self.variables, self._values = dict(self.variables), dict(self._values)
+        try:
+            yield
+        finally:
+            self.variables, self._values = saved

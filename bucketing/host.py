@@ -1,0 +1,47 @@
+"""Pads arguments and crops results outside the executable.
+
+Both happen in NumPy: `jnp.pad` or a `jnp` slice would itself compile once for each new size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from polyshape.bucketing.arrays import is_key
+from polyshape.lowering import compat
+
+
+def blank(shape: Sequence[int], dtype: Any) -> Any:
+    """The buffer that an argument is copied into. No result depends on what it holds."""
+    return np.zeros(shape, dtype)
+
+
+def pad(x: Any, shape: Sequence[int], dtype: Any, fill: Any = None) -> Any:
+    """`x` in the leading corner of an array of `shape`."""
+    if is_key(dtype):
+        words = np.asarray(jax.random.key_data(x))
+        padded = pad(words, (*shape, *words.shape[len(shape) :]), words.dtype)
+        return jax.random.wrap_key_data(padded, impl=jax.random.key_impl(x))
+    out = blank(shape, dtype) if fill is None else np.full(shape, fill, dtype)
+    out[tuple(map(slice, x.shape))] = x
+    return out
+
+
+def crop(x: Any, shape: Sequence[int], on_device: bool) -> Any:
+    """The leading corner of `x`, as a `jax.Array` or a NumPy array."""
+    if is_key(x.dtype):
+        words = crop(jax.random.key_data(x), shape, True)
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(x))
+    whole = x.shape[: len(shape)] == tuple(shape)
+    if whole and on_device:
+        return x
+    corner = np.asarray(x)[(*map(slice, shape), ...)]
+    if not on_device:
+        return corner.copy()  # Writable, contiguous, and it does not keep the bucket alive.
+    if len(x.devices()) > 1:
+        return jax.device_put(corner)
+    return compat.to_device(corner, x.weak_type, x)

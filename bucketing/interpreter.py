@@ -1,0 +1,123 @@
+"""The mask transform: runs a symbolic jaxpr on padded arrays and true sizes.
+
+It works on the jaxpr because only there is a size used as a number (`dim_as_value`, which becomes
+the true size) distinct from a size used as a shape (which becomes the capacity). Padding holds
+garbage, and a rule puts in a neutral value just before its op reads across a padded axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+
+from polyshape.bucketing import arrays, custom, rules
+from polyshape.bucketing.extents import Extents
+from polyshape.bucketing.operand import Operand
+from polyshape.bucketing.site import RULES, Site, Unpaddable, map_dims
+from polyshape.bucketing.survey import DEBUG_EFFECTS, Survey
+from polyshape.lowering import compat
+from polyshape.lowering.dims import Shape
+
+
+class Interpreter:
+    """Args:
+    extents: The capacities and true sizes.
+    constants: Replacements for the jaxpr's constants, by id.
+    strip_debug: Whether to leave out `jax.debug` callbacks.
+    same_scope: Whether unpadded variables keep the jaxpr's own symbolic dimensions.
+    """
+
+    def __init__(
+        self,
+        extents: Extents,
+        constants: Mapping[int, Any],
+        *,
+        strip_debug: bool = False,
+        same_scope: bool = False,
+    ) -> None:
+        self.extents = extents
+        self.recomputing = False
+        self._constants = constants
+        self._stripped = frozenset(DEBUG_EFFECTS if strip_debug else ())
+        self._same_scope = same_scope
+        self._survey = Survey(frozenset(constants), self._stripped)
+
+    def shape_of(self, aval: Any) -> Shape:
+        return self.extents.capacities.shape(getattr(aval, "shape", ()))
+
+    def call(self, jaxpr: Any, *args: Any) -> list[Any]:
+        """Runs a jaxpr on arrays at capacity whose real elements come first."""
+        operands = [self._wrap(x, v.aval) for x, v in zip(args, jaxpr.invars, strict=True)]
+        return [result.leading().data for result in self.run(jaxpr, operands)]
+
+    def call_nested(self, jaxpr: Any, *args: Any) -> list[Any]:
+        """`call`, from inside a loop or a branch."""
+        with self.extents.nested():
+            return self.call(jaxpr, *args)
+
+    def run(self, closed: Any, operands: Sequence[Operand]) -> list[Operand]:
+        jaxpr, consts = compat.open_jaxpr(closed)
+        env = dict(zip(jaxpr.invars, operands, strict=True))
+        for v, const in zip(jaxpr.constvars, consts, strict=True):
+            env[v] = self._wrap(self._constants.get(id(const), const), v.aval)
+
+        def read(atom: Any) -> Operand:
+            return self._wrap(atom.val, atom.aval) if isinstance(atom, core.Literal) else env[atom]
+
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name in self._stripped:
+                continue
+            stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            with (
+                source_info_util.user_context(eqn.source_info.traceback, name_stack=stack),
+                eqn.ctx.manager,
+            ):
+                results = self._equation(eqn, [read(atom) for atom in eqn.invars])
+            env.update(zip(eqn.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _wrap(self, data: Any, aval: Any) -> Operand:
+        if isinstance(data, bool | int | float | complex):  # A literal, which has no `dtype`.
+            data = compat.with_weak_type(np.array(data, aval.dtype), aval.weak_type)
+        return Operand(self.extents, data, self.shape_of(aval))
+
+    def _equation(self, eqn: Any, operands: list[Operand]) -> list[Operand]:
+        uses = self._survey.uses(eqn)
+        site = Site(self, eqn, uses.variables)
+        padded = uses.variables & self.extents.capacities.padded
+        rule = custom.rule_for(eqn) or RULES.get(site.name)
+        must_enter = uses.inner and not self._same_scope
+        if not padded and not must_enter and not (uses.marked and rule):
+            results = site.bind(*(x.data for x in operands))
+        elif rule is None:
+            reason = rules.FALLBACKS.get(site.name, "has no padding rule")
+            raise Unpaddable(padded or uses.inner, f"{custom.label(eqn)} {reason}", eqn)
+        elif site.shapes and all(0 in shape for shape in site.shapes) and not eqn.effects:
+            shapes = map(self.extents.shape, site.shapes)
+            results = [arrays.zeros(s, a.dtype) for s, a in zip(shapes, site.avals, strict=True)]
+        else:
+            size = self.extents.capacities.size
+            params = {k: map_dims(v, size) for k, v in eqn.params.items()}
+            results = rule.fn(
+                site, *(x if rule.merged else x.leading() for x in operands), **params
+            )
+        results = results if isinstance(results, list | tuple) else [results]
+        return [
+            self._finish(*entry) for entry in zip(results, site.avals, site.shapes, strict=True)
+        ]
+
+    def _finish(self, result: Any, aval: Any, shape: Shape) -> Operand:
+        """Gives a rule's result its own capacity (capacities do not add up) and weak type."""
+        if not isinstance(aval, jax.core.ShapedArray):
+            return Operand(self.extents, result, shape)
+        if isinstance(result, Operand):
+            if result.shape == shape:
+                result.data = compat.with_weak_type(result.data, aval.weak_type)
+                return result
+            result = result.leading().data
+        data = arrays.fit(result, self.extents.shape(shape))
+        return Operand(self.extents, compat.with_weak_type(data, aval.weak_type), shape)

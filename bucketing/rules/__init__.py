@@ -1,0 +1,35 @@
+"""Mask rules, one file per family of primitives. Importing this package registers them."""
+
+from polyshape.bucketing.rules import (
+    callbacks,
+    computed,
+    control,
+    convolution,
+    elementwise,
+    indexing,
+    linalg,
+    ordering,
+    pooling,
+    random,
+    reductions,
+    reshape,
+    slicing,
+)
+from polyshape.bucketing.rules.fallbacks import FALLBACKS
+
+__all__ = [
+    "FALLBACKS",
+    "callbacks",
+    "computed",
+    "control",
+    "convolution",
+    "elementwise",
+    "indexing",
+    "linalg",
+    "ordering",
+    "pooling",
+    "random",
+    "reductions",
+    "reshape",
+    "slicing",
+]

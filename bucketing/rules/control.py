@@ -1,0 +1,148 @@
+"""Calls and control flow.
+
+Derivatives are taken before masking, so custom derivative rules are never needed here, and a
+`scan` over a padded axis can become a loop that stops at the true length.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from polyshape.bucketing import arrays
+from polyshape.bucketing.operand import Operand
+from polyshape.bucketing.site import Site, rule
+from polyshape.bucketing.survey import subjaxprs
+from polyshape.lowering import compat
+from polyshape.lowering.dims import Size
+
+
+@rule(
+    *"jit call closed_call eval_jaxpr composite custom_jvp_call custom_vjp_call".split(),
+    "custom_vmap_call",
+    merged=True,
+)
+def call(site: Site, *operands: Operand, **_: Any) -> list[Operand]:
+    (jaxpr,) = subjaxprs(site.eqn)
+    return site.interpreter.run(jaxpr, operands)
+
+
+@rule("linear_call", merged=True)
+def linear_call(site: Site, *operands: Operand, callee: Any, **_: Any) -> list[Operand]:
+    return site.interpreter.run(callee, operands)
+
+
+@rule("remat2", merged=True)
+def remat(
+    site: Site, *operands: Operand, jaxpr: Any, prevent_cse: Any, differentiated: bool, **_: Any
+) -> list[Operand]:
+    if differentiated and prevent_cse:  # Without the barrier, XLA would undo the recomputation.
+        fenced = lax.optimization_barrier([x.data for x in operands])
+        operands = tuple(
+            Operand(site.extents, data, x.shape, x.layout)
+            for x, data in zip(operands, fenced, strict=True)
+        )
+    interpreter = site.interpreter
+    outer = interpreter.recomputing
+    interpreter.recomputing = outer or differentiated
+    results = interpreter.run(jaxpr, operands)
+    interpreter.recomputing = outer
+    return results
+
+
+@rule("custom_linear_solve")
+def linear_solve(site: Site, *operands: Operand, const_lengths: Any, jaxprs: Any) -> list[Operand]:
+    start = const_lengths.matvec + const_lengths.vecmat
+    own = operands[start : start + const_lengths.solve]
+    return site.interpreter.run(jaxprs.solve, [*own, *operands[sum(const_lengths) :]])
+
+
+@rule("cond")
+def cond(site: Site, index: Operand, *operands: Operand, branches: Any, **params: Any) -> Any:
+    functions = [functools.partial(site.interpreter.call_nested, jaxpr) for jaxpr in branches]
+    args = [x.data for x in operands]
+    platforms = params.get("branches_platforms")
+    if platforms is None:
+        return lax.switch(index.data, functions, *args)
+    by_platform = {
+        name: fn
+        for names, fn in zip(platforms, functions, strict=True)
+        for name in names or ["default"]
+    }
+    return lax.platform_dependent(*args, **by_platform)
+
+
+@rule("while")
+def while_(
+    site: Site,
+    *operands: Operand,
+    cond_jaxpr: Any,
+    body_jaxpr: Any,
+    cond_nconsts: int,
+    body_nconsts: int,
+) -> Any:
+    data = [x.data for x in operands]
+    split = cond_nconsts + body_nconsts
+    run = site.interpreter.call_nested
+    lanes = site.interpreter.shape_of(cond_jaxpr.out_avals[0])
+
+    def active(carry: Sequence[Any]) -> Any:
+        # Under `vmap` there is a predicate per lane. Padded lanes are done from the start, in every
+        # nested loop too, so garbage never decides whether a loop goes on.
+        with site.extents.nested():
+            (going,) = run(cond_jaxpr, *data[:cond_nconsts], *carry)
+            return Operand(site.extents, going, lanes).masked(False)
+
+    def step(carry: Sequence[Any]) -> list[Any]:
+        after = run(body_jaxpr, *data[cond_nconsts:split], *carry)
+        if not lanes:
+            return after
+        going = active(carry)
+        return [
+            lax.select(lax.broadcast_in_dim(going, new.shape, range(len(lanes))), new, old)
+            for new, old in zip(after, carry, strict=True)
+        ]
+
+    return lax.while_loop(lambda c: active(c).any() if lanes else active(c), step, data[split:])
+
+
+@rule("scan")
+def scan(
+    site: Site,
+    *operands: Operand,
+    jaxpr: Any,
+    length: Size,
+    reverse: bool,
+    unroll: int,
+    **params: Any,
+) -> list[Any]:
+    fixed, carried = compat.scan_counts(params, operands)
+    data = [x.data for x in operands]
+    consts, initial, xs = data[:fixed], data[fixed : fixed + carried], data[fixed + carried :]
+
+    def body(carry: Sequence[Any], row: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        results = site.interpreter.call_nested(jaxpr, *consts, *carry, *row)
+        return results[:carried], results[carried:]
+
+    if not site.is_padded(length):
+        carry, ys = lax.scan(body, initial, xs, site.capacity(length), reverse, unroll)  # type: ignore[arg-type]
+        return [*carry, *ys]
+
+    steps = site.value(length)
+
+    def step(count: Any, state: tuple[list[Any], list[Any]]) -> tuple[list[Any], list[Any]]:
+        i = steps - 1 - count if reverse else count
+        at: dict[str, Any] = {"index": i, "axis": 0, "allow_negative_indices": False}
+        carry, row = body(state[0], [lax.dynamic_index_in_dim(x, keepdims=False, **at) for x in xs])
+        return carry, [
+            lax.dynamic_update_index_in_dim(*pair, **at) for pair in zip(state[1], row, strict=True)
+        ]
+
+    outputs = zip(site.shapes[carried:], site.avals[carried:], strict=True)
+    blank = [arrays.zeros(site.extents.shape(shape), aval.dtype) for shape, aval in outputs]
+    carry, ys = lax.fori_loop(np.int32(0), steps, step, (initial, blank))
+    return [*carry, *ys]

@@ -1,0 +1,132 @@
+"""Gather and scatter. What is out of bounds is decided by the true sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from polyshape.bucketing import arrays
+from polyshape.bucketing.operand import Operand
+from polyshape.bucketing.rules.slicing import room_for
+from polyshape.bucketing.site import Site, rule
+from polyshape.lowering.dims import Shape, Size
+
+Mode = lax.GatherScatterMode
+# Out of bounds for any window, with room to add an offset.
+_NOWHERE = np.int32(-(2**30))
+
+
+def _last_starts(site: Site, index: Any, lasts: Sequence[Size]) -> Any:
+    """The last valid start of each component, in the shape of `index`."""
+    vector = jnp.stack([site.value(last) for last in lasts]) if lasts else np.zeros(0, np.int32)
+    return lax.broadcast_in_dim(vector, index.shape, (index.ndim - 1,))
+
+
+def _in_bounds(index: Any, last: Any) -> Any:
+    return lax.reduce_and((index >= 0) & (index <= last), (index.ndim - 1,))
+
+
+@rule("gather")
+def gather(
+    site: Site,
+    x: Operand,
+    indices: Operand,
+    *,
+    dimension_numbers: Any,
+    slice_sizes: Shape,
+    mode: Any,
+    fill_value: Any,
+    **_: Any,
+) -> Any:
+    indexed = dimension_numbers.start_index_map
+    batching = dimension_numbers.operand_batching_dims
+    window = tuple(x.shape[i] if i in batching else size for i, size in enumerate(slice_sizes))
+    data = room_for(site, x, window, indexed)
+    unknown: dict[str, Any] = {"unique_indices": False, "indices_are_sorted": False}
+    if not site.is_padded(
+        *(x.shape[i] - window[i] for i in indexed), *(window[i] for i in indexed)
+    ):
+        return site.bind(data, indices.data, **unknown)
+
+    index = arrays.as_index(indices.data)
+    last = _last_starts(site, index, [x.shape[i] - window[i] for i in indexed])
+    # Even in `promise_in_bounds` mode, XLA clamps.
+    out = site.bind(data, lax.clamp(np.int32(0), index, last), mode=Mode.CLIP, **unknown)
+    if mode != Mode.FILL_OR_DROP:
+        return out
+    batch = [axis for axis in range(out.ndim) if axis not in dimension_numbers.offset_dims]
+    inside = lax.broadcast_in_dim(_in_bounds(index, last), out.shape, batch)
+    return lax.select(inside, out, lax.full_like(out, fill_value))
+
+
+@rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
+def scatter(
+    site: Site,
+    x: Operand,
+    indices: Operand,
+    updates: Operand,
+    *,
+    dimension_numbers: Any,
+    mode: Any,
+    **_: Any,
+) -> Any:
+    numbers = dimension_numbers
+    squeezed = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    spanned = [axis for axis in range(x.ndim) if axis not in squeezed]
+    sources = dict(zip(spanned, numbers.update_window_dims, strict=True))
+    window = [updates.shape[sources[i]] if i in sources else 1 for i in range(x.ndim)]
+    indexed = list(numbers.scatter_dims_to_operand_dims)
+    if not indexed:
+        site.require_unpadded("updates, as it has no index", *indices.shape)
+
+    index = arrays.as_index(indices.data)
+    last = _last_starts(site, index, [x.shape[i] - window[i] for i in indexed])
+    if mode == Mode.CLIP:
+        index = lax.clamp(np.int32(0), index, last)
+    # A window that is partly out of bounds is dropped whole, and so is every padded update.
+    inside = lax.broadcast_in_dim(_in_bounds(index, last), index.shape, range(index.ndim - 1))
+    index = arrays.where(inside & indices.real(), index, _NOWHERE)
+
+    # A padded window's garbage would land on real elements, unless the window is the whole axis.
+    # Such a window becomes one more axis of the indices, whose padding is dropped.
+    partial = [i for i in spanned if site.is_padded(window[i]) and window[i] != x.shape[i]]
+    for axis in partial:
+        if axis not in indexed:
+            index = arrays.pad_axes(index, {index.ndim - 1: (0, 1, 0)})
+            indexed.append(axis)
+        rank = index.ndim
+        grid = (*index.shape[:-1], site.capacity(window[axis]), len(indexed))
+        offset = lax.broadcasted_iota(np.int32, grid, rank - 1)
+        component = lax.broadcasted_iota(np.int32, grid, rank) == indexed.index(axis)
+        index = lax.broadcast_in_dim(index, grid, (*range(rank - 1), rank))
+        index = index + arrays.where(component, offset, 0)
+        index = arrays.where(offset < site.value(window[axis]), index, _NOWHERE)
+    values = updates.data
+    if partial:
+        kept = [sources[i] for i in spanned if i not in partial]
+        order = [axis for axis in range(updates.ndim) if axis not in sources.values()]
+        values = lax.transpose(values, (*order, *(sources[i] for i in partial), *kept))
+        numbers = numbers._replace(
+            update_window_dims=tuple(range(updates.ndim - len(kept), updates.ndim)),
+            inserted_window_dims=tuple(sorted((*numbers.inserted_window_dims, *partial))),
+            scatter_dims_to_operand_dims=tuple(indexed),
+        )
+    room = [
+        arrays.at_least(extent, site.capacity(width))
+        if site.is_padded(size) and i not in partial
+        else extent
+        for i, (extent, size, width) in enumerate(zip(x.data.shape, x.shape, window, strict=True))
+    ]
+    return site.bind(
+        arrays.fit(x.data, room),
+        index,
+        values,
+        dimension_numbers=numbers,
+        mode=Mode.FILL_OR_DROP,
+        unique_indices=False,
+        indices_are_sorted=False,
+    )

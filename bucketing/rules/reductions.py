@@ -1,0 +1,118 @@
+"""Reductions, cumulative ops and contractions: the padding gets the op's neutral value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from polyshape.bucketing import arrays
+from polyshape.bucketing.operand import Operand, common_layout
+from polyshape.bucketing.site import Site, rule
+from polyshape.bucketing.survey import leaves
+from polyshape.lowering import compat
+
+
+def neutral(primitive: str, dtype: Any) -> Any:
+    """The value that a reduction ignores, from the ending of its primitive's name."""
+    if primitive.endswith(("max", "logsumexp")):
+        return arrays.extreme(dtype, -1)
+    if primitive.endswith("min"):
+        return arrays.extreme(dtype, 1)
+    if primitive.endswith("and"):
+        return np.array(-1).astype(dtype)
+    return 1 if primitive.endswith("prod") else 0
+
+
+@rule(*(f"reduce_{op}" for op in "sum prod max min and or xor".split()), merged=True)
+def reduction(site: Site, x: Operand, *, axes: Sequence[int], **_: Any) -> Operand:
+    layout = [order for axis, order in enumerate(x.layout) if axis not in axes]
+    data = x.masked(neutral(site.name, x.dtype), axes)
+    if site.name == "reduce_prod" and x.padded_axes(axes) and x.dtype.kind == "c":
+        # (inf + 0j) * (1 + 0j) has a NaN, so complex numbers have no neutral value.
+        init = np.ones((), x.dtype)
+        (product,) = _reduce_real(lambda a, b: [a * b], [x], [init], axes)
+        return site.result(product, layout)
+    return site.result(site.bind(data), layout)
+
+
+@rule("argmax", "argmin")
+def arg_extreme(site: Site, x: Operand, *, axes: Sequence[int], **_: Any) -> Any:
+    # Ties go to the lowest index, and real elements come first.
+    return site.bind(x.masked(neutral(site.name, x.dtype), axes))
+
+
+@rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+def cumulative(site: Site, x: Operand, *, axis: int, reverse: bool) -> Any:
+    return site.bind(x.masked(neutral(site.name, x.dtype), [axis] if reverse else []))
+
+
+def skipping_padding(combine: Callable[..., Sequence[Any]]) -> Callable[[Any, Any], Any]:
+    """A reducer over `(is_real, *values)` that passes over what is not real."""
+
+    def reducer(a: Sequence[Any], b: Sequence[Any]) -> tuple[Any, ...]:
+        both = combine(*a[1:], *b[1:])
+        picked = (
+            lax.select(a[0], lax.select(b[0], z, x), y)
+            for x, y, z in zip(a[1:], b[1:], both, strict=True)
+        )
+        return (a[0] | b[0], *picked)
+
+    return reducer
+
+
+def as_reducer(site: Site, jaxpr: Any) -> Callable[..., Sequence[Any]]:
+    inner = [e.params for e in compat.open_jaxpr(jaxpr)[0].eqns]
+    if any(isinstance(leaf, compat.DimExpr) for leaf in leaves(inner)):
+        site.refuse("uses a size inside its reducer")
+    return lambda *args: site.interpreter.call_nested(jaxpr, *args)
+
+
+def _reduce_real(
+    combine: Callable[..., Sequence[Any]],
+    operands: Sequence[Operand],
+    initial: Sequence[Any],
+    axes: Sequence[int],
+) -> list[Any]:
+    columns = (operands[0].real(axes), *(x.data for x in operands))
+    return list(lax.reduce(columns, (np.True_, *initial), skipping_padding(combine), axes)[1:])
+
+
+@rule("reduce")
+def reduce(site: Site, *operands: Operand, jaxpr: Any, dimensions: Sequence[int], **_: Any) -> Any:
+    count = len(operands) // 2
+    combine = as_reducer(site, jaxpr)
+    if not operands[0].padded_axes(dimensions):
+        return site.bind(*(x.data for x in operands))
+    return _reduce_real(combine, operands[:count], [x.data for x in operands[count:]], dimensions)
+
+
+@rule("dot_general", merged=True)
+def dot_general(site: Site, a: Operand, b: Operand, *, dimension_numbers: Any, **_: Any) -> Operand:
+    (sum_a, sum_b), (batch_a, batch_b) = dimension_numbers
+    left, right = list(a.layout), list(b.layout)
+    for i, j in zip((*sum_a, *batch_a), (*sum_b, *batch_b), strict=True):
+        left[i] = right[j] = common_layout((left[i], right[j]))
+    # Both sides: zero times garbage may be NaN.
+    data = site.bind(a.arranged(left).masked(0, sum_a), b.arranged(right).masked(0, sum_b))
+    layout = [left[i] for i in batch_a]
+    layout += [order for i, order in enumerate(left) if i not in (*sum_a, *batch_a)]
+    layout += [order for j, order in enumerate(right) if j not in (*sum_b, *batch_b)]
+    return site.result(data, layout)
+
+
+@rule("ragged_dot_general")
+def ragged_dot(
+    site: Site,
+    a: Operand,
+    b: Operand,
+    groups: Operand,
+    *,
+    ragged_dot_dimension_numbers: Any,
+    **_: Any,
+) -> Any:
+    (sum_a, sum_b), _batch = ragged_dot_dimension_numbers.dot_dimension_numbers
+    across = (*sum_b, *ragged_dot_dimension_numbers.rhs_group_dimensions)
+    return site.bind(a.masked(0, sum_a), b.masked(0, across), groups.masked(0))

@@ -1,0 +1,132 @@
+"""Ops that move data by an amount that depends on where an axis ends."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from polyshape.bucketing import arrays
+from polyshape.bucketing.operand import Operand
+from polyshape.bucketing.site import Site, rule
+from polyshape.lowering.dims import Shape, Size
+
+
+@rule("rev")
+def rev(site: Site, x: Operand, *, dimensions: Sequence[int]) -> Any:
+    data = lax.rev(x.data, dimensions)
+    for axis in x.padded_axes(dimensions):
+        extent = data.shape[axis]
+        start = arrays.as_index(extent - site.value(x.shape[axis]))
+        wide = arrays.fit_axis(data, axis, 2 * extent)
+        data = lax.dynamic_slice_in_dim(wide, start, extent, axis, allow_negative_indices=False)
+    return data
+
+
+@rule("concatenate")
+def concatenate(site: Site, *pieces: Operand, dimension: int) -> Any:
+    sizes = [piece.shape[dimension] for piece in pieces]
+    # Up to the first padded piece, everything is already in its place.
+    count = next((i + 1 for i, size in enumerate(sizes) if site.is_padded(size)), len(sizes))
+    data = lax.concatenate([piece.data for piece in pieces[:count]], dimension)
+    data = arrays.fit_axis(data, dimension, sum(map(site.capacity, sizes)))
+    for i in range(count, len(pieces)):  # Each piece overwrites the padding of the one before.
+        data = lax.dynamic_update_slice_in_dim(
+            data,
+            pieces[i].data,
+            site.value(sum(sizes[:i])),
+            dimension,
+            allow_negative_indices=False,
+        )
+    return data
+
+
+def spread(site: Site, data: Any, axis: int, interior: Size, fill: Any) -> Any:
+    """Puts `interior` copies of `fill` between neighbours."""
+    site.require_unpadded("interior padding or dilation", interior)
+    return arrays.pad_axes(data, {axis: (0, 0, site.capacity(interior))}, fill)
+
+
+@rule("pad", limit="the amount of interior padding")
+def pad(site: Site, x: Operand, fill: Operand, *, padding_config: Any) -> Any:
+    bounds = site.extents.capacities.bounds
+    # The end of the real data is read as padding if anything is added after it.
+    exposed = [i for i, (_, high, _) in enumerate(padding_config) if bounds.range(high)[1] > 0]
+    data = x.masked(fill.data, exposed)
+    for axis, (low, _, interior) in enumerate(padding_config):
+        data = spread(site, data, axis, interior, fill.data)
+        data = site.shift(data, axis, low, site.capacity(site.shape[axis]), fill.data)
+    return data
+
+
+def _window(site: Site, data: Any, axis: int, start: Size, count: Size, stride: Size = 1) -> Any:
+    extent = site.capacity(count)
+    if site.is_padded(stride):
+        index = site.value(start) + site.value(stride) * lax.iota(np.int32, extent)
+        return arrays.take(data, axis, index)
+    step = site.capacity(stride)
+    data = site.shift(data, axis, -start, extent * step)
+    return data if step == 1 else lax.slice_in_dim(data, 0, extent * step, step, axis)
+
+
+@rule("slice")
+def slice_(site: Site, x: Operand, *, start_indices: Shape, strides: Shape | None, **_: Any) -> Any:
+    data = x.data
+    for axis, window in enumerate(
+        zip(start_indices, site.shape, strides or [1] * x.ndim, strict=True)
+    ):
+        data = _window(site, data, axis, *window)
+    return data
+
+
+@rule("split")
+def split(site: Site, x: Operand, *, sizes: Shape, axis: int) -> list[Any]:
+    if not site.is_padded(*sizes):
+        return list(site.bind(x.data))
+    starts = itertools.accumulate(sizes, initial=0)
+    return [
+        _window(site, x.data, axis, start, size) for start, size in zip(starts, sizes, strict=False)
+    ]
+
+
+def room_for(site: Site, x: Operand, window: Shape, axes: Sequence[int]) -> Any:
+    """`x`'s data, extended so that a window at capacity fits at each valid start along `axes`.
+
+    XLA would otherwise clamp the start by the capacities, and move the window.
+    """
+    extents = []
+    for axis, (size, width) in enumerate(zip(x.shape, window, strict=True)):
+        last = site.extents.interval(size - width)[1] if axis in axes else 0
+        needed = arrays.at_least(last, 0) + site.capacity(width)
+        extents.append(needed if site.is_padded(size, width) else x.data.shape[axis])
+    return arrays.fit(x.data, extents)
+
+
+def _clamped(site: Site, x: Operand, window: Shape, starts: Sequence[Operand]) -> list[Any]:
+    return [
+        np.int32(0)
+        if size == width
+        else lax.clamp(np.int32(0), arrays.as_index(start.data), site.value(size - width))
+        for start, size, width in zip(starts, x.shape, window, strict=True)
+    ]
+
+
+@rule("dynamic_slice")
+def dynamic_slice(site: Site, x: Operand, *starts: Operand, slice_sizes: Shape) -> Any:
+    data = room_for(site, x, slice_sizes, range(x.ndim))
+    return site.bind(data, *_clamped(site, x, slice_sizes, starts))
+
+
+@rule("dynamic_update_slice")
+def dynamic_update_slice(site: Site, x: Operand, update: Operand, *starts: Operand) -> Any:
+    partial = [axis for axis in update.padded_axes() if update.shape[axis] != x.shape[axis]]
+    data = room_for(site, x, update.shape, range(x.ndim))
+    index = _clamped(site, x, update.shape, starts)
+    new = update.data
+    if partial:  # The update's padding would land on real elements: write those back.
+        old = lax.dynamic_slice(data, index, new.shape, allow_negative_indices=False)
+        new = update.masked(old, partial)
+    return site.bind(data, new, *index)

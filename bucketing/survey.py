@@ -1,0 +1,102 @@
+"""What a jaxpr's equations depend on, found before the mask transform runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from polyshape.bucketing.extents import from_jax
+from polyshape.lowering import compat
+from polyshape.lowering.dims import Size, names, product
+
+DEBUG_EFFECTS = ("debug_callback", "debug_print")
+CALLBACKS = (*DEBUG_EFFECTS, "pure_callback", "io_callback")
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """The symbolic dimensions and the jaxprs inside a parameter."""
+    if isinstance(value, compat.DimExpr | core.Jaxpr | core.ClosedJaxpr):
+        yield value
+    elif isinstance(value, jax.core.ShapedArray):
+        yield from leaves(value.shape)
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+
+
+def subjaxprs(eqn: Any) -> list[Any]:
+    return [x for x in leaves(eqn.params) if not isinstance(x, compat.DimExpr)]
+
+
+def walk(jaxpr: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    """`jaxpr` and every jaxpr inside it, once each."""
+    seen = set() if seen is None else seen
+    if id(jaxpr) not in seen:
+        seen.add(id(jaxpr))
+        yield jaxpr
+        for eqn in jaxpr.eqns:
+            for inner in subjaxprs(eqn):
+                yield from walk(inner, seen)
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    return (eqn for inner in walk(jaxpr) for eqn in inner.eqns)
+
+
+def int32_sizes(jaxpr: Any) -> set[Size]:
+    """The sizes that the program holds in an int32, or flattens an index over."""
+    found: set[Size] = set()
+    for eqn in equations(jaxpr):
+        if eqn.primitive.name == "dim_as_value" and eqn.outvars[0].aval.dtype == np.int32:
+            found.add(from_jax(eqn.params["dim"]))
+        elif eqn.primitive.name in ("random_bits", "random_split"):
+            found.add(product(map(from_jax, eqn.params["shape"])))
+        for out in eqn.outvars:
+            found.update(map(from_jax, leaves(out.aval)))
+    return {size for size in found if not isinstance(size, int)}
+
+
+class Uses(NamedTuple):
+    """Attributes:
+    variables: Those that occur anywhere in an equation.
+    inner: Those that occur in its sub-jaxprs.
+    marked: Whether a sub-jaxpr holds something that the transform replaces.
+    """
+
+    variables: frozenset[str]
+    inner: frozenset[str]
+    marked: bool
+
+
+class Survey:
+    """Finds `Uses`. `constants` (by id) and `primitives` (by name) are what counts as marked."""
+
+    def __init__(self, constants: frozenset[int], primitives: frozenset[str]) -> None:
+        self._constants = constants
+        self._primitives = primitives
+        self._jaxprs: dict[int, tuple[Any, frozenset[str], bool]] = {}
+
+    def uses(self, eqn: Any) -> Uses:
+        found = list(leaves([eqn.params, [v.aval for v in (*eqn.invars, *eqn.outvars)]]))
+        inside = [self._jaxpr(x) for x in found if not isinstance(x, compat.DimExpr)]
+        inner = frozenset().union(*(variables for _, variables, _ in inside))
+        own = names(*(from_jax(x) for x in found if isinstance(x, compat.DimExpr)))
+        return Uses(own | inner, inner, any(marked for _, _, marked in inside))
+
+    def _jaxpr(self, closed: Any) -> tuple[Any, frozenset[str], bool]:
+        if id(closed) not in self._jaxprs:
+            jaxpr, consts = compat.open_jaxpr(closed)
+            each = [self.uses(eqn) for eqn in jaxpr.eqns]
+            variables = names(*map(from_jax, leaves([v.aval for v in jaxpr.invars])))
+            self._jaxprs[id(closed)] = (
+                closed,  # Kept alive, so that its id is not reused.
+                variables.union(*(uses.variables for uses in each)),
+                any(uses.marked for uses in each)
+                or any(id(const) in self._constants for const in consts)
+                or any(eqn.primitive.name in self._primitives for eqn in jaxpr.eqns),
+            )
+        return self._jaxprs[id(closed)]
