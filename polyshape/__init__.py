@@ -1,0 +1,48 @@
+"""Variable shapes in JAX: the same answer as per-shape `jax.jit`, with a handful of compiles."""
+
+from polyshape import buckets, ops
+from polyshape._compare import compare
+from polyshape._export import export
+from polyshape._exported import from_exported
+from polyshape._jit import jit
+from polyshape._load import load
+from polyshape._model import Model
+from polyshape.artifact.file import version as _version
+from polyshape.bucketing.custom import register_padding, with_padding
+from polyshape.inputs.dim import Dim
+from polyshape.lowering.backend import capabilities
+from polyshape.lowering.errors import (
+    ArtifactError,
+    Error,
+    ExportError,
+    FallbackWarning,
+    RefinementError,
+    ShapeError,
+    SpecError,
+)
+from polyshape.lowering.rules.custom_calls import register_shape_function
+
+__version__ = _version()
+
+__all__ = [
+    "ArtifactError",
+    "Dim",
+    "Error",
+    "ExportError",
+    "FallbackWarning",
+    "Model",
+    "RefinementError",
+    "ShapeError",
+    "SpecError",
+    "buckets",
+    "capabilities",
+    "compare",
+    "export",
+    "from_exported",
+    "jit",
+    "load",
+    "ops",
+    "register_padding",
+    "register_shape_function",
+    "with_padding",
+]

@@ -1,0 +1,195 @@
+"""`ps.compare`: checks a model against per-shape `jax.jit`."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from polyshape.bucketing.arrays import is_key
+from polyshape.inputs import trees
+from polyshape.inputs.signature import ArraySpec
+from polyshape.lowering import compat
+from polyshape.lowering.errors import SpecError, Suggestion
+from polyshape.lowering.lifted import format_sizes
+from polyshape._model import Model
+from polyshape.ops.selection import StaticSizeError
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One call. `problem` is None if the results agree. Times are in seconds, compiles included."""
+
+    sizes: Mapping[str, int]
+    error: float
+    problem: str | None
+    compiles: int
+    time: float
+    reference_time: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    cases: Sequence[Case]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    @property
+    def failures(self) -> list[str]:
+        return [f"at {format_sizes(c.sizes)}, {c.problem}" for c in self.cases if c.problem]
+
+    @property
+    def errors(self) -> list[float]:
+        """The largest absolute difference in each case."""
+        return [case.error for case in self.cases]
+
+    @property
+    def compiles(self) -> int:
+        """The model's compiles during the comparison."""
+        return sum(case.compiles for case in self.cases)
+
+    @property
+    def times(self) -> dict[str, float]:
+        return {
+            "polyshape": sum(case.time for case in self.cases),
+            "jax.jit": sum(case.reference_time for case in self.cases),
+        }
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{'ok' if self.ok else 'DIFFERENT'}: {len(self.cases)} cases, {self.compiles} compiles"
+        ]
+        lines += [
+            f"  {format_sizes(c.sizes)}: error {c.error:.1e}, {c.time:.3f} s "
+            f"(jax.jit {c.reference_time:.3f} s){f'; {c.problem}' if c.problem else ''}"
+            for c in self.cases
+        ]
+        return "\n".join(lines)
+
+
+def compare(
+    model: Model,
+    fn: Callable[..., Any],
+    sizes: Iterable[Mapping[str, int]] = (),
+    *,
+    inputs: Iterable[tuple[Any, ...]] = (),
+    tolerance: float | None = None,
+    seed: int = 0,
+) -> Comparison:
+    """Runs `model` and `jax.jit(fn)` on the same arguments.
+
+    Args:
+        model: An exported or loaded model. If it has weights, `fn` gets them first.
+        fn: The function that it should equal.
+        sizes: Sizes at which to draw arguments: normal floats, and integers from 0 to 7.
+        inputs: Tuples of arguments of your own.
+        tolerance: For floats, relative to the result's largest magnitude. Default: 100 epsilons
+            of its dtype (4 for 16 bits or fewer). Integers, shapes and dtypes must be equal.
+        seed: For the drawn arguments.
+    """
+    calls: list[tuple[Any, Any]] = [(args, {}) for args in inputs]
+    dispatcher = model._traced_for(*calls[0]) if calls else model._dispatcher
+    bundle, rng = dispatcher.bundle, np.random.default_rng(seed)
+    params = [] if bundle.params is None else [bundle.params.unflatten(dispatcher.weights.params)]
+    with dispatcher.precision():
+        for entry in sizes:
+            chosen = dispatcher.read_sizes(entry, complete=True)
+            named = bundle.call.build(
+                _draw(rng, spec, chosen) for spec in bundle.signature.arrays.values()
+            )
+            args = tuple(named.pop(name) for name in bundle.call.keys[: bundle.positional])
+            calls.append((args, named))
+        if not calls:
+            raise SpecError("There is nothing to compare.", Suggestion("give sizes= or inputs=."))
+
+        cases = []
+        for args, kwargs in calls:
+            start = time.perf_counter()
+            expected = _reference(fn, params, *bundle.parameters.wrap(args, kwargs))
+            middle, before = time.perf_counter(), model.stats.compiles
+            bound = model.bind(*args, **kwargs)
+            actual = jax.block_until_ready(model(*args, **kwargs))
+            elapsed = time.perf_counter() - middle
+            error, problem = _difference(actual, expected, tolerance)
+            cases.append(
+                Case(bound, error, problem, model.stats.compiles - before, elapsed, middle - start)
+            )
+    return Comparison(cases)
+
+
+def _draw(rng: np.random.Generator, spec: ArraySpec, sizes: Mapping[str, int]) -> Any:
+    shape, dtype = spec.at(sizes), spec.dtype
+    if is_key(dtype):
+        key = jax.random.key(rng.integers(2**31), impl=compat.generator_name(dtype))
+        return jax.random.split(key, shape)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        values = rng.integers(0, 2 if dtype == np.bool_ else 8, shape)
+    else:  # Off-centre, so that padding with zeros would shift means and maxima.
+        values = rng.normal(0.5, 1, shape) + (
+            1j * rng.normal(size=shape) if dtype.kind == "c" else 0
+        )
+    array = np.asarray(values).astype(dtype)
+    return array.item() if spec.weak_type and not shape else array
+
+
+def _reference(fn: Callable[..., Any], params: list[Any], args: Any, kwargs: Any) -> Any:
+    tree, arrays = trees.split(((*params, *args), kwargs))
+    results = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        inner_args, inner_kwargs = tree.unflatten(leaves)
+        structure, outputs = trees.split(fn(*inner_args, **inner_kwargs))
+        results.append(structure)
+        return outputs
+
+    try:
+        outputs = jax.jit(flat)(*arrays)
+    except StaticSizeError:  # `jax.jit` cannot express a data-dependent size; eager JAX can.
+        outputs = flat(*map(jnp.asarray, arrays))
+    return results[-1].unflatten(jax.block_until_ready(outputs))
+
+
+def _arrays(tree: Any) -> dict[str, Any]:
+    structure, arrays = trees.split(tree)
+    paths = [path for path, node in structure.root.leaves() if node.kind == "array"]
+    return {
+        trees.label(("result", *path)): np.asarray(jax.random.key_data(x) if is_key(x.dtype) else x)
+        for path, x in zip(paths, arrays, strict=True)
+    }
+
+
+def _difference(actual: Any, expected: Any, tolerance: float | None) -> tuple[float, str | None]:
+    ours, theirs = _arrays(actual), _arrays(expected)
+    if ours.keys() != theirs.keys():
+        return np.inf, f"the results are {list(ours)}, not {list(theirs)}"
+    worst, problem = 0.0, None
+    for name, b in theirs.items():
+        a = ours[name]
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            return np.inf, f"{name} is {a.dtype}{list(a.shape)}, not {b.dtype}{list(b.shape)}"
+        same = (a == b) | ((a != a) & (b != b))
+        x, y = a.astype(np.complex128), b.astype(np.complex128)
+        with np.errstate(invalid="ignore"):
+            error = float(
+                np.nan_to_num(abs(x - y)[~same], nan=np.inf, posinf=np.inf).max(initial=0)
+            )
+        allowed = -1.0
+        if jnp.issubdtype(b.dtype, jnp.inexact):
+            default = float(jnp.finfo(b.dtype).eps) * (100 if b.dtype.itemsize > 2 else 4)
+            allowed = (default if tolerance is None else tolerance) * abs(y[np.isfinite(y)]).max(
+                initial=0
+            )
+        worst = max(worst, error)
+        if not same.all() and error > allowed:
+            problem = problem or f"{name} differs by {error:.3g}"
+    return worst, problem

@@ -1,0 +1,94 @@
+"""`ps.from_exported`: a `jax.export` artifact as a model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from polyshape.bucketing.extents import from_jax
+from polyshape.bucketing.policies import exact
+from polyshape.inputs import trees
+from polyshape.inputs.arguments import Parameters
+from polyshape.inputs.dim import Dim
+from polyshape.inputs.signature import ArraySpec, Signature
+from polyshape.lowering import compat
+from polyshape.lowering.dims import names, parse_condition
+from polyshape.lowering.errors import ArtifactError, Suggestion
+from polyshape._model import Model
+from polyshape.runtime.bundle import Bundle
+from polyshape.runtime.dispatch import Dispatcher
+from polyshape.runtime.program import Program
+from polyshape.runtime.variant import Layout, Variant
+from polyshape.runtime.weights import Weights
+from polyshape.tracing.region import Variable
+from polyshape.tracing.trace import Report
+
+_X64_DTYPES = ("int64", "uint64", "float64", "complex128")
+
+
+def _spec(aval: Any) -> ArraySpec:
+    return ArraySpec(tuple(map(from_jax, aval.shape)), aval.dtype, aval.weak_type)
+
+
+def from_exported(exported: jax.export.Exported | bytes | bytearray) -> Model:
+    """Serves a `jax.export` artifact, or its serialised bytes, by refinement.
+
+    The artifact has no jaxpr to mask, so each dimension is "exact": one compile per size.
+    """
+    if isinstance(exported, bytes | bytearray | memoryview):
+        try:
+            exported = jax.export.deserialize(bytearray(exported))
+        except Exception as error:
+            raise ArtifactError(
+                f"The bytes are not a jax.export artifact that this JAX can read: {error!r}",
+                Suggestion(
+                    "pass the result of Exported.serialize(), or use ps.load for a polyshape file."
+                ),
+            ) from error
+    if not isinstance(exported, jax.export.Exported):
+        raise ArtifactError(
+            f"Expected a jax.export.Exported or its bytes; got a {type(exported).__name__}."
+        )
+
+    args, kwargs = exported.in_tree.unflatten(exported.in_avals)
+    parameters = Parameters(())
+    call = parameters.describe((args, kwargs))
+    inputs, outputs = [*map(_spec, exported.in_avals)], [*map(_spec, exported.out_avals)]
+    arrays = dict(zip((path for path, _ in call.leaves()), inputs, strict=True))
+    dims = {
+        name: Dim(name) for spec in inputs for size in spec.shape for name in sorted(names(size))
+    }
+    # Serialised bytes keep constraints only as assertions, which refinement checks.
+    constraints = tuple(
+        condition
+        for condition in map(parse_condition, compat.constraints_of(exported.in_avals))
+        if condition.names <= dims.keys()
+    )
+    variables = {name: Variable(name, 1, 0, dim.low, dim.high) for name, dim in dims.items()}
+    program = Program(
+        bytes(exported.mlir_module_serialized),
+        tuple(exported.platforms),
+        Layout((), inputs, outputs),
+        {name: (dim.low, dim.high) for name, dim in dims.items()},
+        kept=tuple(exported.module_kept_var_idx),
+        devices=exported.nr_devices,
+    )
+    program.lifted()  # What cannot be refined shows now.
+    result, _ = trees.split(exported.out_tree.unflatten(exported.out_avals))
+    report = Report("exact", "a jax.export artifact has no jaxpr to mask")
+    variant = Variant(
+        (), variables, result, outputs, reports=dict.fromkeys(dims, report), exact=program
+    )
+    bundle = Bundle(
+        name=exported.fun_name,
+        parameters=parameters,
+        call=call,
+        positional=len(args),
+        signature=Signature(arrays, dims, constraints),
+        policies=dict.fromkeys(dims, exact()),
+        variants=[variant],
+        x64=any(str(spec.dtype) in _X64_DTYPES for spec in (*inputs, *outputs)),
+        weak_matters=[False] * len(inputs),
+    )
+    return Model(Dispatcher(bundle, Weights()))

@@ -1,0 +1,1 @@
+"""Turns traces into saved programs, choosing a strategy for each dimension."""

@@ -1,0 +1,226 @@
+"""Lowers one trace to StableHLO programs, falling back where padding or refinement fails.
+
+Every program is lifted and refined once here, so that a failure shows at export, not in service.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from polyshape.bucketing import survey
+from polyshape.bucketing.policies import Policy
+from polyshape.bucketing.site import Unpaddable
+from polyshape.inputs.signature import Signature
+from polyshape.lowering import compat
+from polyshape.lowering.errors import Error, ExportError, RefinementError, ShapeError, Suggestion
+from polyshape.runtime.explain import BY_POLICY
+from polyshape.runtime.plan import capacities_at
+from polyshape.runtime.program import Program
+from polyshape.runtime.variant import Variant
+from polyshape.tracing import frames, staging
+from polyshape.tracing.observer import make_scope
+from polyshape.tracing.staging import Staged
+from polyshape.tracing.trace import Report, Trace, fewest
+
+MAX_BAKED = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    signature: Signature
+    policies: Mapping[str, Policy]
+    platforms: tuple[str, ...]
+    strip_debug: bool
+
+
+class CannotLower(Exception):
+    """Neither a padded nor an exact program can be made. `fix` is the advice, if a max would do."""
+
+    def __init__(self, error: Exception, fix: Suggestion | None = None) -> None:
+        super().__init__(error)
+        self.error = error
+        self.fix = fix
+
+
+def failure_location(error: Exception) -> str | None:
+    return error.location if isinstance(error, Error) else frames.error_location(error)
+
+
+def _export(fn: Any, specs: Sequence[Any], platforms: Sequence[str]) -> jax.export.Exported:
+    jitted = jax.jit(fn, keep_unused=True)
+    with compat.short_locations():
+        try:
+            return jax.export.export(jitted, platforms=platforms)(*specs)
+        except ValueError as error:
+            # JAX vouches only for its own kernels. A user's are the user's to keep compatible.
+            targets = re.findall(r'custom_call @(?:"([^"]*)"|([\w.$-]+))', str(error))
+            if "compatibility guarantees" not in str(error) or not targets:
+                raise
+        allowed = [jax.export.DisabledSafetyCheck.custom_call(a or b) for a, b in targets]
+        return jax.export.export(jitted, platforms=platforms, disabled_checks=allowed)(*specs)
+
+
+class Lowering:
+    """The programs of one trace."""
+
+    def __init__(self, trace: Trace, settings: Settings) -> None:
+        self.trace = trace
+        self._settings = settings
+        self._variables = trace.region.variables
+        self._sizes = {name: trace.observer.point[name] for name in settings.signature.dims}
+        self._variant = staging.to_variant(trace)
+        self.constants = staging.large_constants(trace)
+        self._refuse_callbacks()
+
+    def variant(self) -> Variant:
+        variant, policies = self._variant, self._settings.policies
+        reports = {
+            n: BY_POLICY for n, v in self._variables.items() if policies[v.dim].kind == "exact"
+        }
+        failure: Exception | None = None
+        fix = None
+        while padded := [name for name in self._variables if name not in reports]:
+            try:
+                variant.padded = [self._program(padded, {})]
+                break
+            except Unpaddable as error:
+                blamed = staging.blame(self.trace, error)
+                # An op with an inner program of exact sizes can only be copied with all exact.
+                names = blamed if blamed.keys() & set(padded) else padded
+                report = Report("exact", error.reason, frames.equation_location(error.eqn))
+                reports = dict.fromkeys(names, report) | reports
+            except ExportError:
+                raise
+            except Exception as error:
+                failure = error
+                fix = self._bake(padded, error, reports)
+                break
+        try:
+            variant.exact = self._program([], {})
+        except Unpaddable as error:
+            staging.blame(self.trace, error)
+            raise CannotLower(error) from None
+        except ExportError:
+            raise
+        except Exception as error:
+            if not variant.padded:
+                raise CannotLower(failure or error, fix) from None
+            variant.exact = frames.summary(error)
+        variant.reports |= {self._variables[name].dim: report for name, report in reports.items()}
+        return variant
+
+    def _refuse_callbacks(self) -> None:
+        for eqn in survey.equations(self.trace.jaxpr):
+            name = eqn.primitive.name
+            debug = name in survey.DEBUG_EFFECTS
+            if name in survey.CALLBACKS and not (debug and self._settings.strip_debug):
+                strip = Suggestion(
+                    "leave debug callbacks out with strip_debug=True.", {"strip_debug": True}
+                )
+                raise ExportError(
+                    f"{name} calls back into Python, which cannot be saved.",
+                    *[strip] * debug,
+                    Suggestion("use ps.jit, which runs callbacks."),
+                    location=frames.equation_location(eqn),
+                )
+
+    def _program(self, padded: Sequence[str], baked: Mapping[str, int]) -> Program:
+        trace, settings = self.trace, self._settings
+        staged = Staged(trace, padded, self.constants, settings.strip_debug)
+        ranges = {n: (v.low, v.high) for n, v in self._variables.items() if n not in baked}
+        if padded:
+            # Capacities live in a fresh scope: they do not meet the relations that true sizes do.
+            exact = ranges.keys() - set(padded)
+            relations = [c for c in trace.region.relations if c.names <= exact]
+            dims = make_scope(ranges, relations) | dict(baked)
+        else:
+            dims = trace.observer.dims
+        program = Program(
+            b"", settings.platforms, staged.layout, ranges, baked, carrier=bool(ranges)
+        )
+
+        def program_fn(*args: Any) -> list[Any]:
+            return staged(dims, *args[program.carrier :], same_scope=not padded)
+
+        with trace.active():
+            specs = [
+                jax.ShapeDtypeStruct((0, *(dims[n] for n in ranges)), np.int8)
+            ] * program.carrier
+            specs += [
+                jax.ShapeDtypeStruct(staged.shape(s, dims), s.dtype, weak_type=s.weak_type)
+                for s in staged.layout.arguments
+            ]
+            program.module = bytes(
+                _export(program_fn, specs, settings.platforms).mlir_module_serialized
+            )
+        capacities = capacities_at(self._variant, staged.layout, self._sizes, self._buckets())
+        for platform in settings.platforms:
+            try:
+                program.lifted(platform).refine(capacities | dict(baked))
+            except ShapeError as error:
+                if "int32" not in error.reason:  # Smaller sizes may well fit.
+                    raise RefinementError(error.reason, location=error.location) from None
+        return program
+
+    def _buckets(self) -> dict[str, int]:
+        dims, policies = self._settings.signature.dims, self._settings.policies
+        return {n: policies[n].capped(size, dims[n].high) for n, size in self._sizes.items()}
+
+    def _bake(
+        self, padded: Sequence[str], error: Exception, reports: dict[str, Report]
+    ) -> Suggestion | None:
+        """Lowers at each bucket's static size, or else makes the variables exact and says why."""
+        signature, policies = self._settings.signature, self._settings.policies
+        buckets = self._buckets()
+
+        def works(names: set[str]) -> Program | None:
+            try:
+                variables = (self._variables[name] for name in sorted(names))
+                capacities = (v.at(buckets[v.dim]) for v in variables)
+                return self._program(padded, dict(zip(sorted(names), capacities, strict=True)))
+            except Exception:
+                return None
+
+        bounded_first = sorted(
+            padded, key=lambda n: not signature.dims[self._variables[n].dim].bounded
+        )
+        chosen, sample = fewest(bounded_first, works)
+        reason = f"symbolic lowering or refinement failed ({frames.summary(error)})"
+        location = failure_location(error)
+        options: dict[str, list[int]] = {}
+        unbounded = []
+        for name in sorted(chosen):
+            v = self._variables[name]
+            dim = signature.dims[v.dim]
+            if not dim.bounded:
+                unbounded.append(dataclasses.replace(dim, max=max(buckets[v.dim], 128)))
+                continue
+            every = policies[v.dim].between(v.step * v.low + v.offset, dim.high)
+            every = (policies[v.dim].capped(s, dim.high) for s in dim.sizes) if dim.sizes else every
+            options[name] = sorted({v.at(b) for b in itertools.islice(every, MAX_BAKED + 1)} - {0})
+        fix = None
+        if sample is not None and unbounded:
+            fix = signature.suggest(
+                "give the buckets an end, so that each can be lowered:", *unbounded
+            )
+        elif sample is not None and math.prod(map(len, options.values())) > MAX_BAKED:
+            fix = Suggestion(f"use at most {MAX_BAKED} combinations of buckets.")
+        elif sample is not None:
+            self._variant.padded = [
+                self._program(padded, dict(zip(options, capacities, strict=True)))
+                for capacities in itertools.product(*options.values())
+            ]
+            reports |= dict.fromkeys(chosen, Report("baked", reason, location))
+            return None
+        reports |= dict.fromkeys(
+            padded, Report("exact", reason + (f"; {fix.text}" if fix else ""), location)
+        )
+        return fix

@@ -1,0 +1,1 @@
+"""What a function takes: argument trees, axis specs, and binding a call to sizes."""

@@ -1,0 +1,54 @@
+"""The options that `ps.export`, `ps.jit` and `ps.load` share: constraints and buckets."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from polyshape.bucketing.policies import Policy, as_policy, power_of_two
+from polyshape.inputs.dim import Dim
+from polyshape.lowering.dims import Condition, parse_condition
+from polyshape.lowering.errors import SpecError, Suggestion
+
+
+def read_constraints(constraints: Iterable[str] | None) -> tuple[Condition, ...]:
+    listed = [constraints] if isinstance(constraints, str) else list(constraints or ())
+    if not all(isinstance(text, str) for text in listed):
+        raise SpecError(f"constraints must be strings such as 'seq >= 2'; got {listed!r}.")
+    return tuple(map(parse_condition, listed))
+
+
+def read_buckets(buckets: Any) -> Policy | dict[str, Policy]:
+    if isinstance(buckets, Mapping):
+        return {name: as_policy(policy) for name, policy in buckets.items()}
+    return {} if buckets is None else as_policy(buckets)
+
+
+def check_names(option: str, used: Iterable[str], dims: Collection[str]) -> None:
+    for name in used:
+        if name not in dims:
+            raise SpecError(
+                f"{option} names the dimension {name!r}, but the dimensions are: "
+                f"{', '.join(dims) or 'none'}."
+            )
+
+
+def assign_policies(
+    buckets: Policy | Mapping[str, Policy],
+    dims: Mapping[str, Dim],
+    defaults: Mapping[str, Policy] | None = None,
+) -> tuple[dict[str, Policy], dict[str, Dim]]:
+    """Each dimension's policy, and the dimensions with a list's last entry as their default max."""
+    policies, limited = {}, dict(dims)
+    for name, dim in dims.items():
+        given = buckets.get(name) if isinstance(buckets, Mapping) else buckets
+        policies[name] = policy = given or (defaults or {}).get(name) or power_of_two()
+        if policy.last is not None and not dim.bounded:
+            if policy.last < dim.low:
+                raise SpecError(
+                    f"The buckets {policy} of {name!r} are all below its least size, {dim.low}.",
+                    Suggestion("add a larger bucket."),
+                )
+            limited[name] = dataclasses.replace(dim, max=policy.last)
+    return policies, limited

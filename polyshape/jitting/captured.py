@@ -1,0 +1,59 @@
+"""Notices when a mutable NNX object that a function closes over has changed since it was traced."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from polyshape.inputs.fingerprint import closure
+from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.tracing.function import SPLIT_AND_MERGE, has_changed, is_mutable, snapshot
+
+_MAX_DEPTH = 3
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _global_names(constant)
+
+
+def _reachable(value: Any, depth: int) -> Iterator[Any]:
+    if is_mutable(value):
+        yield value
+        return
+    inner: list[Any] = []
+    match value:
+        case types.MethodType():
+            inner = [
+                value.__self__,
+                value.__func__,
+                *getattr(value.__self__, "__dict__", {}).values(),
+            ]
+        case functools.partial():
+            inner = [value.func, *value.args, *value.keywords.values()]
+        case types.FunctionType():
+            inner = [value.__globals__.get(name) for name in set(_global_names(value.__code__))]
+            inner += [*closure(value), *(value.__defaults__ or ())]
+        case list() | tuple() | dict() if len(value) <= 64:
+            inner = list(value.values() if isinstance(value, dict) else value)
+    for item in inner if depth else ():
+        yield from _reachable(item, depth - 1)
+
+
+class Captured:
+    def __init__(self, fn: Any) -> None:
+        self._objects = list({id(x): x for x in _reachable(fn, _MAX_DEPTH)}.values())
+        self._before = snapshot(self._objects)
+
+    def check(self) -> None:
+        if self._objects and has_changed(self._objects, self._before):
+            raise ExportError(
+                "The function closes over an NNX object that has changed since it was traced, "
+                "and the compiled code still holds the old state.",
+                Suggestion("pass the object as an argument."),
+                SPLIT_AND_MERGE,
+            )

@@ -1,0 +1,38 @@
+"""The few helpers for shape-polymorphic layers that `jnp` lacks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from polyshape.tracing.symbolic import is_symbolic
+
+
+def dimension_size(x: Any, axis: int) -> jax.Array:
+    """The true size of an axis, as an int32 scalar."""
+    return jnp.asarray(jnp.shape(x)[axis], np.int32)
+
+
+def dynamic_shape(x: Any) -> jax.Array:
+    """The true shape, as an int32 vector."""
+    return jnp.array([dimension_size(x, axis) for axis in range(jnp.ndim(x))], np.int32)
+
+
+def is_dynamic(x: Any, axis: int | None = None) -> bool:
+    """Whether a size, an array's axis, or any axis of an array is symbolic in this trace."""
+    if is_symbolic(x):
+        return True
+    return is_symbolic(*jnp.shape(x)) if axis is None else is_symbolic(jnp.shape(x)[axis])
+
+
+def top_k_mask(x: Any, k: Any, axis: int = -1) -> jax.Array:
+    """True at the `k` largest elements along `axis`; of equal ones, at the first.
+
+    Unlike `lax.top_k`'s, this `k` may be traced, and may exceed the size of the axis.
+    """
+    order = jnp.argsort(x, axis=axis, descending=True, stable=True)
+    mask: jax.Array = jnp.argsort(order, axis=axis) < jnp.asarray(k)
+    return mask

@@ -1,0 +1,1 @@
+"""Runs a call: pick a variant and an executable, pad, run, crop."""

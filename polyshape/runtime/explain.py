@@ -1,0 +1,104 @@
+"""The report that `explain()` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+
+from polyshape.bucketing.policies import Policy
+from polyshape.inputs.dim import Dim
+from polyshape.lowering.errors import ExportError, FallbackWarning, Suggestion
+from polyshape.runtime.variant import Refusal, Variant
+from polyshape.tracing.trace import Report
+
+# From the best to the worst.
+STRATEGIES = ("padded", "baked", "vouched", "exact", "traced")
+BY_POLICY = Report("exact", "its bucket policy is exact()")
+
+
+@dataclasses.dataclass(frozen=True)
+class DimReport:
+    """How one dimension is served.
+
+    Attributes:
+        strategy: "padded", "baked", "vouched", "exact" or "traced".
+        reason: Why; for a fallback, the op or the error that forced it.
+        location: The user's line behind the reason, as `file:line`.
+        dim: Its limits.
+        buckets: Its policy.
+    """
+
+    strategy: str
+    reason: str
+    location: str | None
+    dim: Dim
+    buckets: Policy
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """Attributes:
+    dims: A report for each dimension.
+    variants: The guards of each trace.
+    refused: The sizes at which the function itself fails, and how.
+    """
+
+    name: str
+    dims: Mapping[str, DimReport]
+    variants: Sequence[Sequence[str]]
+    refused: Sequence[str]
+
+    def __repr__(self) -> str:
+        lines = [f"{self.name}:" if self.dims else f"{self.name}: no dynamic dimensions"]
+        for name, report in self.dims.items():
+            per_size = report.strategy in ("exact", "traced")
+            compiles = "one compile per size" if per_size else f"buckets {report.buckets}"
+            lines.append(f"  {name}: {report.strategy}, {compiles}; {report.dim!r}")
+            lines.append(
+                f"    {report.reason}" + (f" ({report.location})" if report.location else "")
+            )
+        lines += [f"  traced where {' and '.join(guards)}" for guards in self.variants if guards]
+        lines += [f"  refused where {text}" for text in self.refused]
+        return "\n".join(lines)
+
+
+def explain(
+    name: str,
+    dims: Mapping[str, Dim],
+    policies: Mapping[str, Policy],
+    variants: Sequence[Variant],
+    refusals: Sequence[Refusal] = (),
+) -> Explanation:
+    reports = {}
+    for key, dim in dims.items():
+        found = [variant.reports[key] for variant in variants if key in variant.reports]
+        found.append(Report("padded", "every op on it has an exact padded form"))
+        found += [BY_POLICY] * (policies[key].kind == "exact")
+        worst = max(found, key=lambda report: STRATEGIES.index(report.strategy))
+        reports[key] = DimReport(*worst, dim, policies[key])
+    return Explanation(
+        name,
+        reports,
+        [[str(guard) for guard in variant.guards] for variant in variants],
+        [
+            f"{' and '.join(str(g.condition) for g in r.guards)}: {r.reason} ({r.location})"
+            for r in refusals
+        ],
+    )
+
+
+def announce(name: str, dim: str, report: Report, *, strict: bool, warn: bool = True) -> None:
+    """Raises, under `strict`, or warns, that a dimension has fallen back."""
+    if report == BY_POLICY:
+        return
+    text = f"In {name!r}, the dimension {dim!r} falls back to {report.strategy!r}: {report.reason}"
+    if strict:
+        raise ExportError(
+            f"{text}.",
+            Suggestion("accept the fallback with strict=False.", {"strict": False}),
+            location=report.location,
+        )
+    if warn and report.strategy in ("exact", "traced"):
+        place = f" ({report.location})" if report.location else ""
+        warnings.warn(f"{text}{place}. Each new size is compiled.", FallbackWarning, stacklevel=4)

@@ -1,0 +1,100 @@
+"""Versions of JAX functions for symbolic sizes. Each takes the original, to use on static ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from polyshape.lowering import compat
+
+Original = Callable[..., Any]
+
+
+def is_symbolic(*dims: Any) -> bool:
+    return any(isinstance(dim, compat.DimExpr) for dim in dims)
+
+
+def searchsorted(
+    original: Original,
+    a: Any,
+    v: Any,
+    side: str = "left",
+    sorter: Any = None,
+    *,
+    method: str = "scan",
+) -> Any:
+    """A binary search whose number of steps is computed at run time."""
+    shape = getattr(a, "shape", ())
+    if len(shape) != 1 or side not in ("left", "right") or not is_symbolic(*shape):
+        # The other methods sort or compare whole arrays, and need the queries' count.
+        general = "scan" if is_symbolic(*getattr(v, "shape", ())) else method
+        return original(a, v, side, sorter, method=general)
+    dtype = jnp.result_type(a, v)
+    a, v = (
+        lax.stop_gradient(jnp.asarray(x, dtype)) for x in (a if sorter is None else a[sorter], v)
+    )
+
+    def halve(_: Any, ends: tuple[Any, Any]) -> tuple[Any, Any]:
+        low, high = ends
+        middle = low + (high - low) // 2
+        pivot = jnp.take(a, middle, mode="clip")
+        # NaN sorts last, and equals itself.
+        left = (
+            (v <= pivot) | jnp.isnan(pivot)
+            if side == "left"
+            else (v < pivot) | (jnp.isnan(pivot) & ~jnp.isnan(v))
+        )
+        return jnp.where(left, low, middle), jnp.where(left, middle, high)
+
+    count = jnp.asarray(shape[0], np.int32)
+    ends = jnp.zeros(v.shape, np.int32), jnp.full(v.shape, count)
+    return lax.fori_loop(np.int32(0), 32 - lax.clz(count), halve, ends)[1]
+
+
+def associative_scan(
+    original: Original,
+    fn: Callable[[Any, Any], Any],
+    elems: Any,
+    reverse: bool = False,
+    axis: int = 0,
+) -> Any:
+    """Scans in sequence: the depth of JAX's tree of halvings cannot depend on a symbolic size."""
+    leaves = jax.tree.leaves(elems)
+    if not leaves or not is_symbolic(*jnp.shape(leaves[0])[axis:][:1]):
+        return original(fn, elems, reverse, axis)
+    axis %= leaves[0].ndim
+    # Each step's element keeps the scanned axis, with size 1, as `fn` expects.
+    rows = jax.tree.map(lambda x: jnp.expand_dims(jnp.moveaxis(x, axis, 0), axis + 1), elems)
+
+    def step(carry: tuple[Any, Any], row: Any) -> tuple[tuple[Any, Any], Any]:
+        started, total = carry
+        total = lax.cond(started, lambda: fn(total, row), lambda: row)
+        return (np.True_, total), total
+
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), rows)
+    _, totals = lax.scan(step, (np.False_, blank), rows, reverse=reverse)
+    return jax.tree.map(lambda x: jnp.moveaxis(jnp.squeeze(x, axis + 1), 0, axis), totals)
+
+
+def permutation(original: Original, key: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(key, jnp.arange(x) if is_symbolic(x) else x, *args, **kwargs)
+
+
+def shuffle(original: Original, key: Any, x: Any, axis: int, *args: Any, **kwargs: Any) -> Any:
+    """JAX's shuffle, bit for bit: `ceil(3 * log(size) / log(2**32 - 1))` sorts by random keys."""
+    if not is_symbolic(*x.shape):
+        return original(key, x, axis, *args, **kwargs)
+
+    def sort(_: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        key, subkey = jax.random.split(state[0])
+        return key, lax.sort_key_val(jax.random.bits(subkey, x.shape, np.uint32), state[1], axis)[1]
+
+    size = jnp.asarray(x.size, np.int32)
+    rounds = sum((size > last).astype(np.int32) for last in (1, 1625, 2642245))
+    order = lax.broadcasted_iota(np.int32, x.shape, axis)
+    return jnp.take_along_axis(x, lax.fori_loop(np.int32(0), rounds, sort, (key, order))[1], axis)

@@ -1,0 +1,247 @@
+"""Finds one trace of a function that is right at given sizes, and at as many others as it can."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from polyshape.bucketing import survey
+from polyshape.inputs.signature import ArraySpec
+from polyshape.inputs.trees import Tree
+from polyshape.lowering import compat
+from polyshape.lowering.dims import Condition, Size, names, substitute, var
+from polyshape.lowering.errors import Error, ExportError, Suggestion
+from polyshape.tracing import frames, patches
+from polyshape.tracing.function import Function
+from polyshape.tracing.observer import Observer
+from polyshape.tracing.region import Guard, Region
+
+MAX_RETRACES = 48
+# Where guards leave a dimension this few sizes, tracing each is no fallback worth a mention.
+FEW_SIZES = 8
+
+
+class Report(NamedTuple):
+    """How a dimension is served, and what decided it."""
+
+    strategy: str
+    reason: str
+    location: str | None = None
+
+
+@dataclasses.dataclass
+class Trace:
+    """Attributes:
+    jaxpr: Takes the weights and the arguments.
+    inputs: Their shapes in terms of the region's variables.
+    guards: What the dimensions must meet for this trace to be right.
+    deferred: Guards on data-dependent sizes, which can only be checked after running.
+    fixed: The dimensions that had to be concrete, and why.
+    """
+
+    jaxpr: Any
+    result: Tree
+    inputs: list[ArraySpec]
+    observer: Observer
+    guards: tuple[Guard, ...]
+    deferred: tuple[Guard, ...]
+    fixed: dict[str, Report] = dataclasses.field(default_factory=dict)
+    cause: Failure | None = None
+
+    @property
+    def region(self) -> Region:
+        return self.observer.region
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Gives JAX the same answers when it looks at the jaxpr again."""
+        with patches.applied(), self.observer.active():
+            yield
+
+    def aliases(self) -> dict[Size, Size]:
+        """For sizes that guards make equal, the one to use in place of the others."""
+        order = list(self.observer.computed)
+
+        def rank(size: Size) -> tuple[int, int, str]:
+            latest = max((order.index(n) for n in names(size) if n in order), default=-1)
+            return latest, len(str(size)) * (not isinstance(size, int)), str(size)
+
+        groups: dict[Size, set[Size]] = {}
+        for a, b in self.observer.aliases:
+            merged = groups.get(a, {a}) | groups.get(b, {b})
+            groups.update(dict.fromkeys(merged, merged))
+        return {size: min(group, key=rank) for size, group in groups.items()}
+
+
+@dataclasses.dataclass
+class Failure(Exception):
+    """Tracing failed, and no guard helps.
+
+    Attributes:
+        guards: The sizes at which it fails in this way.
+        suspects: The dimensions known to need a concrete size.
+        concrete: Set if the function fails at concrete sizes too: what `jax.jit` would raise.
+    """
+
+    error: BaseException
+    location: str | None
+    guards: tuple[Guard, ...]
+    region: Region
+    suspects: frozenset[str] = frozenset()
+    concrete: BaseException | None = None
+
+
+def _run(function: Function, observer: Observer) -> tuple[Any, Tree, list[ArraySpec]]:
+    sizes = observer.region.sizes
+    inputs = [
+        dataclasses.replace(spec, shape=tuple(substitute(size, sizes) for size in spec.shape))
+        for spec in function.specs
+    ]
+    results = []
+
+    def traced(*arrays: Any) -> list[Any]:
+        structure, outputs = function(arrays)
+        results.append(structure)
+        return outputs
+
+    with patches.applied(), observer.active():
+        specs = [
+            jax.ShapeDtypeStruct(tuple(map(observer.dim, s.shape)), s.dtype, weak_type=s.weak_type)
+            for s in inputs
+        ]
+        jaxpr = compat.plain_jaxpr(jax.jit(traced).trace(*specs))
+    for eqn in survey.equations(jaxpr):
+        if (
+            eqn.primitive.name == "define_size"
+            and eqn.params["variable"].scope is not observer.scope
+        ):
+            raise ExportError(
+                "A data-dependent size comes from the cache of a nested jax.jit.",
+                Suggestion("remove jax.jit from the function that calls ps.ops."),
+                location=frames.equation_location(eqn),
+            )
+    return jaxpr, results[-1], inputs
+
+
+def _settle(
+    function: Function, point: Mapping[str, int], fixed: Collection[str], given: Collection[Guard]
+) -> Trace:
+    """Retraces until JAX has been taught all that the trace's guards say."""
+    dims = function.signature.dims
+    declared = [Guard(constraint) for constraint in function.signature.constraints]
+    facts = [*declared, *given]
+    region = Region(dims, facts, point, fixed)
+
+    def guards(*more: Guard) -> tuple[Guard, ...]:
+        listed = (*facts[len(declared) :], *region.guards, *more)
+        unique = {g.condition: g for g in reversed(listed) if g.condition.names}
+        return tuple(reversed(unique.values()))
+
+    for _ in range(MAX_RETRACES):
+        observer = Observer(region, facts, point)
+        failure: Exception | None = None
+        try:
+            jaxpr, result, inputs = _run(function, observer)
+        except Error:
+            raise
+        except Exception as error:
+            failure = error
+        before, region = region, Region(dims, facts, point, fixed)
+        if not region.teaches_the_same(before):
+            continue
+        if observer.hashed:
+            cause = TypeError("Python code hashes the size, as a set or dict lookup does")
+            suspects = frozenset(v.dim for n, v in region.variables.items() if n in observer.hashed)
+            raise Failure(cause, next(iter(observer.hashed.values())), guards(), region, suspects)
+        if failure is None:
+            late = tuple(g for g in guards() if not g.condition.names <= dims.keys())
+            return Trace(
+                jaxpr, result, inputs, observer, tuple(g for g in guards() if g not in late), late
+            )
+
+        location = frames.error_location(failure)
+        asked = observer.candidates(failure)
+        answers = [c if c.holds(observer.point) else c.negated() for c, _ in asked]
+        # JAX already takes an open equality to be false, so only a true one is news.
+        news = next((answer for answer in answers if answer.op != "!="), None)
+        if news is None:
+            telling = [c for c, routine in asked if not routine] or [c for c, _ in asked]
+            unmet = (Guard(c.negated(), location) for c in telling)
+            failing = tuple(g for g in guards(*unmet) if g.condition.names <= dims.keys())
+            raise Failure(failure, location, failing, region)
+        facts.append(Guard(news, location))
+        region = Region(dims, facts, point, fixed)
+    endless = RuntimeError(f"the code was still comparing sizes after {MAX_RETRACES} traces")
+    raise Failure(endless, facts[-1].location, (), Region(dims, declared, point, fixed))
+
+
+def fewest(options: Collection[str], works: Callable[[set[str]], Any]) -> tuple[set[str], Any]:
+    """A least subset of `options` for which `works` returns something, and what it returned."""
+    for name in options:
+        if (result := works({name})) is not None:
+            return {name}, result
+    chosen = set(options)
+    result = works(chosen) if len(chosen) != 1 else None
+    for name in options if result is not None and len(chosen) > 2 else ():
+        if (smaller := works(chosen - {name})) is not None:
+            chosen, result = chosen - {name}, smaller
+    return chosen, result
+
+
+def trace_at(
+    function: Function,
+    point: Mapping[str, int],
+    fixed: Mapping[str, Report],
+    *,
+    separate_empty: bool = False,
+) -> Trace:
+    """Traces at `point`, making concrete the `fixed` dimensions and as few others as possible.
+
+    One trace is tried for empty and other sizes together, unless `separate_empty` is set.
+
+    Raises:
+        Failure: The function fails at these sizes, as it would under `jax.jit`.
+    """
+    dims = function.signature.dims
+    nonempty = [
+        Guard(Condition.of(var(name), ">" if point[name] else "==", 0))
+        for name, dim in dims.items()
+        if dim.low == 0
+    ]
+    for given in ([], nonempty) if nonempty and not separate_empty else (nonempty,):
+        try:
+            return dataclasses.replace(_settle(function, point, fixed, given), fixed=dict(fixed))
+        except Failure as error:
+            failure = error
+
+    def with_concrete(more: set[str]) -> Trace | None:
+        try:
+            return _settle(function, point, {*fixed, *failure.suspects, *more}, nonempty)
+        except Failure as error:
+            failure.concrete = error.error
+            return None
+
+    spans = failure.region.spans
+    open_dims = sorted(
+        (n for n in dims if len(spans[n]) > 1), key=lambda n: len(spans[n]) > FEW_SIZES
+    )
+    chosen: set[str] = set()
+    trace = with_concrete(chosen) if failure.suspects else None
+    if trace is None:
+        chosen, trace = fewest(open_dims, with_concrete)
+    if trace is None:
+        failure.concrete = failure.concrete or failure.error
+        raise failure
+    reason = f"the code needs a concrete size ({frames.summary(failure.error)})"
+    trace.fixed = dict(fixed)
+    for name in itertools.chain(chosen, failure.suspects):
+        whole = range(max(dims[name].low, 1), dims[name].high + 1, dims[name].multiple_of)
+        if len(spans[name]) > FEW_SIZES or len(spans[name]) >= len(whole):
+            trace.fixed[name] = Report("traced", reason, failure.location)
+            trace.cause = failure
+    return trace
