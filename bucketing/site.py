@@ -44,11 +44,14 @@ def rule(*primitives: str, merged: bool = False, limit: str = "") -> Callable[[A
 class Unpaddable(Exception):
     """An equation has no exact padded form along `variables`."""
 
-    def __init__(self, variables: Collection[str], reason: str, eqn: Any) -> None:
+    def __init__(
+        self, variables: Collection[str], reason: str, eqn: Any, strategy: str = "exact"
+    ) -> None:
         super().__init__(reason)
         self.variables = frozenset(variables)
         self.reason = reason
         self.eqn = eqn
+        self.strategy = strategy
 
 
 def map_dims(value: Any, fn: Callable[[Any], Any]) -> Any:
@@ -100,10 +103,12 @@ class Site:
     def result(self, data: Any, layout: Sequence[Layout]) -> Operand:
         return Operand(self.extents, data, self.shape, layout)
 
-    def refuse(self, why: str, *sizes: Size) -> NoReturn:
+    def refuse(self, why: str, *sizes: Size, strategy: str = "exact") -> NoReturn:
         """Makes the padded variables of `sizes` (default: of the whole equation) fall back."""
         variables = names(*sizes) if sizes else self.variables
-        raise Unpaddable(variables & self.extents.capacities.padded, f"{self.name} {why}", self.eqn)
+        raise Unpaddable(
+            variables & self.extents.capacities.padded, f"{self.name} {why}", self.eqn, strategy
+        )
 
     def require_unpadded(self, what: str, *sizes: Size) -> None:
         if self.is_padded(*sizes):

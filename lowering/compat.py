@@ -111,15 +111,22 @@ def sampler(name: str, params: Mapping[str, Any]) -> Callable[..., Any]:
     return functools.partial(impl, log_space=params["log_space"], use_vmap=True)
 
 
-def home(name: str) -> Any:
-    """The module in which JAX's own code looks up the global `name`."""
+def homes(name: str) -> list[Any]:
+    """The modules in which JAX's own code looks up the global `name`."""
     paths = {
-        "len": "numpy.lax_numpy",
-        "searchsorted": "numpy.lax_numpy",
-        "_shuffle": "random.core",
-        "operator": "lax.convolution",
+        "len": ["numpy.lax_numpy", "numpy.setops"],
+        "searchsorted": ["numpy.lax_numpy"],
+        "_shuffle": ["random.core"],
+        "operator": ["lax.convolution", "numpy.setops"],
+        "ragged_dot_general": ["lax.lax"],
     }
-    return importlib.import_module(f"jax._src.{paths[name]}")
+    return [importlib.import_module(f"jax._src.{path}") for path in paths.get(name, ())]
+
+
+def dense_ragged_dot(lhs: Any, rhs: Any, group_sizes: Any, numbers: Any, **options: Any) -> Any:
+    """`lax.ragged_dot_general` as the plain ops that JAX lowers it to on a CPU."""
+    known = ("precision", "preferred_element_type", "group_offset")
+    return _lax._ragged_dot_general_impl(lhs, rhs, group_sizes, numbers, *map(options.get, known))
 
 
 def generator_name(dtype: Any) -> str:

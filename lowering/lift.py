@@ -150,7 +150,7 @@ class Lifter:
                 results = RULES.get(site.name, rules.unknown_op)(site, *site.operands)
             except ZeroDivisionError:
                 raise site.error("one of its sizes divides by zero") from None
-            env.update(zip(op.results, results, strict=True))
+            env.update(zip(site.outputs, results, strict=True))
         return block
 
 

@@ -48,7 +48,7 @@ def describe(op: Any) -> str:
 class Site:
     """One op of the source module, being lifted into `block`."""
 
-    __slots__ = ("block", "env", "lifter", "name", "op", "operands")
+    __slots__ = ("block", "env", "lifter", "name", "op", "operands", "outputs")
 
     def __init__(self, lifter: Lifter, op: Any, env: dict[Any, Value], block: Block) -> None:
         self.lifter = lifter
@@ -56,7 +56,10 @@ class Site:
         self.name: str = op.name
         self.env = env
         self.block = block
-        self.operands = [env[operand] for operand in op.operands]
+        # By index: iterating over MLIR's lists ends in an exception, which doubles the cost.
+        operands, results = op.operands, op.results
+        self.operands = [env[operands[i]] for i in range(len(operands))]
+        self.outputs = [results[i] for i in range(len(results))]
 
     def error(self, reason: str, *fixes: Suggestion) -> RefinementError:
         message = f"Cannot refine {describe(self.op)}: {reason}."
@@ -71,7 +74,7 @@ class Site:
 
     def ints(self, name: str, default: Sequence[int] = ()) -> list[int]:
         attribute = self.attribute(name)
-        return list(default if attribute is None else attribute)
+        return list(default) if attribute is None else [attribute[i] for i in range(len(attribute))]
 
     def sizes(self, value: Value, role: str) -> Shape:
         """The elements of a shape operand, flattened."""
@@ -85,7 +88,7 @@ class Site:
     def results(self, shapes: Sequence[Sequence[Size]] | None = None) -> list[Value]:
         """New values of the op's result types; `shapes` supplies the sizes that are dynamic."""
         values = []
-        for i, result in enumerate(self.op.results):
+        for i, result in enumerate(self.outputs):
             declared = self.lifter.declared(result.type)
             shape = declared.shape
             if declared.dynamic:

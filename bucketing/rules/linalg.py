@@ -66,5 +66,6 @@ def tridiagonal_solve(site: Site, *operands: Operand, **_: Any) -> Any:
 
 @rule("fft", limit="the transformed axes")
 def fft(site: Site, x: Operand, *, fft_lengths: Shape, **_: Any) -> Any:
-    site.require_unpadded("transformed axes", *fft_lengths)
+    if site.is_padded(*fft_lengths):
+        site.refuse("needs a concrete length", *fft_lengths, strategy="traced")
     return _over_batch(site, (x,), x.ndim - len(fft_lengths), "transformed axes")

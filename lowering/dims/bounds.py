@@ -13,6 +13,8 @@ from polyshape.lowering.dims.expr import (
     Expr,
     Size,
     apply,
+    fold,
+    names,
     maximum,
     minimum,
     terms_of,
@@ -100,6 +102,19 @@ class Bounds:
     def min(self, a: Size, b: Size) -> Size:
         low, high = self.range(a - b)
         return b if low >= 0 else a if high <= 0 else minimum(a, b)
+
+    def simplified(self, size: Size) -> Size:
+        """`size` without the `max` and `min` that the ranges decide."""
+
+        def call(op: str, *args: Size) -> Size:
+            return (
+                {"max": self.max, "min": self.min}[op](*args)
+                if op in ("max", "min")
+                else apply(op, *args)
+            )
+
+        result: Size = fold(size, {name: var(name) for name in names(size)}, call)
+        return result
 
     def _interval(self, size: Expr) -> Interval:
         if all(self._ends[n] == (var(n), var(n)) for n in size.names):

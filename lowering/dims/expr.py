@@ -198,6 +198,11 @@ def _divide(op: str, a: Size, b: Size) -> Size:
     if isinstance(rest, int):
         return whole if op == "floordiv" else rest
     if op == "mod":
+        for monomial, k in rest.terms.items():
+            match monomial:
+                # An inner remainder changes nothing: `mod(n + mod(-n, 8), 8)` is 0.
+                case (Atom(op="mod", args=(x, int(c))),) if c % b == 0:
+                    return (rest - Expr({monomial: k}) + k * x) % b
         return _opaque(op, rest, b)
     common = math.gcd(b, *(k for m, k in rest.terms.items() if m))
     if common > 1:

@@ -84,7 +84,9 @@ def broadcast_in_dim(site: Site, x: Value) -> list[Value]:
 
 @rule("reshape")
 def reshape(site: Site, x: Value) -> list[Value]:
-    declared = site.lifter.declared(site.op.result.type)
+    declared = site.lifter.declared(site.outputs[0].type)
+    if not declared.dynamic:
+        return note_reshape(x, site.emit(results=[Value(declared.shape, declared.element)])[0])
     # As for a broadcast: one bounded axis at most, which keeps its size.
     source = site.lifter.declared(site.op.operands[0].type).shape or ()
     carried = x.dims[source.index(-1)] if -1 in source else -1

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import NoReturn
 
-from polyshape.exporting.lower import CannotLower, Lowering, Settings, failure_location
+from polyshape.exporting.lower import CannotLower, Lowering, Settings
 from polyshape.inputs.dim import Dim
 from polyshape.lowering.errors import ExportError, SpecError, Suggestion
 from polyshape.runtime.variant import Refusal, Variant
@@ -141,7 +141,7 @@ class Explorer:
     def _make_concrete(self, trace: Trace, failure: CannotLower) -> None:
         """Finds the dimensions without which a trace can be lowered."""
         error, signature = failure.error, self._function.signature
-        location = failure_location(error)
+        location = failure.location
         report = Report(
             "traced", f"it cannot be lowered symbolically ({frames.summary(error)})", location
         )

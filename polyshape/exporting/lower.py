@@ -44,9 +44,12 @@ class Settings:
 class CannotLower(Exception):
     """Neither a padded nor an exact program can be made. `fix` is the advice, if a max would do."""
 
-    def __init__(self, error: Exception, fix: Suggestion | None = None) -> None:
+    def __init__(
+        self, error: Exception, location: str | None, fix: Suggestion | None = None
+    ) -> None:
         super().__init__(error)
         self.error = error
+        self.location = location
         self.fix = fix
 
 
@@ -107,12 +110,14 @@ class Lowering:
             variant.exact = self._program([], {})
         except Unpaddable as error:
             staging.blame(self.trace, error)
-            raise CannotLower(error) from None
+            raise CannotLower(error, frames.equation_location(error.eqn)) from None
         except ExportError:
             raise
         except Exception as error:
             if not variant.padded:
-                raise CannotLower(failure or error, fix) from None
+                cause = failure or error
+                places = [failure_location(cause), *(r.location for r in reports.values())]
+                raise CannotLower(cause, next(filter(None, places), None), fix) from None
             variant.exact = frames.summary(error)
         variant.reports |= {self._variables[name].dim: report for name, report in reports.items()}
         return variant

@@ -55,7 +55,10 @@ def _rewrite(text: str, error: BaseException) -> str | None:
             return f"jnp.where({ast.unparse(mask)}, {target}.at[...].{how}({ast.unparse(y)}), {target})"
         case ast.Call(ast.Attribute(ast.Name("np" | "numpy" | "math"), name)) if hasattr(jnp, name):
             return f"jnp.{name}{text[text.index('(') :]}"
-        case ast.Call(ast.Attribute(_, name) | ast.Name(name)) if name in _TWINS:
+        case ast.Call(ast.Attribute(_, name) | ast.Name(name), _, keywords) if (
+            name in _TWINS
+            and not {"size", "axis" if name == "unique" else "size"} & {k.arg for k in keywords}
+        ):
             return f"ps.ops.{name}{text[text.index(name) + len(name) :]}"
         case ast.Call(ast.Attribute(_, "where"), [x], []):
             return f"ps.ops.nonzero({ast.unparse(x)})"

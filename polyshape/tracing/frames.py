@@ -17,6 +17,9 @@ from polyshape.lowering import compat
 _CACHING_LIBRARIES = {"flax", "equinox", "optax", "einops", "jaxtyping", "chex", "haiku"}
 # JAX functions whose result depends on comparing shapes, and which so count as user code.
 _COMPARING_FUNCTIONS = {"array_equal", "array_equiv", "cov", "corrcoef"}
+# JAX functions that get a symbolic size from `len(x)` during a trace. They were not written for
+# one, so their comparisons count as user code too.
+MEASURING = {"_interp", "digitize", "_conv", "histogram", "_unique", "_unique_sorted_mask"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -57,7 +60,9 @@ def asker(frame: FrameType) -> Owner:
     while owner(frame.f_code) is Owner.HELPER and frame.f_back is not None:
         frame = frame.f_back
     found = owner(frame.f_code)
-    if found is Owner.JAX and frame.f_code.co_name in _COMPARING_FUNCTIONS:
+    if found is Owner.JAX and (
+        frame.f_code.co_name in _COMPARING_FUNCTIONS or frame.f_code.co_name in MEASURING
+    ):
         return Owner.LIBRARY
     return found
 

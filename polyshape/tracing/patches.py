@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ import jax
 import jax.numpy as jnp
 
 from polyshape.lowering import compat
-from polyshape.tracing import observer, symbolic
+from polyshape.tracing import frames, observer, symbolic
 
 _ABSENT = object()
 _lock = threading.Lock()
@@ -26,7 +27,11 @@ _saved: list[tuple[Any, str, Any]] = []
 
 
 def _len(value: Any) -> Any:
-    if isinstance(value, jax.core.Tracer) and value.ndim:
+    if (
+        isinstance(value, jax.core.Tracer)
+        and value.ndim
+        and sys._getframe(1).f_code.co_name in frames.MEASURING
+    ):
         return value.shape[0]
     return len(value)
 
@@ -47,21 +52,20 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     for name, method in observer.hooks().items():
         yield compat.DimExpr, name, method
     # `interp`, `digitize`, `convolve`, `histogram` and others fail only on a `len(x)`.
-    yield compat.home("len"), "len", _len
-    # The gradient of a strided convolution fails only on one `operator.index`.
-    yield (
-        compat.home("operator"),
-        "operator",
-        types.SimpleNamespace(**vars(operator) | {"index": _index}),
-    )
-    for module, name, twin in (
-        (jnp, "searchsorted", symbolic.searchsorted),
-        (compat.home("searchsorted"), "searchsorted", symbolic.searchsorted),
-        (jax.lax, "associative_scan", symbolic.associative_scan),
-        (jax.random, "permutation", symbolic.permutation),
-        (compat.home("_shuffle"), "_shuffle", symbolic.shuffle),
+    for module in compat.homes("len"):
+        yield module, "len", _len
+    # `unique(size=)` and the gradient of a strided convolution, only on an `operator.index`.
+    for module in compat.homes("operator"):
+        yield module, "operator", types.SimpleNamespace(**vars(operator) | {"index": _index})
+    for public, name, twin in (
+        ([jnp], "searchsorted", symbolic.searchsorted),
+        ([jax.lax], "associative_scan", symbolic.associative_scan),
+        ([jax.lax], "ragged_dot_general", symbolic.ragged_dot_general),
+        ([jax.random], "permutation", symbolic.permutation),
+        ([], "_shuffle", symbolic.shuffle),
     ):
-        yield module, name, _diverted(getattr(module, name), twin)
+        for module in (*public, *compat.homes(name)):
+            yield module, name, _diverted(getattr(module, name), twin)
 
 
 @contextlib.contextmanager

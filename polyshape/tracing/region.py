@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from polyshape.inputs.dim import Dim
-from polyshape.lowering.dims import Condition, Expr, Size, direction, names, substitute, var
+from polyshape.lowering.dims import Bounds, Condition, Expr, Size, direction, names, substitute, var
 from polyshape.lowering.dims.expr import terms_of
 
 _MAX_PERIOD = 4096
@@ -166,6 +166,14 @@ class Region:
         """A size over the variables, in terms of the user's dimensions."""
         inverse = {n: (var(v.dim) - v.offset) // v.step for n, v in self.variables.items()}
         return substitute(size, inverse)
+
+    def implies(self, condition: Condition) -> bool:
+        """Whether a condition follows from the ranges, and so from `guards`."""
+        if not condition.names <= self.spans.keys():
+            return False
+        bounds = Bounds({name: (span[0], span[-1]) for name, span in self.spans.items()})
+        low, high = bounds.range(bounds.simplified(condition.size))
+        return {">=": low >= 0, "==": low == high == 0, "!=": low > 0 or high < 0}[condition.op]
 
     def teaches_the_same(self, other: Region) -> bool:
         mine, theirs = ((r.variables, r.sizes, r.relations) for r in (self, other))

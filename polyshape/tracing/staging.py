@@ -62,7 +62,7 @@ def blame(trace: Trace, error: Unpaddable) -> dict[str, Report]:
             Suggestion("return the array, and apply the op in a second call."),
             location=location,
         )
-    return dict.fromkeys(error.variables, Report("exact", error.reason, location))
+    return dict.fromkeys(error.variables, Report(error.strategy, error.reason, location))
 
 
 class Staged:

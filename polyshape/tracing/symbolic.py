@@ -98,3 +98,18 @@ def shuffle(original: Original, key: Any, x: Any, axis: int, *args: Any, **kwarg
     rounds = sum((size > last).astype(np.int32) for last in (1, 1625, 2642245))
     order = lax.broadcasted_iota(np.int32, x.shape, axis)
     return jnp.take_along_axis(x, lax.fori_loop(np.int32(0), rounds, sort, (key, order))[1], axis)
+
+
+def ragged_dot_general(
+    original: Original,
+    lhs: Any,
+    rhs: Any,
+    group_sizes: Any,
+    ragged_dot_dimension_numbers: Any,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    """The primitive insists on a static number of groups; its dense form does not."""
+    if args or not is_symbolic(*group_sizes.shape[-1:]):
+        return original(lhs, rhs, group_sizes, ragged_dot_dimension_numbers, *args, **options)
+    return compat.dense_ragged_dot(lhs, rhs, group_sizes, ragged_dot_dimension_numbers, **options)

@@ -138,7 +138,11 @@ def _settle(
     region = Region(dims, facts, point, fixed)
 
     def guards(*more: Guard) -> tuple[Guard, ...]:
-        listed = (*facts[len(declared) :], *region.guards, *more)
+        listed = (
+            *region.guards,
+            *(g for g in facts[len(declared) :] if not region.implies(g.condition)),
+            *more,
+        )
         unique = {g.condition: g for g in reversed(listed) if g.condition.names}
         return tuple(reversed(unique.values()))
 

@@ -1,0 +1,45 @@
+"""Embeds sentences with the saved model: `python -m examples.minilm.embed ["sentence" ...]`.
+
+This script does not import the model's code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from absl import app, flags
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+import polyshape as ps
+
+MODEL = flags.DEFINE_string("model", "minilm.polyshape", "The file that export.py saved.")
+SENTENCES = [
+    "A cat is asleep on the sofa.",
+    "The kitten naps on the couch all afternoon.",
+    "The compiler specialises the program for every new shape it sees.",
+    "Each different input size triggers another slow compilation.",
+    "Bake the loaf for forty minutes.",
+    "Leave the bread in the oven until the crust is brown.",
+]
+
+
+def main(argv: Sequence[str]) -> None:
+    sentences = list(argv[1:]) or SENTENCES
+    tokenizer = Tokenizer.from_file(
+        hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "tokenizer.json")
+    )
+    tokenizer.no_padding()
+    model = ps.load(MODEL.value)
+    vectors = np.concatenate([model(np.array([tokenizer.encode(s).ids])) for s in sentences])
+    similarity = vectors @ vectors.T - 2 * np.eye(len(sentences))
+    for sentence, vector, row in zip(sentences, vectors, similarity, strict=True):
+        print(f"{sentence}\n  embedding: {np.round(vector[:4], 4)} ...")
+        if len(sentences) > 1:
+            print(f"  closest ({row.max():.2f}): {sentences[row.argmax()]}")
+    print(model.stats)
+
+
+if __name__ == "__main__":
+    app.run(main)
