@@ -1,0 +1,30 @@
+import jax
+import pytest
+
+import polyshape as ps
+from polyshape.bucketing import host
+from tests import harness
+
+# Two devices, for the sharding tests.
+jax.config.update("jax_num_cpu_devices", 2)
+
+
+@pytest.fixture(autouse=True)
+def poisoned_padding(monkeypatch):
+    """In every test, padding holds NaN, infinities and extreme integers."""
+    monkeypatch.setattr(host, "blank", harness.garbage)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def fresh_caches():
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def reloaded(tmp_path):
+    def save_and_load(model, **options):
+        model.save(tmp_path / "model.polyshape")
+        return ps.load(tmp_path / "model.polyshape", **options)
+
+    return save_and_load

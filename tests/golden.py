@@ -1,0 +1,79 @@
+"""The models behind `tests/artifacts`, which every later release must open.
+
+`python -m tests.golden` adds the files of the current format, with the oldest supported JAX
+installed. It never overwrites one.
+"""
+
+import pathlib
+
+import jax
+import jax.numpy as jnp
+
+import polyshape as ps
+from polyshape.artifact.file import FORMAT
+from tests.harness import floats
+
+WEIGHTS = {"w": floats(3, 2), "b": floats(2)}
+TABLE = floats(400, 3)
+
+
+def guarded(params, x):
+    y = (x + TABLE.sum(0) / 400 + jnp.asarray(TABLE)[: x.shape[0]]) @ params["w"] + params["b"]
+    return {"out": y.reshape(-1, 4, 2).max(1) if x.shape[0] % 4 == 0 else jax.nn.softmax(y, 0)}
+
+
+def selected(x):
+    return ps.ops.compress(x > 0, x), ps.ops.compress(x > 0, x).max()
+
+
+def per_row_kernel(x):
+    return jax.vmap(lambda row: jnp.convolve(row, row[:2]))(x)
+
+
+def skip_zeros(x):
+    return jnp.cumsum(x) * (len(x) > 0)
+
+
+def _vectors(*sizes):
+    return [(floats(n),) for n in sizes]
+
+
+def _rows(*sizes):
+    return [(floats(n, 3),) for n in sizes]
+
+
+# The reference, how to export it, calls, and the compiles that they need.
+MODELS = {
+    "guarded": (
+        lambda x: guarded(WEIGHTS, x),
+        lambda: ps.export(guarded, floats(2, 3), dynamic_axes=([0],), params=WEIGHTS),
+        _rows(5, 7, 8),
+        2,
+    ),
+    "selected": (
+        selected,
+        lambda: ps.export(selected, floats(2), dynamic_axes=([0],)),
+        _vectors(5, 7),
+        1,
+    ),
+    "baked": (
+        per_row_kernel,
+        lambda: ps.export(per_row_kernel, floats(2, 3), dynamic_axes=([0],), buckets=[2, 8]),
+        _rows(1, 5, 7),
+        2,
+    ),
+    "vouched": (
+        skip_zeros,
+        lambda: ps.export(
+            skip_zeros, floats(2), dynamic_axes=([0],), buckets=[8], pad_values={"x": 0}
+        ),
+        _vectors(5, 7),
+        1,
+    ),
+}
+
+if __name__ == "__main__":
+    for name, (_, export, _, _) in MODELS.items():
+        path = pathlib.Path(__file__).with_name("artifacts") / f"{name}.format{FORMAT}"
+        if not path.exists():
+            export().save(path)

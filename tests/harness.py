@@ -1,0 +1,85 @@
+"""Compares with per-shape `jax.jit`, and counts compiles through `jax.monitoring`."""
+
+import inspect
+import itertools
+import os
+import pathlib
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from examples.counting import count_compiles
+
+ROOT = pathlib.Path(__file__).parent.parent
+_turn = itertools.count()
+
+
+def garbage(shape, dtype):
+    """Stands in for the buffer that arguments are padded into. Each call starts elsewhere."""
+    if dtype == np.bool_:
+        values = [True, False, True]
+    elif jnp.issubdtype(dtype, jnp.integer):
+        values = [jnp.iinfo(dtype).max, jnp.iinfo(dtype).min, 1, jnp.iinfo(dtype).max - 1]
+    else:
+        values = [np.nan, np.inf, -np.inf, 3e4, -3e4]
+    return np.resize(np.roll(np.array(values, dtype), next(_turn)), shape)
+
+
+def floats(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(0.5, 1, shape).astype(np.float32)
+
+
+def _numbers(x):
+    is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(x) if is_key else x)
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    """The same tree, shapes and dtypes; integers equal; floats equal up to rounding."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        a, b = _numbers(a), _numbers(b)
+        if not jnp.issubdtype(b.dtype, jnp.inexact):
+            np.testing.assert_array_equal(a, b)
+            continue
+        limit = max(tolerance, 2 * float(jnp.finfo(b.dtype).eps))
+        wide = np.complex128 if b.dtype.kind == "c" else np.float64
+        a, b = a.astype(wide), b.astype(wide)
+        scale = max(abs(b[np.isfinite(b)]).max(initial=0), 1)
+        np.testing.assert_allclose(a, b, rtol=0, atol=limit * scale)
+
+
+def check(model, fn, calls, compiles, tolerance=1e-5):
+    """Runs `calls` through `model` and `jax.jit(fn)`, and asserts the model's compile count."""
+    reference = jax.jit(fn)
+    expected = [reference(*args) for args in calls]
+    before = model.stats.compiles
+    with count_compiles() as seen:
+        actual = [model(*args) for args in calls]
+    for a, b in zip(actual, expected, strict=True):
+        assert_same(a, b, tolerance)
+    assert len(seen) == model.stats.compiles - before == compiles
+
+
+def strategies(model):
+    return {name: report.strategy for name, report in model.explain().dims.items()}
+
+
+def line_of(fn, text):
+    """`file:line` of the line of `fn` that holds `text`."""
+    lines, first = inspect.getsourcelines(fn)
+    offset = next(i for i, line in enumerate(lines) if text in line)
+    return f"{os.path.basename(inspect.getsourcefile(fn))}:{first + offset}"
+
+
+def run_python(*args, cwd=ROOT, python=sys.executable, env=None):
+    env = {**os.environ, "PYTHONPATH": str(ROOT)} if env is None else env
+    done = subprocess.run(
+        [python, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -1,0 +1,180 @@
+"""The dimension algebra, against brute force."""
+
+import itertools
+import operator
+import random
+
+import pytest
+
+import polyshape as ps
+from polyshape.lowering import dims
+from polyshape.lowering.dims import Bounds, Condition, Undetermined, evaluate, parse, solve, var
+from polyshape.tracing.search import uncovered
+
+RANGES = {"a": (1, 9), "b": (0, 5), "c": (2, 4)}
+POINTS = [
+    dict(zip(RANGES, values, strict=True))
+    for values in itertools.product(*(range(low, high + 1) for low, high in RANGES.values()))
+]
+OPERATORS = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "%": operator.mod,
+}
+
+
+def expression(rng, depth=4):
+    """Random text, and a function that computes it in plain Python."""
+    if depth == 0 or rng.random() < 0.15:
+        leaf = rng.choice(["a", "a", "b", "c", rng.randint(-4, 9)])
+        return f"({leaf})", lambda point: point.get(leaf, leaf)
+    name = rng.choice([*OPERATORS, "//", "%", "+", "-", "max", "min"])
+    left, f = expression(rng, depth - 1)
+    right, g = expression(rng, depth - 1)
+    if name in ("//", "%") and rng.random() < 0.8:
+        divisor = rng.choice([2, 2, 3, 4, 8, -2])
+        right, g = f"({divisor})", lambda point: divisor
+    fn = OPERATORS.get(name) or {"max": max, "min": min}[name]
+    text = f"({left} {name} {right})" if name in OPERATORS else f"{name}({left}, {right})"
+    return text, lambda point: fn(f(point), g(point))
+
+
+def expressions(seed, count):
+    """Sizes with their value at each point; none that divides by zero."""
+    rng = random.Random(seed)
+    while count:
+        text, fn = expression(rng)
+        try:
+            values = [fn(point) for point in POINTS]
+        except ZeroDivisionError:
+            continue
+        count -= 1
+        yield parse(text), values
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_simplifying_keeps_the_value_and_text_round_trips(seed):
+    for size, values in expressions(seed, 150):
+        assert [evaluate(size, point) for point in POINTS] == values, size
+        assert parse(str(size)) == size
+        partial = dims.substitute(size, {"a": 3})
+        assert all(
+            evaluate(partial, p) == v for p, v in zip(POINTS, values, strict=True) if p["a"] == 3
+        )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_bounds_contain_every_value(seed):
+    numeric = Bounds(RANGES)
+    capacity = Bounds(RANGES, {name: (low, var(name)) for name, (low, _) in RANGES.items()})
+    for size, values in expressions(100 + seed, 150):
+        low, high = numeric.range(size)
+        assert low <= min(values) and max(values) <= high, size
+        assert [evaluate(numeric.simplified(size), point) for point in POINTS] == values, size
+        for top in POINTS[::23]:
+            inside = [
+                v for p, v in zip(POINTS, values, strict=True) if all(p[n] <= top[n] for n in p)
+            ]
+            low, high = (evaluate(end, top) for end in capacity.interval(size))
+            assert low <= min(inside) and max(inside) <= high, (size, top)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_direction_is_never_wrong(seed):
+    for size, _ in expressions(200 + seed, 200):
+        sign = dims.direction(size, "a")
+        steps = (evaluate(size, p | {"a": p["a"] + 1}) - evaluate(size, p) for p in POINTS)
+        assert sign is None or all(step * sign >= 0 and (sign or not step) for step in steps), size
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_solving_finds_exactly_the_solutions(seed):
+    rng, found = random.Random(seed), list(expressions(300 + seed, 120))
+    for triple in zip(found[::3], found[1::3], found[2::3], strict=True):
+        at, shift = rng.randrange(len(POINTS)), rng.random() < 0.2
+        conditions = [Condition.of(size, "==", values[at] + shift) for size, values in triple]
+        expected = [
+            p for i, p in enumerate(POINTS) if all(v[i] == v[at] + shift for _, v in triple)
+        ]
+        if len(expected) > 1:
+            with pytest.raises(Undetermined) as caught:
+                solve(conditions, RANGES)
+            assert all(example in expected for example in caught.value.examples)
+        else:
+            assert solve(conditions, RANGES) == next(iter(expected), None)
+
+
+def test_conditions_negate_and_round_trip():
+    for (size, values), op in zip(
+        expressions(400, 120), itertools.cycle(["ge", "gt", "le", "lt", "eq", "ne"])
+    ):
+        text = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<", "eq": "==", "ne": "!="}[op]
+        condition = Condition.of(size, text, 2)
+        again = dims.parse_condition(str(condition))
+        for point, value in zip(POINTS[::7], values[::7], strict=True):
+            truth = getattr(operator, op)(value, 2)
+            assert (
+                condition.holds(point)
+                == again.holds(point)
+                == truth
+                != condition.negated().holds(point)
+            )
+
+
+@pytest.mark.parametrize(
+    ("text", "capacity"),
+    [
+        ("n - m", 15),
+        ("n % 8", 7),
+        ("n + -n % 8", 23),
+        ("-(-n // 2)", 8),
+        ("n - n // 2", 8),
+        ("max(2 * -(-n // 2) - n - 1, 0)", 0),
+    ],
+)
+def test_capacities_are_tight(text, capacity):
+    ranges = {"n": (1, 10**6), "m": (1, 10**6)}
+    bounds = Bounds(ranges, {name: (1, var(name)) for name in ranges})
+    assert evaluate(bounds.interval(parse(text))[1], {"n": 16, "m": 16}) == capacity
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "n +",
+        "n / 2",
+        "1.5",
+        "f(n)",
+        "__import__('os')",
+        "n.real",
+        "n ** m",
+        "n // 0",
+        "max(n)",
+        "n # c",
+        "'n'",
+        "9**9**9",
+        "(a+b+c+d+e+f+g)^40",
+        "(" * 5000,
+    ],
+)
+def test_bad_text_is_refused(text):
+    with pytest.raises(ps.SpecError):
+        parse(text)
+
+
+def test_any_identifier_is_a_name():
+    assert evaluate(parse("2*in + lambda^2 - größe"), {"in": 1, "lambda": 3, "größe": 4}) == 7
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    ["n == 100000", "n % 96 == 77", "n*m == 391", "n == 2*m + 1", "n // 1000 == 5", "n*n == 10201"],
+)
+def test_the_search_finds_rare_sizes(hidden):
+    condition = dims.parse_condition(hidden)
+    limits = {name: ps.Dim(name) for name in "nm"}
+    assert condition.holds(uncovered(limits, [[condition.negated()]]))
+    assert uncovered(limits, [[condition.negated()], [condition]]) is None

@@ -1,0 +1,51 @@
+"""Installed from a wheel or from git, the package works from any folder."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness import ROOT, run_python
+
+USER_SCRIPT = """
+import pathlib, sys, numpy as np, bucketing, polyshape as ps
+assert bucketing.MINE and pathlib.Path(ps.__file__).parent.parent == pathlib.Path(sys.argv[1])
+assert pathlib.Path(ps.__file__).with_name("py.typed").exists()
+x = np.arange(5, dtype="f")
+if sys.argv[2] == "export":
+    ps.export(lambda x: x.mean() if x.shape[0] > 4 else x.max(), x, dynamic_axes=("n",)).save("m")
+else:
+    model = ps.load("m")
+    print(model(x), model(x[:4]), model.explain().variants[0])
+"""
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_install(source, tmp_path):
+    copy, site, home = tmp_path / "copy", tmp_path / "site", tmp_path / "home"
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info", "*.polyshape")
+    shutil.copytree(ROOT, copy, symlinks=True, ignore=ignored)
+    pip, offline = ["-m", "pip"], ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
+    if source == "wheel":
+        run_python(*pip, "wheel", *offline, "--wheel-dir", tmp_path, copy, cwd=tmp_path)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "test"]):
+            subprocess.run(["git", *command], cwd=copy, check=True)
+        package = f"git+{copy.as_uri()}"
+    run_python(*pip, "install", *offline, "--target", site, package, cwd=tmp_path)
+    assert {p.name.partition("-")[0] for p in site.iterdir()} == {"polyshape"}
+
+    home.mkdir()
+    (home / "bucketing.py").write_text("MINE = True\n")
+    (home / "main.py").write_text(USER_SCRIPT)
+    options = {
+        "cwd": home,
+        "python": sys.executable,
+        "env": {**os.environ, "PYTHONPATH": str(site)},
+    }
+    run_python("main.py", site, "export", **options)
+    assert run_python("main.py", site, "serve", **options) == "2.0 3.0 ['n >= 5 (main.py:7)']\n"

@@ -1,0 +1,43 @@
+"""Every op case, padded: with garbage in the padding, after save and load, and under `ps.jit`."""
+
+import contextlib
+
+import jax
+import pytest
+
+import polyshape as ps
+from tests.harness import check, strategies
+from tests.op_cases import CASES
+
+BUCKET = 8
+ROWS = [(1, 1, 1), (7, 5, 8), (8, 8, 8), (9, 7, 3), (2, 3, 1)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_padded_equals_jit(name, reloaded):
+    case = CASES[name]
+    points = case.points(ROWS)
+    expected = {n: "exact" if n in case.exact else "padded" for n in case.names}
+    executables = {
+        tuple(s if n in case.exact else -(-s // BUCKET) for n, s in p.items()) for p in points
+    }
+    options = {
+        "dynamic_axes": tuple(shape or None for _, shape in case.arguments),
+        "buckets": ps.buckets.linear(BUCKET),
+        "constraints": [f"{n} >= {case.least}" for n in case.names],
+    }
+
+    def warns():
+        return pytest.warns(ps.FallbackWarning) if case.exact else contextlib.nullcontext()
+
+    with jax.enable_x64(case.x64):
+        calls = [case.draw(point) for point in points]
+        with warns():
+            model = reloaded(ps.export(case.fn, *calls[1], **options))
+        assert strategies(model) == expected
+        check(model, case.fn, calls * 2, len(executables), case.tolerance)
+
+        jitted = ps.jit(case.fn, **options)
+        with warns():
+            check(jitted, case.fn, calls[1:3], len(case.exact[:1]) + 1, case.tolerance)
+        assert strategies(jitted) == expected
