@@ -28,7 +28,7 @@ def pad(x: Any, shape: Sequence[int], dtype: Any, fill: Any = None) -> Any:
         return jax.random.wrap_key_data(padded, impl=jax.random.key_impl(x))
     out = blank(shape, dtype) if fill is None else np.full(shape, fill, dtype)
     out[tuple(map(slice, x.shape))] = x
-    return out
+    return _placed_like(out, x) if getattr(x, "committed", False) else out
 
 
 def crop(x: Any, shape: Sequence[int], on_device: bool) -> Any:
@@ -42,6 +42,17 @@ def crop(x: Any, shape: Sequence[int], on_device: bool) -> Any:
     corner = np.asarray(x)[(*map(slice, shape), ...)]
     if not on_device:
         return corner.copy()  # Writable, contiguous, and it does not keep the bucket alive.
-    if len(x.devices()) > 1:
-        return jax.device_put(corner)
-    return compat.to_device(corner, x.weak_type, x)
+    return _placed_like(corner, x)
+
+
+def _placed_like(values: Any, x: jax.Array) -> jax.Array:
+    """`values` where `x` is. They are replicated if their shape cannot be sharded as `x` is."""
+    sharding = x.sharding
+    if sharding.num_devices == 1:
+        return compat.to_device(values, x.weak_type, x)
+    try:
+        sharding.shard_shape(values.shape)
+    except ValueError:
+        mesh = getattr(sharding, "mesh", None)
+        return jax.device_put(values, mesh and jax.NamedSharding(mesh, jax.P()))  # type: ignore[no-any-return]
+    return jax.device_put(values, sharding)  # type: ignore[no-any-return]

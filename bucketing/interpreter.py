@@ -44,7 +44,7 @@ class Interpreter:
         self._constants = constants
         self._stripped = frozenset(DEBUG_EFFECTS if strip_debug else ())
         self._same_scope = same_scope
-        self._survey = Survey(frozenset(constants), self._stripped)
+        self._survey = Survey(frozenset(constants), self._stripped | {"composite"})
 
     def shape_of(self, aval: Any) -> Shape:
         return self.extents.capacities.shape(getattr(aval, "shape", ()))
@@ -71,14 +71,21 @@ class Interpreter:
         for eqn in jaxpr.eqns:
             if eqn.primitive.name in self._stripped:
                 continue
-            stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-            with (
-                source_info_util.user_context(eqn.source_info.traceback, name_stack=stack),
-                eqn.ctx.manager,
-            ):
-                results = self._equation(eqn, [read(atom) for atom in eqn.invars])
+            try:
+                with self._attributed_to(eqn), eqn.ctx.manager:
+                    results = self._equation(eqn, [read(atom) for atom in eqn.invars])
+            except Unpaddable as error:
+                error.eqns.append(eqn)
+                raise
             env.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
+
+    def _attributed_to(self, eqn: Any) -> Any:
+        """Gives new ops the equation's source. Inside JAX's own functions, the caller's stays."""
+        traceback = eqn.source_info.traceback
+        stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        has_user = next(compat.user_frames(traceback), None) is not None
+        return source_info_util.user_context(traceback if has_user else None, name_stack=stack)
 
     def _wrap(self, data: Any, aval: Any) -> Operand:
         if isinstance(data, bool | int | float | complex):  # A literal, which has no `dtype`.
@@ -90,12 +97,13 @@ class Interpreter:
         site = Site(self, eqn, uses.variables)
         padded = uses.variables & self.extents.capacities.padded
         rule = custom.rule_for(eqn) or RULES.get(site.name)
-        must_enter = uses.inner and not self._same_scope
+        # JAX cannot lower a composite with symbolic sizes, so it is always replaced by its body.
+        must_enter = uses.inner and (not self._same_scope or site.name == "composite")
         if not padded and not must_enter and not (uses.marked and rule):
             results = site.bind(*(x.data for x in operands))
         elif rule is None:
             reason = rules.FALLBACKS.get(site.name, "has no padding rule")
-            raise Unpaddable(padded or uses.inner, f"{custom.label(eqn)} {reason}", eqn)
+            raise Unpaddable(padded or uses.inner, f"{custom.label(eqn)} {reason}")
         elif site.shapes and all(0 in shape for shape in site.shapes) and not eqn.effects:
             shapes = map(self.extents.shape, site.shapes)
             results = [arrays.zeros(s, a.dtype) for s, a in zip(shapes, site.avals, strict=True)]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import jax
+import numpy as np
 from jax import lax
 
 from polyshape.bucketing import arrays
@@ -42,15 +43,16 @@ def rule(*primitives: str, merged: bool = False, limit: str = "") -> Callable[[A
 
 
 class Unpaddable(Exception):
-    """An equation has no exact padded form along `variables`."""
+    """An equation has no exact padded form along `variables`.
 
-    def __init__(
-        self, variables: Collection[str], reason: str, eqn: Any, strategy: str = "exact"
-    ) -> None:
+    `eqns` holds it and the equations around it, innermost first.
+    """
+
+    def __init__(self, variables: Collection[str], reason: str, strategy: str = "exact") -> None:
         super().__init__(reason)
         self.variables = frozenset(variables)
         self.reason = reason
-        self.eqn = eqn
+        self.eqns: list[Any] = []
         self.strategy = strategy
 
 
@@ -58,6 +60,8 @@ def map_dims(value: Any, fn: Callable[[Any], Any]) -> Any:
     """A parameter with `fn` applied to its symbolic dimensions."""
     if isinstance(value, compat.DimExpr):
         return fn(value)
+    if isinstance(value, np.integer):
+        return int(value)
     if type(value) in (tuple, list):
         return type(value)(map_dims(item, fn) for item in value)
     return value
@@ -98,7 +102,8 @@ class Site:
 
         params = {k: at_capacity(v) for k, v in self.eqn.params.items() if k not in overrides}
         primitive = self.eqn.primitive
-        return primitive.bind(*operands, **primitive.get_bind_params(params | overrides))
+        results = primitive.bind(*operands, **primitive.get_bind_params(params | overrides))
+        return list(results) if primitive.multiple_results else results
 
     def result(self, data: Any, layout: Sequence[Layout]) -> Operand:
         return Operand(self.extents, data, self.shape, layout)
@@ -106,9 +111,7 @@ class Site:
     def refuse(self, why: str, *sizes: Size, strategy: str = "exact") -> NoReturn:
         """Makes the padded variables of `sizes` (default: of the whole equation) fall back."""
         variables = names(*sizes) if sizes else self.variables
-        raise Unpaddable(
-            variables & self.extents.capacities.padded, f"{self.name} {why}", self.eqn, strategy
-        )
+        raise Unpaddable(variables & self.extents.capacities.padded, f"{self.name} {why}", strategy)
 
     def require_unpadded(self, what: str, *sizes: Size) -> None:
         if self.is_padded(*sizes):

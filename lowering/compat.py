@@ -52,9 +52,9 @@ def short_locations() -> Iterator[None]:
         yield
 
 
-def user_frames(eqn: Any) -> Iterator[tuple[str, int]]:
-    """The files and lines, innermost first, that led to a jaxpr equation."""
-    for frame in _source.user_frames(eqn.source_info.traceback):
+def user_frames(traceback: Any) -> Iterator[tuple[str, int]]:
+    """The files and lines outside JAX, innermost first, in an equation's traceback."""
+    for frame in _source.user_frames(traceback):
         yield frame.file_name, frame.start_line
 
 
@@ -117,6 +117,7 @@ def homes(name: str) -> list[Any]:
         "len": ["numpy.lax_numpy", "numpy.setops"],
         "searchsorted": ["numpy.lax_numpy"],
         "_shuffle": ["random.core"],
+        "_pad_wrap": ["numpy.lax_numpy"],
         "operator": ["lax.convolution", "numpy.setops"],
         "ragged_dot_general": ["lax.lax"],
     }

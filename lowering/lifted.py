@@ -1,8 +1,7 @@
-"""A lifted module: inspect its symbolic shapes, or refine it to static StableHLO."""
+"""A lifted module: refines to static StableHLO at any binding."""
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -14,18 +13,14 @@ from jaxlib.mlir import ir
 from polyshape.lowering import compat
 from polyshape.lowering.dims import (
     INT32_MAX,
-    Bounds,
-    Expr,
     Ranges,
     Shape,
     Size,
     evaluate,
-    parse,
 )
-from polyshape.lowering.dims.expr import terms_of
 from polyshape.lowering.errors import RefinementError, ShapeError, Suggestion
 from polyshape.lowering.lift import Lifter
-from polyshape.lowering.program import Block, Function, Value
+from polyshape.lowering.program import Function, Value
 from polyshape.lowering.site import RULES, NeedsSizes, describe, source_line
 from polyshape.lowering.template import Template
 
@@ -55,10 +50,7 @@ def past_int32(what: str, value: int, sizes: Mapping[str, int], at: str | None) 
 
 
 class Lifted:
-    """A dynamic StableHLO module in which every value has a symbolic shape.
-
-    `print(lifted)` shows the module with those shapes.
-    """
+    """A dynamic StableHLO module in which every value has a symbolic shape."""
 
     def __init__(
         self,
@@ -93,18 +85,6 @@ class Lifted:
             self._template = Template(module, self._main)
 
     @property
-    def dimensions(self) -> tuple[str, ...]:
-        """The names of the dimensions."""
-        return tuple(self._ranges)
-
-    @property
-    def derived(self) -> tuple[str, ...]:
-        """The axis sizes that are computed from dimensions, such as `batch*seq`."""
-        self._symbolic()
-        sizes = {str(size) for size in self._template.extents if isinstance(size, Expr)}
-        return tuple(sorted(sizes - set(self._ranges)))
-
-    @property
     def custom_calls(self) -> frozenset[str]:
         """The targets of the module's custom calls, apart from StableHLO's own."""
         found = set()
@@ -117,40 +97,17 @@ class Lifted:
         self._module.operation.walk(visit)
         return frozenset(name for name in found if f"@{name}" not in RULES)
 
-    def bounds(self, size: str) -> tuple[int, int | None]:
-        """Numbers between which a size lies. None: no limit short of int32's."""
-        low, high = Bounds(self._ranges).range(self._parse(size))
-        unbounded = {n: (a, b * b if b == INT32_MAX else b) for n, (a, b) in self._ranges.items()}
-        return low, high if Bounds(unbounded).range(self._parse(size))[1] == high else None
-
-    def multiple_of(self, size: str) -> int:
-        """The largest number known to divide a size."""
-        return math.gcd(*terms_of(self._parse(size)).values())
-
     def refine(self, sizes: Mapping[str, int]) -> Any:
         """The verified static `ir.Module` at these sizes."""
         return self._refine(sizes, self._ranges)
 
-    def __str__(self) -> str:
-        lines: list[str] = []
-        main = self._symbolic()
-        for function in main.reachable():
-            name = "main" if function is main else function.name
-            _print_block(f"func @{name}", function.body, {}, lines, "")
-        return "\n".join(lines)
-
-    def _parse(self, text: str) -> Size:
-        size = parse(text)
-        if isinstance(size, Expr) and not size.names <= set(self._ranges):
-            raise ShapeError(f"{text!r} is not in terms of the dimensions {self.dimensions}.")
-        return size
-
-    def _symbolic(self) -> Function:
+    def symbolic(self) -> tuple[Function, Collection[Size]]:
+        """The lifted `main`, and every axis size in the module."""
         if self._main is None:
             raise RefinementError(
                 "The module has no symbolic view: a registered shape function needs numbers."
             )
-        return self._main
+        return self._main, self._template.extents
 
     def _lift(self) -> Function:
         lifter = self._lifter
@@ -215,24 +172,3 @@ class Lifted:
                 raise ShapeError(
                     f"At {format_sizes(named)}: {message}", location=source_line(check.op)
                 )
-
-
-def _print_block(
-    title: str, block: Block, names: dict[Value, str], lines: list[str], indent: str
-) -> None:
-    def typed(values: Sequence[Value]) -> str:
-        return ", ".join(
-            f"{names.setdefault(v, f'%{len(names)}')}: {v.element}"
-            + ("" if v.shape is None else f"[{', '.join(map(str, v.shape))}]")
-            for v in values
-        )
-
-    lines.append(f"{indent}{title}({typed(block.arguments)}) {{")
-    for node in block.nodes:
-        name = describe(node.source) if node.name == "stablehlo.custom_call" else node.name
-        name += "".join(f" @{callee.name}" for callee in node.callees)
-        call = f"{name}({', '.join(names[v] for v in node.operands)})"
-        lines.append(f"{indent}  {typed(node.results)}{' = ' if node.results else ''}{call}")
-        for region in node.regions:
-            _print_block("region", region, names, lines, indent + "    ")
-    lines.append(f"{indent}}}")

@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from polyshape.lowering.dims import Expr, Size
+from polyshape.lowering.dims import Expr, Size, product
 from polyshape.lowering.errors import RefinementError
 from polyshape.lowering.program import Block, Function, Node, Text, Value
 from polyshape.lowering.site import describe, source_line
@@ -153,9 +153,16 @@ class Template:
         if node.inherits and self._is_large_constant(node):
             self._constants.append(node.source.attributes["value"])
             width = (int(re.findall(r"\d+", node.results[0].element)[0]) + 7) // 8
-            width *= 2 if "complex" in node.results[0].element else 1
             entries.append(f'value = dense<"0x{"00" * width}"> : {self._type(node.results[0])}')
             entries.append(f"{_MARKER} = {len(self._constants) - 1}")
+        elif (
+            node.inherits
+            and node.name == "stablehlo.constant"
+            and "complex" in node.results[0].element
+        ):
+            # jaxlib 0.10 crashes on reading a complex attribute from Python, but can print it.
+            printed = node.source.get_asm(use_local_scope=True, assume_verified=True)
+            entries.append(f"value = {printed[printed.index('dense<') :]}")
         elif node.inherits:
             entries += self._inherited(node.source, node.attributes)
         for i, region in enumerate(node.regions):
@@ -167,7 +174,7 @@ class Template:
 
     @staticmethod
     def _is_large_constant(node: Node) -> bool:
-        if node.name != "stablehlo.constant":
+        if node.name != "stablehlo.constant" or "complex" in node.results[0].element:
             return False
-        value = node.source.attributes["value"]
-        return isinstance(value, ir.DenseElementsAttr) and len(value) > _LARGE_CONSTANT
+        count = product(node.results[0].dims)
+        return isinstance(count, int) and count > _LARGE_CONSTANT

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from polyshape._model import Model
 from polyshape.bucketing.arrays import is_key
 from polyshape.inputs import trees
 from polyshape.inputs.signature import ArraySpec
 from polyshape.lowering import compat
 from polyshape.lowering.errors import SpecError, Suggestion
 from polyshape.lowering.lifted import format_sizes
-from polyshape._model import Model
 from polyshape.ops.selection import StaticSizeError
 
 

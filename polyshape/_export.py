@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 
-from polyshape.bucketing.policies import Policy
 from polyshape._compare import compare
+from polyshape._model import Model
+from polyshape.bucketing.policies import Policy
 from polyshape.exporting import vouch
 from polyshape.exporting.explore import Explorer
 from polyshape.exporting.lower import Settings
@@ -23,7 +24,6 @@ from polyshape.inputs.trees import Node
 from polyshape.lowering import backend
 from polyshape.lowering.dims import Condition
 from polyshape.lowering.errors import ExportError, ShapeError, SpecError, Suggestion
-from polyshape._model import Model
 from polyshape.runtime.bundle import Bundle, Vouched
 from polyshape.runtime.dispatch import Dispatcher
 from polyshape.runtime.explain import announce

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from polyshape._model import Model
 from polyshape.bucketing.extents import from_jax
 from polyshape.bucketing.policies import exact
 from polyshape.inputs import trees
@@ -15,7 +16,6 @@ from polyshape.inputs.signature import ArraySpec, Signature
 from polyshape.lowering import compat
 from polyshape.lowering.dims import names, parse_condition
 from polyshape.lowering.errors import ArtifactError, Suggestion
-from polyshape._model import Model
 from polyshape.runtime.bundle import Bundle
 from polyshape.runtime.dispatch import Dispatcher
 from polyshape.runtime.program import Program

@@ -7,10 +7,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from polyshape._model import Model
 from polyshape.artifact import file
 from polyshape.inputs import options
 from polyshape.lowering.errors import SpecError, Suggestion
-from polyshape._model import Model
 from polyshape.runtime.dispatch import Dispatcher
 
 

@@ -23,12 +23,12 @@ from polyshape.lowering.errors import (
     SpecError,
     Suggestion,
 )
-from polyshape.lowering.lifted import Lifted
 from polyshape.runtime.cache import Stats
 from polyshape.runtime.dispatch import Dispatcher
 from polyshape.runtime.explain import Explanation, explain
 from polyshape.runtime.plan import check_int32
 from polyshape.runtime.program import Program
+from polyshape.runtime.view import View
 from polyshape.runtime.warmup import warm_up
 from polyshape.runtime.weights import Weights
 
@@ -134,9 +134,10 @@ class Model:
         b = self._dispatcher.bundle
         return explain(b.name, b.signature.dims, b.policies, b.variants, b.refusals)
 
-    def lifted(self, platform: str | None = None) -> Lifted:
+    def lifted(self, platform: str | None = None) -> View:
         """The unpadded module, with each value's symbolic shape. Of several variants, the first."""
-        return _exact_program(self._dispatcher.bundle.variants[0].exact).lifted(platform)
+        variant = self._dispatcher.bundle.variants[0]
+        return View(_exact_program(variant.exact).lifted(platform), variant.variables)
 
     @property
     def stats(self) -> Stats:

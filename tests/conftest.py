@@ -1,3 +1,5 @@
+import os
+
 import jax
 import pytest
 
@@ -5,6 +7,8 @@ import polyshape as ps
 from polyshape.bucketing import host
 from tests import harness
 
+# Most of the suite's time is LLVM optimising tiny programs. XLA's own passes all still run.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Two devices, for the sharding tests.
 jax.config.update("jax_num_cpu_devices", 2)
 

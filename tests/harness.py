@@ -72,7 +72,7 @@ def strategies(model):
 def line_of(fn, text):
     """`file:line` of the line of `fn` that holds `text`."""
     lines, first = inspect.getsourcelines(fn)
-    offset = next(i for i, line in enumerate(lines) if text in line)
+    offset = max(i for i, line in enumerate(lines) if text in line)
     return f"{os.path.basename(inspect.getsourcefile(fn))}:{first + offset}"
 
 

@@ -54,6 +54,18 @@ ROWS = {
         "tensor<?xf32>",
         lambda x: x.sum(1),
     ),
+    "einsum": (
+        f'%y = stablehlo.einsum %x, %x, config = "ab,cb->ac" : ({T}, {T}) -> tensor<?x?xf32>',
+        "tensor<?x?xf32>",
+        lambda x: x @ x.T,
+    ),
+    "index_select": (
+        f"""%i = stablehlo.constant dense<[2, 0]> : tensor<2xi32>
+        %y = "stablehlo.torch_index_select"(%x, %i) {{dim = 1 : i64, batch_dims = 0 : i64}}
+            : ({T}, tensor<2xi32>) -> tensor<?x2xf32>""",
+        "tensor<?x2xf32>",
+        lambda x: x[:, ::-2],
+    ),
     "broadcast": (
         f"%y = stablehlo.broadcast %x, sizes = [2] : ({T}) -> tensor<2x?x3xf32>",
         "tensor<2x?x3xf32>",

@@ -300,7 +300,7 @@ case("pad_interior", X, lambda x: lax.pad(x, x.sum(), ((1, 1, 2), (0, 0, 1))))
 case("pad_by_size", X, lambda x: jnp.pad(x, ((x.shape[1], 1), (0, x.shape[0]))))
 case("pad_to_multiple", V, lambda x: jnp.pad(x, (-x.shape[0] % 4, 0)))
 case("pad_edge", X, lambda x: jnp.pad(x, 2, "edge"))
-case("pad_wrap", X, lambda x: jnp.pad(x, 2, "wrap"), least=2)
+case("pad_wrap", X, lambda x: jnp.pad(x, 2, "wrap"), stock=False)
 case("pad_reflect", X, lambda x: jnp.pad(x, 2, "reflect"), least=3)
 case("reverse", X, lambda x: (x[::-1], x[:, ::-1], jnp.flip(x), x[::-1] * 2))
 case("roll", X + "idx[]", lambda x, i: (jnp.roll(x, 3, 0), jnp.roll(x, i, 1)))
@@ -577,7 +577,12 @@ case(
 )
 case("scan_grad", "f32[n,3] f32[3,3]", grad(rnn), tolerance=1e-4)
 case("scan_static_length", "f32[3,n] f32[n,n]", rnn)
-case("scan_no_inputs", V, lambda x: lax.scan(lambda c, _: (c + 1, c), 0, length=x.shape[0] - 1))
+case(
+    "scan_no_inputs",
+    V,
+    lambda x: lax.scan(lambda c, _: (c + 1, c), 0, length=x.shape[0] - 1),
+    stock=False,
+)
 case(
     "scan_nested",
     X,
@@ -617,7 +622,7 @@ case(
 case("remat", X, grad(jax.checkpoint(lambda x: jax.nn.softmax(x, 0))))
 case("custom_derivatives", X, grad(lambda x: jax.nn.relu(centred_gradient(x))))
 case("custom_vjp_forward", X, lambda x: centred_gradient(x).mean(0))
-case("composite", X, lax.composite(lambda x: x - x.mean(), "my.centre"))
+case("composite", X, lax.composite(lambda x: x - x.mean(), "my.centre"), stock=False)
 case("hessian", V, jax.hessian(lambda x: jax.nn.logsumexp(x)), stock=False)
 case("unused_argument", V + "f32[m] f32[]", lambda x, y, z: x.sum())
 case(

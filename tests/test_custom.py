@@ -140,7 +140,7 @@ def test_a_pallas_kernel(reloaded):
         block = pallas.BlockSpec((1, x.shape[1]), lambda i: (i, 0))
         shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
         return pallas.pallas_call(
-            body, shape, grid=x.shape[0], in_specs=[block], out_specs=block, interpret=True
+            body, shape, grid=x.shape[:1], in_specs=[block], out_specs=block, interpret=True
         )(x)
 
     def fn(x):

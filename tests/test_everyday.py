@@ -59,7 +59,7 @@ def edited(fn, old, new):
     source = inspect.getsource(fn).partition("\ndef ")[2]
     assert old in source
     scope = {**vars(everyday_cases), "ps": ps}
-    exec(f"def {source.replace(old, new)}", scope)
+    exec("def " + new.join(source.rsplit(old, 1)), scope)
     return scope[fn.__name__]
 
 

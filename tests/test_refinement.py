@@ -39,7 +39,8 @@ def export_case(name):
     dtypes = {**DTYPES, "key": jax.random.key(0).dtype}
     with jax.enable_x64(case.x64):
         specs = [spec(shape, dtypes[kind], scope=scope) for kind, shape in case.arguments]
-        return exported(case.fn, *specs, platforms=["cuda", "cpu"])
+        unstable = [jax.export.DisabledSafetyCheck.custom_call("cuhybrid_eig_real")]
+        return exported(case.fn, *specs, platforms=["cuda", "cpu"], disabled_checks=unstable)
 
 
 def assert_static(text):
@@ -127,12 +128,14 @@ def test_every_rule_has_a_case():
     assert [name for name, rule in RULES.items() if rule not in exercised] == []
 
 
-def test_every_stablehlo_op_has_a_rule_or_cannot_be_dynamic():
+def test_every_stablehlo_op_has_a_rule_or_a_reason():
     from jaxlib.mlir.dialects import stablehlo
 
     ops = {c.OPERATION_NAME for c in vars(stablehlo).values() if hasattr(c, "OPERATION_NAME")}
     without = {name.removeprefix("stablehlo.") for name in ops - RULES.keys()}
-    assert without <= {"return", "infeed", "outfeed", "recv", "send"}
+    # Results from outside the program have no shape to infer, and tuples must be static.
+    external = {"infeed", "outfeed", "recv", "send", "async_start", "async_done"}
+    assert without <= {"return", "tuple", "get_tuple_element", *external}
 
 
 def test_bytes_can_be_served_saved_and_loaded(reloaded):

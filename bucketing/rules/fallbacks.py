@@ -13,7 +13,7 @@ _GROUPS = {
     """,
     "is a compiled program, which cannot be masked": "call_exported polyshape_call",
     "works on shards, and padding would move their boundaries": """
-        shard_map all_gather all_gather_done all_gather_invariant all_gather_reduced
+        core_map shard_map all_gather all_gather_done all_gather_invariant all_gather_reduced
         all_gather_reduced_start all_gather_start all_to_all all_to_all_done all_to_all_start
         axis_index inspect_sharding pbroadcast pbroadcast_done pbroadcast_dynamic pbroadcast_start
         pmax pmax_scatter pmin pmin_scatter ppermute ppermute_done ppermute_start precv preduced

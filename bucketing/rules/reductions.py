@@ -13,6 +13,7 @@ from polyshape.bucketing.operand import Operand, common_layout
 from polyshape.bucketing.site import Site, rule
 from polyshape.bucketing.survey import leaves
 from polyshape.lowering import compat
+from polyshape.lowering.dims import product
 
 
 def neutral(primitive: str, dtype: Any) -> Any:
@@ -33,8 +34,8 @@ def reduction(site: Site, x: Operand, *, axes: Sequence[int], **_: Any) -> Opera
     if site.name == "reduce_prod" and x.padded_axes(axes) and x.dtype.kind == "c":
         # (inf + 0j) * (1 + 0j) has a NaN, so complex numbers have no neutral value.
         init = np.ones((), x.dtype)
-        (product,) = _reduce_real(lambda a, b: [a * b], [x], [init], axes)
-        return site.result(product, layout)
+        (data,) = _reduce_real(lambda a, b: [a * b], [x], [init], axes)
+        return site.result(data, layout)
     return site.result(site.bind(data), layout)
 
 
@@ -77,7 +78,9 @@ def _reduce_real(
     axes: Sequence[int],
 ) -> list[Any]:
     columns = (operands[0].real(axes), *(x.data for x in operands))
-    return list(lax.reduce(columns, (np.True_, *initial), skipping_padding(combine), axes)[1:])
+    # XLA turns the reduction of one element into a reshape, which leaves out the initial value.
+    several = operands[0].extents.value(product(operands[0].shape[axis] for axis in axes)) != 1
+    return list(lax.reduce(columns, (several, *initial), skipping_padding(combine), axes)[1:])
 
 
 @rule("reduce")

@@ -14,9 +14,9 @@ from polyshape.lowering.dims.expr import (
     Size,
     apply,
     fold,
-    names,
     maximum,
     minimum,
+    names,
     terms_of,
     var,
 )

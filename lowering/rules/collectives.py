@@ -16,7 +16,7 @@ def _group_size(site: Site) -> int:
     return size
 
 
-@rule("all_reduce", "collective_permute", "collective_broadcast")
+@rule("all_reduce", "collective_permute", "collective_broadcast", "cross-replica-sum")
 def same_shape(site: Site, *operands: Value) -> list[Value]:
     return site.emit([x.dims for x in operands])
 
@@ -39,7 +39,7 @@ def resized(site: Site, *operands: Value) -> list[Value]:
 
 def _shard_counts(site: Site, name: str) -> list[list[int]]:
     """For each sharding in the attribute, into how many pieces the manual axes cut each axis."""
-    manual = {axis.value for axis in sdy.ManualAxesAttr(site.attribute("manual_axes"))}
+    manual = set(sdy.ManualAxesAttr(site.attribute("manual_axes")))
     counts = []
     for entry in sdy.TensorShardingPerValueAttr(site.attribute(name)).shardings:
         sharding = sdy.TensorShardingAttr(entry)

@@ -36,7 +36,9 @@ def like_each_operand(site: Site, *operands: Value) -> list[Value]:
     return site.emit([x.dims for x in operands])
 
 
-@rule("dynamic_slice", "after_all", "create_token", "partition_id", "replica_id")
+@rule(
+    "dynamic_slice", "after_all", "create_token", "rng_bit_generator", "partition_id", "replica_id"
+)
 def always_static(site: Site, *_: Value) -> list[Value]:
     return site.emit()
 
@@ -80,6 +82,22 @@ def dot_general(site: Site, left: Value, right: Value) -> list[Value]:
 @rule("dot")
 def dot(site: Site, left: Value, right: Value) -> list[Value]:
     return site.emit([left.dims[:-1] + right.dims[1:]])
+
+
+@rule("einsum", "unary_einsum")
+def einsum(site: Site, *operands: Value) -> list[Value]:
+    inputs, _, output = site.scalar("einsum_config").replace(" ", "").partition("->")
+    if "." in inputs:
+        return site.emit()
+    terms = zip(inputs.split(","), operands, strict=True)
+    sizes = {letter: size for term, x in terms for letter, size in zip(term, x.dims, strict=True)}
+    return site.emit([[sizes[letter] for letter in output]])
+
+
+@rule("torch_index_select")
+def index_select(site: Site, x: Value, index: Value) -> list[Value]:
+    axis = site.scalar("dim") % len(x.dims)
+    return site.emit([x.dims[:axis] + index.dims[site.scalar("batch_dims") :] + x.dims[axis + 1 :]])
 
 
 @rule("broadcast")

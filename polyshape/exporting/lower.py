@@ -98,7 +98,7 @@ class Lowering:
                 blamed = staging.blame(self.trace, error)
                 # An op with an inner program of exact sizes can only be copied with all exact.
                 names = blamed if blamed.keys() & set(padded) else padded
-                report = Report("exact", error.reason, frames.equation_location(error.eqn))
+                report = Report("exact", error.reason, frames.equation_location(*error.eqns))
                 reports = dict.fromkeys(names, report) | reports
             except ExportError:
                 raise
@@ -110,7 +110,7 @@ class Lowering:
             variant.exact = self._program([], {})
         except Unpaddable as error:
             staging.blame(self.trace, error)
-            raise CannotLower(error, frames.equation_location(error.eqn)) from None
+            raise CannotLower(error, frames.equation_location(*error.eqns)) from None
         except ExportError:
             raise
         except Exception as error:

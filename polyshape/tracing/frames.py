@@ -96,8 +96,9 @@ def frame_location(frame: FrameType) -> str | None:
     return _location((f.f_code.co_filename, line) for f, line in traceback.walk_stack(frame))
 
 
-def equation_location(eqn: Any) -> str | None:
-    return _location(compat.user_frames(eqn))
+def equation_location(*eqns: Any) -> str | None:
+    """The line of an equation, given with those that it is nested in."""
+    return _location(f for eqn in eqns for f in compat.user_frames(eqn.source_info.traceback))
 
 
 def error_frame(error: BaseException) -> traceback.FrameSummary | None:

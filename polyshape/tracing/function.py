@@ -25,7 +25,9 @@ def is_mutable(value: Any) -> bool:
 
 
 def _mutable_parts(tree: Any) -> Iterator[Any]:
-    return filter(is_mutable, jax.tree.leaves(tree, is_leaf=is_mutable))
+    # A `State` is the functional form: `nnx.merge` updates its variables, and they are returned.
+    parts = jax.tree.leaves(tree, lambda x: is_mutable(x) or trees.inherits(x, "flax.nnx", "State"))
+    return filter(is_mutable, parts)
 
 
 def snapshot(objects: Sequence[Any]) -> tuple[list[Any], Any]:

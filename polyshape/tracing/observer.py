@@ -33,6 +33,7 @@ current: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("obser
 # The value at which questions about a data-dependent size are answered: any unremarkable one.
 _TYPICAL_COUNT = 5041
 _MAX_NOTED = 64
+_INDEXING_CHECKS = ("_gather_shape_rule", "_scatter_shape_rule")
 
 
 class Question(NamedTuple):
@@ -62,6 +63,7 @@ class Observer:
         aliases: Pairs of sizes that JAX was told are equal, though it cannot tell.
         computed: The data-dependent variables, with their upper limits.
         hashed: The variables that the user's code hashed, and where.
+        relied_on: The facts that anything asked about, other than the shape checks of indexing.
     """
 
     def __init__(self, region: Region, facts: list[Guard], point: Mapping[str, int]) -> None:
@@ -75,6 +77,7 @@ class Observer:
         self.computed: dict[str, Size] = {}
         self.counts: dict[int, tuple[Any, Any]] = {}
         self.hashed: dict[str, str | None] = {}
+        self.relied_on: set[Condition] = set()
         self._known = {fact.condition for fact in facts}
         self._noted: list[Question] = []
         self._site: tuple[Any, int] | None = None
@@ -119,6 +122,8 @@ class Observer:
                 self._note(question, frame)
                 return None
             self._learn(fact, frame)
+        if frame.f_code.co_name not in _INDEXING_CHECKS:
+            self.relied_on.add(fact)
         if answer and question.op == "==":
             self.aliases.append((from_jax(question.left), from_jax(question.right)))
         return answer

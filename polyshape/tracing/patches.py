@@ -62,7 +62,9 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
         ([jax.lax], "associative_scan", symbolic.associative_scan),
         ([jax.lax], "ragged_dot_general", symbolic.ragged_dot_general),
         ([jax.random], "permutation", symbolic.permutation),
+        ([jax.lax], "scan", symbolic.scan),
         ([], "_shuffle", symbolic.shuffle),
+        ([], "_pad_wrap", symbolic.pad_wrap),
     ):
         for module in (*public, *compat.homes(name)):
             yield module, name, _diverted(getattr(module, name), twin)

@@ -55,7 +55,7 @@ def to_variant(trace: Trace) -> Variant:
 
 def blame(trace: Trace, error: Unpaddable) -> dict[str, Report]:
     """The variables that must fall back because of an op."""
-    location = frames.equation_location(error.eqn)
+    location = frames.equation_location(*error.eqns)
     if error.variables & trace.observer.computed.keys():
         raise ExportError(
             f"{error.reason}, and that size depends on data, so it cannot be compiled for.",

@@ -113,3 +113,30 @@ def ragged_dot_general(
     if args or not is_symbolic(*group_sizes.shape[-1:]):
         return original(lhs, rhs, group_sizes, ragged_dot_dimension_numbers, *args, **options)
     return compat.dense_ragged_dot(lhs, rhs, group_sizes, ragged_dot_dimension_numbers, **options)
+
+
+def scan(
+    original: Original,
+    f: Any,
+    init: Any,
+    xs: Any = None,
+    length: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """`lax.scan` reads a symbolic length off its inputs, but refuses one as `length=`."""
+    if not is_symbolic(length):
+        return original(f, init, xs, length, *args, **kwargs)
+    rows = xs, jnp.zeros((length, 0))
+    return original(lambda carry, row: f(carry, row[0]), init, rows, None, *args, **kwargs)
+
+
+def pad_wrap(original: Original, x: Any, widths: Any) -> Any:
+    """JAX's own builds a Python list with one entry for each time around."""
+    if not is_symbolic(*x.shape):
+        return original(x, widths)
+    for axis, (low, high) in enumerate(widths):
+        if is_symbolic(low, high) or low or high:
+            size = x.shape[axis]
+            x = jnp.take(x, (jnp.arange(low + size + high) - low) % size, axis, mode="clip")
+    return x

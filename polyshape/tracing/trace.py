@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import jax
 
 from polyshape.bucketing import survey
+from polyshape.bucketing.extents import from_jax
 from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import Tree
 from polyshape.lowering import compat
-from polyshape.lowering.dims import Condition, Size, names, substitute, var
+from polyshape.lowering.dims import Condition, Size, names, product, substitute, var
+from polyshape.lowering.dims.expr import atoms
 from polyshape.lowering.errors import Error, ExportError, Suggestion
 from polyshape.tracing import frames, patches
 from polyshape.tracing.function import Function
@@ -128,6 +130,52 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Tree, list[ArrayS
     return jaxpr, results[-1], inputs
 
 
+def _guard_reshapes(jaxpr: Any, observer: Observer) -> Guard | None:
+    """Adds the guards that JAX omits: it does not count a symbolic reshape's elements.
+
+    Returns the condition under which one does not fit, if that is so at the observer's point.
+    """
+    known = {fact.condition for fact in observer.facts}
+    for eqn in (eqn for eqn in survey.equations(jaxpr) if eqn.primitive.name == "reshape"):
+        counts = (product(map(from_jax, v[0].aval.shape)) for v in (eqn.invars, eqn.outvars))
+        before, after = map(observer.region.in_dimensions, counts)
+        fits = Condition.of(before, "==", after)
+        if fits.size == 0 or fits in known:
+            continue
+        location = frames.equation_location(eqn)
+        if not fits.holds(observer.point):
+            return Guard(fits.negated(), location)
+        # The usual reason is that a division is exact, as for patches, and JAX can be taught that.
+        exact = [
+            Condition.of(a.args[0] % a.args[1], "==", 0)
+            for a in atoms(fits.size)
+            if a.op == "floordiv"
+        ]
+        new = [
+            c for c in dict.fromkeys([*exact, fits]) if c.holds(observer.point) and c not in known
+        ]
+        known.update(new)
+        observer.facts.extend(Guard(condition, location) for condition in new)
+    return None
+
+
+def _is_needed(guard: Guard, jaxpr: Any, observer: Observer) -> bool:
+    """Whether a guard on a data-dependent size matters.
+
+    JAX wants the operand of any gather not to be empty. That is moot, as in `x[::-1]`, where an
+    empty operand means an empty result.
+    """
+    name = min(guard.condition.names)
+    if guard.condition in observer.relied_on or guard.condition != Condition.of(var(name), ">", 1):
+        return True
+
+    def vanishes(v: Any) -> bool:
+        return any(substitute(from_jax(dim), {name: 1}) == 0 for dim in v.aval.shape)
+
+    gathers = (eqn for eqn in survey.equations(jaxpr) if eqn.primitive.name == "gather")
+    return any(vanishes(eqn.invars[0]) and not vanishes(eqn.outvars[0]) for eqn in gathers)
+
+
 def _settle(
     function: Function, point: Mapping[str, int], fixed: Collection[str], given: Collection[Guard]
 ) -> Trace:
@@ -149,8 +197,10 @@ def _settle(
     for _ in range(MAX_RETRACES):
         observer = Observer(region, facts, point)
         failure: Exception | None = None
+        misfit = None
         try:
             jaxpr, result, inputs = _run(function, observer)
+            misfit = _guard_reshapes(jaxpr, observer)
         except Error:
             raise
         except Exception as error:
@@ -162,11 +212,13 @@ def _settle(
             cause = TypeError("Python code hashes the size, as a set or dict lookup does")
             suspects = frozenset(v.dim for n, v in region.variables.items() if n in observer.hashed)
             raise Failure(cause, next(iter(observer.hashed.values())), guards(), region, suspects)
+        if misfit is not None:
+            cause = TypeError("cannot reshape: the numbers of elements differ")
+            raise Failure(cause, misfit.location, guards(misfit), region)
         if failure is None:
-            late = tuple(g for g in guards() if not g.condition.names <= dims.keys())
-            return Trace(
-                jaxpr, result, inputs, observer, tuple(g for g in guards() if g not in late), late
-            )
+            early = tuple(g for g in guards() if g.condition.names <= dims.keys())
+            late = tuple(g for g in guards() if g not in early and _is_needed(g, jaxpr, observer))
+            return Trace(jaxpr, result, inputs, observer, early, late)
 
         location = frames.error_location(failure)
         asked = observer.candidates(failure)
