@@ -116,6 +116,7 @@ def homes(name: str) -> list[Any]:
     paths = {
         "len": ["numpy.lax_numpy", "numpy.setops"],
         "searchsorted": ["numpy.lax_numpy"],
+        "associative_scan": ["lax.control_flow.loops"],
         "_shuffle": ["random.core"],
         "_pad_wrap": ["numpy.lax_numpy"],
         "operator": ["lax.convolution", "numpy.setops"],

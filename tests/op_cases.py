@@ -256,6 +256,12 @@ case(
 )
 for _op in "cumsum cumprod cummax cummin cumlogsumexp".split():
     case(_op, X, lambda x, op=_op: [getattr(lax, op)(x, 0), getattr(lax, op)(x, 1, reverse=True)])
+case(
+    "cumulative_grad_with_ties",
+    X,
+    grad(lambda x: (lax.cummax(jax.nn.relu(x - 1), 0), lax.cumprod(jnp.sin(x), 1, reverse=True))),
+    stock=False,
+)
 case("median", X, lambda x: jnp.median(x, 0))
 case("norm", X, lambda x: (jnp.linalg.norm(x), jnp.linalg.norm(x, np.inf, axis=0)))
 

@@ -175,7 +175,7 @@ MODELS = {
     "gaussian_process": (
         lambda *_: gaussian_process,
         ("n", "m"),
-        [(floats(n), floats(m)) for n, m in [(5, 3), (1, 1), (15, 16)]],
+        [(floats(n), floats(m)) for n, m in [(5, 3), (2, 1), (15, 16)]],
     ),
 }
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from polyshape.bucketing import arrays
 from polyshape.lowering import compat
 
 Original = Callable[..., Any]
@@ -63,22 +64,42 @@ def associative_scan(
     reverse: bool = False,
     axis: int = 0,
 ) -> Any:
-    """Scans in sequence: the depth of JAX's tree of halvings cannot depend on a symbolic size."""
+    """JAX's tree of combinations, level by level in place.
+
+    It must be the same tree: another would split the gradient differently where a maximum is tied.
+    """
     leaves = jax.tree.leaves(elems)
     if not leaves or not is_symbolic(*jnp.shape(leaves[0])[axis:][:1]):
         return original(fn, elems, reverse, axis)
     axis %= leaves[0].ndim
-    # Each step's element keeps the scanned axis, with size 1, as `fn` expects.
-    rows = jax.tree.map(lambda x: jnp.expand_dims(jnp.moveaxis(x, axis, 0), axis + 1), elems)
+    size = leaves[0].shape[axis]
+    # At least log2(size), as a dimension, so that the loop can be differentiated in reverse.
+    # It has few steps because JAX's reasoning takes time exponential in their number.
+    depth = 8 + 8 * jax.core.min_dim(size // 2**9, 1) + 15 * jax.core.min_dim(size // 2**17, 1)
+    position = lax.iota(np.uint32, size) + 1
 
-    def step(carry: tuple[Any, Any], row: Any) -> tuple[tuple[Any, Any], Any]:
-        started, total = carry
-        total = lax.cond(started, lambda: fn(total, row), lambda: row)
-        return (np.True_, total), total
+    def flip(tree: Any) -> Any:
+        return jax.tree.map(lambda x: lax.rev(x, (axis,)) if reverse else x, tree)
 
-    blank = jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), rows)
-    _, totals = lax.scan(step, (np.False_, blank), rows, reverse=reverse)
-    return jax.tree.map(lambda x: jnp.moveaxis(jnp.squeeze(x, axis + 1), 0, axis), totals)
+    def level(tree: Any, step: Any) -> tuple[Any, None]:
+        rising = step < depth
+        reach = np.uint32(1) << jnp.where(rising, step, 2 * depth - 1 - step).astype(np.uint32)
+        active = ((position & (2 * reach - 1)) == jnp.where(rising, 0, reach)) & (position > reach)
+        source = jnp.where(active, position - reach - 1, 0)
+
+        def where_active(a: Any, b: Any) -> Any:
+            return jnp.where(lax.broadcast_in_dim(active, a.shape, (axis,)), a, b)
+
+        # Idle positions combine inputs, not partial results, which could overflow and leak NaN.
+        left = jax.tree.map(lambda x: arrays.take(x, axis, source), tree)
+        both = fn(*(jax.tree.map(where_active, side, idle) for side in (left, tree)))
+        return jax.tree.map(
+            where_active, jax.tree.unflatten(structure, jax.tree.leaves(both)), tree
+        ), None
+
+    start, structure = flip(elems), jax.tree.structure(elems)
+    idle = lax.stop_gradient(start)
+    return flip(lax.scan(level, start, jnp.arange(2 * depth))[0])
 
 
 def permutation(original: Original, key: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
