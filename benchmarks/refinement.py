@@ -96,9 +96,7 @@ def main() -> None:
     double = ps.export(lambda x: 2 * x, x, dynamic_axes=([0],))
     jitted = jax.jit(lambda x: 2 * x)
     theirs, ours = medians(lambda: np.asarray(jitted(x)), lambda: double(x), rounds=5000)
-    print(
-        f"\nA tiny call, NumPy in and out: jax.jit {theirs * 1e6:.0f} us, padded model {ours * 1e6:.0f} us"
-    )
+    print(f"\nA tiny call: jax.jit {theirs * 1e6:.0f} us, model {ours * 1e6:.0f} us")
 
 
 if __name__ == "__main__":

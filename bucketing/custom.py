@@ -71,7 +71,7 @@ def with_padding(fn: Callable[..., Any], rule: str | Callable[..., Any]) -> Call
             rule=parsed,
             results=tuple(jax.core.ShapedArray(s.shape, s.dtype) for s in shapes),
         )
-        return tree.unflatten(results)
+        return jax.tree.unflatten(tree, results)
 
     return wrapped
 
@@ -133,7 +133,7 @@ def _by_declaration(
 ) -> Any:
     if len(terms) != len(operands):
         site.refuse(f"has {len(operands)} operands, but its rule is {text!r}")
-    independent = set()
+    independent: set[Any] = set()
     for term, x in zip(terms, operands, strict=True):
         if term[:1] == ["..."]:
             term = ["..."] * (x.ndim - len(term) + 1) + term[1:]

@@ -22,13 +22,18 @@ from polyshape.lowering.dims import Bounds, Expr, Ranges, Shape, Size, fold, nam
 from polyshape.lowering.errors import ExportError, Suggestion
 
 _parse = functools.lru_cache(maxsize=4096)(parse)
-_ON_DIMS = {
+_ON_DIMS: dict[str, Any] = {
     "floordiv": operator.floordiv,
     "mod": operator.mod,
     "max": jax.core.max_dim,
     "min": jax.core.min_dim,
 }
-_ON_ARRAYS = {"floordiv": jnp.floor_divide, "mod": jnp.mod, "max": jnp.maximum, "min": jnp.minimum}
+_ON_ARRAYS: dict[str, Any] = {
+    "floordiv": jnp.floor_divide,
+    "mod": jnp.mod,
+    "max": jnp.maximum,
+    "min": jnp.minimum,
+}
 
 
 def from_jax(dim: Any) -> Size:

@@ -39,7 +39,8 @@ def crop(x: Any, shape: Sequence[int], on_device: bool) -> Any:
     whole = x.shape[: len(shape)] == tuple(shape)
     if whole and on_device:
         return x
-    corner = np.asarray(x)[(*map(slice, shape), ...)]
+    index: Any = (*map(slice, shape), ...)
+    corner = np.asarray(x)[index]
     if not on_device:
         return corner.copy()  # Writable, contiguous, and it does not keep the bucket alive.
     return _placed_like(corner, x)

@@ -136,7 +136,8 @@ def regroup(extents: Extents, data: Any, axis: int, have: Shape, want: Shape) ->
     if not extents.is_padded(*have[1:], *want[1:]):  # The real elements come first in both.
         return arrays.fit_axis(data, axis, extent)
     rest = lax.reshape(flat_positions(extents, want or (1,)), (extent,))
-    index, stride = 0, 1
+    index: Any = 0
+    stride = 1
     inner: Sequence[Size] = have[:0:-1] if extents.is_padded(*have[1:]) else ()
     for size in inner:
         divisor = lax.max(extents.value(size), np.int32(1))

@@ -134,8 +134,8 @@ class Lifted:
         if self._main is not None:
             self._check(sizes, named)
             try:
-                values = {size: evaluate(size, sizes) for size in self._template.sizes}
-                values |= {size: evaluate(size, sizes) for size in self._template.extents}
+                needed = (*self._template.sizes, *self._template.extents)
+                values = {size: evaluate(size, sizes) for size in needed}
                 usual = all(evaluate(size, sizes) >= 0 for size in self._lifter.assumptions)
             except ZeroDivisionError:
                 raise ShapeError(f"A size divides by zero at {format_sizes(named)}.") from None

@@ -90,12 +90,14 @@ class Site:
         values = []
         for i, result in enumerate(self.outputs):
             declared = self.lifter.declared(result.type)
-            shape = declared.shape
+            shape: Shape | None = declared.shape
             if declared.dynamic:
                 assert shape is not None
                 if shapes is None or len(shapes[i]) != len(shape):
                     raise self.error(f"no shape is known for its result {result.type}")
-                shape = tuple(s if d < 0 else d for d, s in zip(shape, shapes[i], strict=True))
+                shape = tuple(
+                    s if d < 0 else d for d, s in zip(declared.shape or (), shapes[i], strict=True)
+                )
                 self.lifter.check_bounds(shape, declared.bounds, self.op)
             values.append(Value(shape, declared.element))
         return values

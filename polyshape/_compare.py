@@ -132,6 +132,7 @@ def _draw(rng: np.random.Generator, spec: ArraySpec, sizes: Mapping[str, int]) -
     if is_key(dtype):
         key = jax.random.key(rng.integers(2**31), impl=compat.generator_name(dtype))
         return jax.random.split(key, shape)
+    values: Any
     if not jnp.issubdtype(dtype, jnp.inexact):
         values = rng.integers(0, 2 if dtype == np.bool_ else 8, shape)
     else:  # Off-centre, so that padding with zeros would shift means and maxima.

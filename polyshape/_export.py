@@ -61,7 +61,8 @@ def export(
         dynamic_axes: The axes that vary: a dict by argument name or path, or a tuple by position.
         params: A pytree of weights. `fn` is called as `fn(params, *args)`, the model as
             `model(*args)`, and positions in other options do not count `params`.
-        buckets: A policy or a list of sizes, or a dict of these by dimension. Default: powers of two.
+        buckets: A policy or a list of sizes, or a dict of these by dimension.
+            Default: powers of two.
         constraints: Comparisons that all sizes meet, such as `"seq >= 2"`.
         platforms: Where the model will run. Default: the current platform.
         static_argnums: As in `jax.jit`. A call must pass the same values.

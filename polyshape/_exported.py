@@ -51,7 +51,7 @@ def from_exported(exported: jax.export.Exported | bytes | bytearray) -> Model:
             f"Expected a jax.export.Exported or its bytes; got a {type(exported).__name__}."
         )
 
-    args, kwargs = exported.in_tree.unflatten(exported.in_avals)
+    args, kwargs = jax.tree.unflatten(exported.in_tree, exported.in_avals)
     parameters = Parameters(())
     call = parameters.describe((args, kwargs))
     inputs, outputs = [*map(_spec, exported.in_avals)], [*map(_spec, exported.out_avals)]
@@ -75,7 +75,7 @@ def from_exported(exported: jax.export.Exported | bytes | bytearray) -> Model:
         devices=exported.nr_devices,
     )
     program.lifted()  # What cannot be refined shows now.
-    result, _ = trees.split(exported.out_tree.unflatten(exported.out_avals))
+    result, _ = trees.split(jax.tree.unflatten(exported.out_tree, exported.out_avals))
     report = Report("exact", "a jax.export artifact has no jaxpr to mask")
     variant = Variant(
         (), variables, result, outputs, reports=dict.fromkeys(dims, report), exact=program

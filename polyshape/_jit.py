@@ -180,7 +180,7 @@ class Jitted:
                 leaves[i] = x.value
             elif kind == "array" and not isinstance(x, jax.Array | jax.Ref):
                 leaves[i] = jax.numpy.asarray(x)
-        inner_args, inner_kwargs = treedef.unflatten(leaves)
+        inner_args, inner_kwargs = jax.tree.unflatten(treedef, leaves)
         return call_unchanged(self._fn, inner_args, inner_kwargs)
 
     def _describe(self, structure: Any, call: Any) -> Any:

@@ -111,7 +111,8 @@ case(
     each(
         named(
             jnp,
-            "abs sin cos tan tanh exp expm1 exp2 floor ceil sign negative cbrt square isfinite rint",
+            "abs sin cos tan tanh exp expm1 exp2 floor ceil sign negative cbrt square "
+            "isfinite rint",
         )
     ),
 )
@@ -136,7 +137,8 @@ case(
     each(
         named(
             jnp,
-            "add subtract multiply divide maximum minimum arctan2 fmod nextafter less equal greater_equal",
+            "add subtract multiply divide maximum minimum arctan2 fmod nextafter "
+            "less equal greater_equal",
         )
     ),
 )
@@ -469,7 +471,7 @@ case(
     lambda x, i, y: (jax.ops.segment_sum(x, i, y.shape[0]), jax.ops.segment_max(x, i, 5)),
 )
 case("bincount", "u8[n]", lambda i: jnp.bincount(i, length=6))
-case("gather_grad", X + "idx[k]", lambda x, i: grad(lambda x: x[i] * x[:, i].sum())(x))
+case("gather_grad", X + "idx[k]", lambda x, i: grad(lambda x: x[i] * x[:, i].mean())(x))
 case("nonzero_sized", "bool[n]", lambda x: jnp.nonzero(x, size=x.shape[0], fill_value=-1))
 
 # Ordering.
@@ -623,7 +625,7 @@ case("platform", V, lambda x: lax.platform_dependent(x, cpu=jnp.mean, default=jn
 case(
     "jit_two_shapes",
     V + "f32[m]",
-    lambda x, y, f=jax.jit(jax.nn.softmax): (f(x), f(y), f(jnp.concatenate([x, y]))),
+    lambda x, y: tuple(map(jax.jit(jax.nn.softmax), (x, y, jnp.concatenate([x, y])))),
 )
 case("remat", X, grad(jax.checkpoint(lambda x: jax.nn.softmax(x, 0))))
 case("custom_derivatives", X, grad(lambda x: jax.nn.relu(centred_gradient(x))))

@@ -222,7 +222,7 @@ def test_references_are_updated():
 
 
 def test_bad_input():
-    with pytest.raises(ps.SpecError, match="no option|has the option 'bucket'"):
+    with pytest.raises(ps.SpecError, match="has the option 'bucket'"):
         ps.jit(centre, bucket=[4])
     with pytest.raises(ps.SpecError, match="k must be hashable"):
         ps.jit(lambda x, k: x, static_argnames="k")(floats(2), [1])

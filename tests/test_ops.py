@@ -166,7 +166,7 @@ def positives(x):
         (lambda x: 1 if positives(x).shape[0] > 2 else 0, "branches on a data-dependent size"),
         (lambda x: jax.vmap(lambda row: positives(row).sum())(x), "lanes of a vmap"),
         (lambda x: jnp.fft.fft(positives(x)), "depends on data"),
-        (lambda x, f=jax.jit(positives): (f(x), f(-x)), "cached jax.jit"),
+        (lambda x: tuple(map(jax.jit(positives), (x, -x))), "cached jax.jit"),
         (lambda x: lax.map(positives, x), "leaves the loop"),
     ],
 )

@@ -230,14 +230,16 @@ def test_bounded_arguments():
 
 
 def test_a_shape_that_depends_on_data_is_refused_with_its_line():
-    body = """%y = stablehlo.dynamic_iota %x, dim = 0 : (tensor<1xi32>) -> tensor<?xi32> loc("model.py":12:3)"""
-    with pytest.raises(ps.RefinementError, match="dynamic_iota.*run-time data") as caught:
+    body = """%y = stablehlo.dynamic_iota %x, dim = 0 : (tensor<1xi32>) -> tensor<?xi32>
+        loc("model.py":12:3)"""
+    with pytest.raises(ps.RefinementError, match=r"dynamic_iota.*run-time data") as caught:
         lift_text(mlir_cases.module_text(body, "tensor<?xi32>", "tensor<1xi32>"), (1,))
     assert caught.value.location == "model.py:12"
 
 
 def test_a_module_that_is_invalid_at_some_sizes_says_where():
-    body = """%y = stablehlo.slice %x [0:4, 0:3] : (tensor<?x3xf32>) -> tensor<4x3xf32> loc("model.py":7:1)"""
+    body = """%y = stablehlo.slice %x [0:4, 0:3] : (tensor<?x3xf32>) -> tensor<4x3xf32>
+        loc("model.py":7:1)"""
     lifted = lift_text(mlir_cases.module_text(body, "tensor<4x3xf32>"), (var("n"), 3))
     assert_static(str(lifted.refine({"n": 4})))
     with pytest.raises(ps.RefinementError, match=r"(?s)stablehlo.slice.*model.py:7"):

@@ -31,6 +31,12 @@ def call(site: Site, *operands: Operand, **_: Any) -> list[Operand]:
     return site.interpreter.run(jaxpr, operands)
 
 
+@rule("call_hi_primitive", merged=True)
+def high_level(site: Site, *operands: Operand, **_: Any) -> list[Operand]:
+    """JAX expands these itself, except inside `custom_linear_solve`."""
+    return site.inline(functools.partial(site.eqn.primitive.to_lojax, **site.eqn.params), *operands)
+
+
 @rule("linear_call", merged=True)
 def linear_call(site: Site, *operands: Operand, callee: Any, **_: Any) -> list[Operand]:
     return site.interpreter.run(callee, operands)

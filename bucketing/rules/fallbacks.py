@@ -30,7 +30,7 @@ _GROUPS = {
     "places data in memory": "relayout with_memory_space_constraint",
     "takes no array of variable size": "after_all create_token platform_index shape_assertion",
     "is internal to JAX's transformations and lowering": """
-        broadcast_to call_hi_primitive call_hi_primitive_linearized check create_linear
+        broadcast_to call_hi_primitive_linearized check create_linear
         custom_jvp_call_jaxpr custom_lin dimension_size empty2 from_edtype iota_2x32_shape
         remat_opt select_and_scatter tie to_edtype unreachable
     """,

@@ -5,18 +5,39 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jaxlib.mlir.dialects import sdy
+from jaxlib.mlir.dialects import sdy, stablehlo
 
 from polyshape.lowering.program import Value
 from polyshape.lowering.site import Site, rule
 
 
+def _mesh_sizes(site: Site, mesh: Any) -> dict[str, int]:
+    if hasattr(mesh, "value"):
+        mesh = site.lifter.symbols[mesh.value].attributes["mesh"]
+    return {a.name: a.size for a in map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes)}
+
+
 def _group_size(site: Site) -> int:
-    size: int = site.attribute("replica_groups").type.shape[1]
-    return size
+    """Groups are listed in a table, or named by the mesh axes that they span."""
+    groups = site.attribute("replica_groups")
+    if hasattr(groups.type, "shape"):
+        return int(groups.type.shape[1])
+    ops: Any = stablehlo
+    groups = ops.ReplicaGroupMeshAxesAttr(groups)
+    sizes = _mesh_sizes(site, groups.mesh)
+    return math.prod(
+        ops.SubAxisInfoAttr(axis.sub_axis_info).size if axis.sub_axis_info else sizes[axis.name]
+        for axis in map(ops.AxisRefAttr, groups.axes)
+    )
 
 
-@rule("all_reduce", "collective_permute", "collective_broadcast", "cross-replica-sum")
+@rule(
+    "all_reduce",
+    "collective_permute",
+    "collective_broadcast",
+    "collective_reduce",
+    "cross-replica-sum",
+)
 def same_shape(site: Site, *operands: Value) -> list[Value]:
     return site.emit([x.dims for x in operands])
 
@@ -43,10 +64,7 @@ def _shard_counts(site: Site, name: str) -> list[list[int]]:
     counts = []
     for entry in sdy.TensorShardingPerValueAttr(site.attribute(name)).shardings:
         sharding = sdy.TensorShardingAttr(entry)
-        mesh: Any = sharding.mesh_or_ref
-        if hasattr(mesh, "value"):
-            mesh = site.lifter.symbols[mesh.value].attributes["mesh"]
-        sizes = {a.name: a.size for a in map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes)}
+        sizes = _mesh_sizes(site, sharding.mesh_or_ref)
         counts.append(
             [
                 math.prod(

@@ -18,7 +18,7 @@ ELEMENTWISE = """
     exponential exponential_minus_one floor imag is_finite log log_plus_one logistic maximum
     minimum multiply negate not or popcnt power real reduce_precision remainder round_nearest_afz
     round_nearest_even rsqrt select shift_left shift_right_arithmetic shift_right_logical sign
-    sine sqrt subtract tan tanh xor uniform_quantize uniform_dequantize map
+    sine sqrt subtract tan tanh xor uniform_quantize uniform_dequantize map exp2 log2 fma
 """.split()
 # Serialisation turns most CHLO ops into composites; modules built by hand may hold them as is.
 CHLO_ELEMENTWISE = """
@@ -69,9 +69,10 @@ def _scalar_function(
     elif name not in ORDERED and name != "convert":
         return None
     columns = [site.sizes(x, "operand") for x in operands]
-    if name in ("divide", "remainder"):  # By zero, the result is left to the implementation.
-        if not site.lifter.assume(*(bounds.max(d, -d) - 1 for d in columns[1])):
-            return None
+    # By zero, the result is left to the implementation.
+    divisors = columns[1] if name in ("divide", "remainder") else ()
+    if not site.lifter.assume(*(bounds.max(d, -d) - 1 for d in divisors)):
+        return None
     if not all(fits(site, x.element, *column) for x, column in zip(operands, columns, strict=True)):
         return None
     if name == "convert":

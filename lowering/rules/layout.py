@@ -113,7 +113,8 @@ def slice_(site: Site, x: Value) -> list[Value]:
     windows = list(map(slice, *map(site.ints, ("start_indices", "limit_indices", "strides"))))
     (result,) = site.emit([[len(range(w.start, w.stop, w.step)) for w in windows]])
     if x.known is not None:
-        result.known = x.known[(*windows, ...)]
+        index: Any = (*windows, ...)
+        result.known = x.known[index]
     return [result]
 
 

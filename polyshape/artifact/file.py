@@ -108,7 +108,7 @@ def _read(source: Any, name: str) -> tuple[Bundle, Weights]:
         )
     if metadata["polyshape.format"] != str(FORMAT):
         raise ArtifactError(
-            f"{name} has format {metadata['polyshape.format']!r}; this release reads format {FORMAT}.",
+            f"{name} has format {metadata['polyshape.format']!r}; this reads format {FORMAT}.",
             Suggestion("upgrade polyshape."),
         )
     text = metadata["polyshape.manifest"]

@@ -44,7 +44,7 @@ def read_dtype(name: str) -> Any:
     if name == "float0":
         return jax.dtypes.float0
     dtype = jnp.dtype(name)
-    if not jnp.issubdtype(dtype, jnp.number) and dtype != bool:
+    if not jnp.issubdtype(dtype, jnp.number) and dtype != jnp.bool_:
         raise ValueError(f"{name!r} is not a dtype of JAX")
     return dtype
 

@@ -86,7 +86,8 @@ class Explorer:
         listed = math.prod(len(dims[name].sizes or ()) for name in self.fixed)
         if listed > MAX_TRACED_SIZES:
             raise ExportError(
-                f"{' and '.join(self.fixed)} would be traced at {listed} sizes; the limit is {MAX_TRACED_SIZES}.",
+                f"{' and '.join(self.fixed)} would be traced at {listed} sizes; "
+                f"the limit is {MAX_TRACED_SIZES}.",
                 Suggestion("list fewer sizes, or use ps.jit."),
             )
         covered = [[constraint.negated()] for constraint in signature.constraints]

@@ -105,7 +105,7 @@ def infer_crops(
             if len(offsets) == 1:
                 return candidate + offsets.pop()
         raise ExportError(
-            f"Cannot tell how to crop a result: one of its axes has the sizes {list(sizes)[:12]} as "
+            f"Cannot tell how to crop a result: an axis has the sizes {list(sizes)[:12]} as "
             f"{' and '.join(vouched)} varies.",
             Suggestion("list the sizes with ps.Dim(sizes=...) in place of pad_values."),
         )
@@ -126,7 +126,8 @@ def infer_crops(
                 s is not None and evaluate(s, other) != d for s, d in zip(crop, shape, strict=True)
             ):
                 raise ExportError(
-                    f"Cannot tell how to crop a result: an axis follows both {name} and a vouched dimension.",
+                    f"Cannot tell how to crop a result: an axis follows both {name} "
+                    "and a vouched dimension.",
                     Suggestion("list the sizes with ps.Dim(sizes=...) in place of pad_values."),
                 )
     return crops

@@ -58,7 +58,8 @@ def by_path(
         return {parameters.name(i): entry for i, entry in enumerate(dynamic_axes)}
     if not isinstance(dynamic_axes, Mapping) or not all(isinstance(k, str) for k in dynamic_axes):
         raise SpecError(
-            f"{option} must be a dict by argument name or a tuple by position; got {dynamic_axes!r}.",
+            f"{option} must be a dict by argument name or a tuple by position; "
+            f"got {dynamic_axes!r}.",
             Suggestion('write {"x": {0: "batch"}} or ({0: "batch"},).'),
         )
     for key in dynamic_axes:

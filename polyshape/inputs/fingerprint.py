@@ -66,7 +66,7 @@ def _describe(value: Any, depth: int) -> str:
         )
     if callable(value) and hasattr(value, "__name__"):
         return str(value.__name__)
-    if type(value).__repr__ is object.__repr__:
+    if type(value).__repr__ is object.__repr__:  # type: ignore[comparison-overlap]
         slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
         return f"{kind}({inner(getattr(value, '__dict__', {}), *slots)})"
     return re.sub(r" at 0x[0-9a-f]+", "", repr(value))

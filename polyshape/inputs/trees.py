@@ -138,6 +138,7 @@ def inherits(value: Any, package: str, *names: str) -> bool:
 
 
 def _one_level(tree: Any) -> tuple[tuple[Any, ...], list[Any], Any]:
+    treedef: Any
     pairs, treedef = jax.tree_util.tree_flatten_with_path(tree, is_leaf=lambda x: x is not tree)
     keys = []
     for (entry,), _ in pairs:
@@ -175,7 +176,7 @@ def label(path: Path) -> str:
 
 
 class Tree:
-    """A structure that puts arrays back together, by JAX's fast path where the original is known."""
+    """A structure that puts arrays back together, by JAX's fast path if the original is known."""
 
     def __init__(self, root: Node, original: Any = UNKNOWN) -> None:
         self.root = root

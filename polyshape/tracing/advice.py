@@ -52,7 +52,8 @@ def _rewrite(text: str, error: BaseException) -> str | None:
             boolean_index
         ):
             target = ast.unparse(x)
-            return f"jnp.where({ast.unparse(mask)}, {target}.at[...].{how}({ast.unparse(y)}), {target})"
+            updated = f"{target}.at[...].{how}({ast.unparse(y)})"
+            return f"jnp.where({ast.unparse(mask)}, {updated}, {target})"
         case ast.Call(ast.Attribute(ast.Name("np" | "numpy" | "math"), name)) if hasattr(jnp, name):
             return f"jnp.{name}{text[text.index('(') :]}"
         case ast.Call(ast.Attribute(_, name) | ast.Name(name), _, keywords) if (

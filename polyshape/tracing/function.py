@@ -47,7 +47,7 @@ def call_unchanged(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     result = fn(*args, **kwargs)
     if has_changed(mutable, before):
         raise ExportError(
-            "The function updates the state of an NNX object in place, and the update would be lost.",
+            "The function updates an NNX object in place, and the update would be lost.",
             SPLIT_AND_MERGE,
         )
     return result

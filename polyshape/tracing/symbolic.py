@@ -52,7 +52,7 @@ def searchsorted(
         )
         return jnp.where(left, low, middle), jnp.where(left, middle, high)
 
-    count = jnp.asarray(shape[0], np.int32)
+    count = jnp.asarray(a.shape[0], np.int32)
     ends = jnp.zeros(v.shape, np.int32), jnp.full(v.shape, count)
     return lax.fori_loop(np.int32(0), 32 - lax.clz(count), halve, ends)[1]
 
