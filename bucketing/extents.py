@@ -54,6 +54,8 @@ class Capacities:
         padded: The variables that are padded. The others have their true size.
         computed: The upper limit of each data-dependent variable, in order of creation.
         aliases: Sizes that guards have shown to equal another, which is used in their place.
+        grown: For the size of an axis that the function extends, the size that it grows to. Both
+            get the larger one's capacity, so that the result can take the argument's place.
     """
 
     def __init__(
@@ -62,7 +64,9 @@ class Capacities:
         padded: Collection[str],
         computed: Mapping[str, Size],
         aliases: Mapping[Size, Size],
+        grown: Mapping[Size, Size] | None = None,
     ) -> None:
+        self.grown = grown or {}
         self.padded = frozenset(padded) | frozenset(computed)
         self.computed = computed
         self._aliases = aliases
@@ -89,7 +93,7 @@ class Capacities:
     def of(self, size: Size) -> Size:
         if not self.is_padded(size):
             return size
-        return self.bounds.max(self.bounds.interval(size)[1], 1)
+        return self.bounds.max(self.bounds.interval(self.grown.get(size, size))[1], 1)
 
 
 class Extents:

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from polyshape.bucketing.arrays import is_key
 from polyshape.lowering import compat
@@ -20,6 +21,18 @@ def blank(shape: Sequence[int], dtype: Any) -> Any:
     return np.zeros(shape, dtype)
 
 
+def fetch(x: Any) -> Any:
+    """An array on the host. One that is spread over processes needs all of them to call this."""
+    if getattr(x, "is_fully_addressable", True) or x.is_fully_replicated:
+        return np.asarray(x)
+    return multihost_utils.process_allgather(x, tiled=True)
+
+
+def corner(shape: Sequence[int]) -> Any:
+    """The index of an array's leading corner."""
+    return (*map(slice, shape), ...)
+
+
 def pad(x: Any, shape: Sequence[int], dtype: Any, fill: Any = None) -> Any:
     """`x` in the leading corner of an array of `shape`."""
     if is_key(dtype):
@@ -27,7 +40,10 @@ def pad(x: Any, shape: Sequence[int], dtype: Any, fill: Any = None) -> Any:
         padded = pad(words, (*shape, *words.shape[len(shape) :]), words.dtype)
         return jax.random.wrap_key_data(padded, impl=jax.random.key_impl(x))
     out = blank(shape, dtype) if fill is None else np.full(shape, fill, dtype)
-    out[tuple(map(slice, x.shape))] = x
+    if type(x) is np.ndarray:
+        out[corner(x.shape)] = x
+        return out
+    out[corner(x.shape)] = fetch(x)
     return _placed_like(out, x) if getattr(x, "committed", False) else out
 
 
@@ -39,11 +55,10 @@ def crop(x: Any, shape: Sequence[int], on_device: bool) -> Any:
     whole = x.shape[: len(shape)] == tuple(shape)
     if whole and on_device:
         return x
-    index: Any = (*map(slice, shape), ...)
-    corner = np.asarray(x)[index]
+    values = fetch(x)[corner(shape)]
     if not on_device:
-        return corner.copy()  # Writable, contiguous, and it does not keep the bucket alive.
-    return _placed_like(corner, x)
+        return values.copy()  # Writable, contiguous, and it does not keep the bucket alive.
+    return _placed_like(values, x)
 
 
 def _placed_like(values: Any, x: jax.Array) -> jax.Array:

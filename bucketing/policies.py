@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from polyshape.lowering.dims import INT32_MAX
 from polyshape.lowering.errors import ShapeError, SpecError, Suggestion
+
+
+class NoBucket(ShapeError):
+    """Each size is valid, but no bucket holds them together."""
 
 
 def checked_int(value: Any, what: str, least: int) -> int:
@@ -29,6 +34,7 @@ class Policy:
 
     kind: str
     values: tuple[int, ...] = ()
+    per: str | None = None
 
     def __call__(self, size: int) -> int:
         size = operator.index(size)
@@ -36,13 +42,19 @@ class Policy:
             raise ShapeError(f"A size cannot be negative; got {size}.")
         if self.kind == "exact":
             return size
-        if self.kind == "list":
-            if size > self.values[-1]:
+        if self.kind == "budget":
+            raise SpecError(
+                f"{self} has no buckets of its own: they follow those of {self.per!r}.",
+                Suggestion("use another policy for a dimension whose buckets are fixed at export."),
+            )
+        if self.last is not None:
+            if size > self.last:
                 raise ShapeError(
-                    f"The size {size} is past the last bucket, {self.values[-1]}.",
+                    f"The size {size} is past the last bucket, {self.last}.",
                     Suggestion("add a larger bucket."),
                 )
-            return self.values[bisect.bisect_left(self.values, size)]
+            listed = sorted(self.values)
+            return listed[bisect.bisect_left(listed, size)]
         (least,) = self.values
         if size <= least:
             return least
@@ -53,7 +65,7 @@ class Policy:
     @property
     def last(self) -> int | None:
         """The last entry of a list."""
-        return self.values[-1] if self.kind == "list" else None
+        return max(self.values) if self.kind in ("list", "joint") else None
 
     def capped(self, size: int, high: int) -> int:
         """The bucket for `size`, where `high` is the last bucket."""
@@ -69,6 +81,10 @@ class Policy:
     def __repr__(self) -> str:
         if self.kind == "list":
             return str(list(self.values))
+        if self.kind == "joint":
+            return f"joint({list(self.values)})"
+        if self.kind == "budget":
+            return f"budget({self.values[0]}, per={self.per!r})"
         keyword = "" if self.kind == "linear" else "min="
         return f"{self.kind}({''.join(f'{keyword}{v}' for v in self.values)})"
 
@@ -93,6 +109,68 @@ def exact() -> Policy:
     return Policy("exact")
 
 
+def budget(elements: int, per: str) -> Policy:
+    """One bucket for each bucket of the dimension `per`: `elements` divided by it.
+
+    With `{"batch": budget(4096, per="seq")}`, a `seq` bucket of 128 has a batch of 32.
+    """
+    if not isinstance(per, str):
+        raise SpecError(f"budget's per must name a dimension; got {per!r}.")
+    return Policy("budget", (checked_int(elements, "budget's elements", 1),), per)
+
+
+def joint(points: Iterable[Mapping[str, int]]) -> dict[str, Policy]:
+    """The only combinations of buckets, such as `[{"batch": 32, "seq": 16}, ...]`.
+
+    A call takes the smallest that holds it. Add other dimensions' policies to the result with `|`.
+    """
+    listed = list(points) if isinstance(points, Iterable) else []
+    if not listed or not all(
+        isinstance(p, Mapping) and p and p.keys() == listed[0].keys() for p in listed
+    ):
+        raise SpecError(
+            f"joint needs dicts of sizes that all name the same dimensions; got {points!r}.",
+            Suggestion('write [{"batch": 32, "seq": 16}, {"batch": 4, "seq": 128}].'),
+        )
+    return {
+        name: Policy("joint", tuple(checked_int(p[name], f"A bucket of {name}", 1) for p in listed))
+        for name in listed[0]
+    }
+
+
+def choose(
+    policies: Mapping[str, Policy], highs: Mapping[str, int], sizes: Mapping[str, int]
+) -> dict[str, int]:
+    """The bucket of each dimension in `sizes`."""
+    chosen = {
+        name: policies[name].capped(size, highs[name])
+        for name, size in sizes.items()
+        if policies[name].kind not in ("joint", "budget")
+    }
+    if tied := [name for name in sizes if policies[name].kind == "joint"]:
+        points = zip(*(policies[name].values for name in tied), strict=True)
+        fitting = [p for p in points if all(sizes[n] <= b for n, b in zip(tied, p, strict=True))]
+        if not fitting:
+            raise NoBucket(
+                f"No joint bucket holds {', '.join(f'{n}={sizes[n]}' for n in tied)}.",
+                Suggestion("add a bucket, or send smaller requests."),
+            )
+        best = zip(tied, min(fitting, key=math.prod), strict=True)
+        chosen |= {name: min(bucket, highs[name]) for name, bucket in best}
+    for name, size in sizes.items():
+        policy = policies[name]
+        if policy.per is not None:
+            length = chosen[policy.per]
+            chosen[name] = min(policy.values[0] // max(length, 1), highs[name])
+            if size > chosen[name]:
+                raise NoBucket(
+                    f"{name}={size} is past its budget: {policy.values[0]} elements leave "
+                    f"{chosen[name]} where {policy.per} is padded to {length}.",
+                    Suggestion("raise the budget, or send smaller requests."),
+                )
+    return {name: chosen[name] for name in sizes}
+
+
 def as_policy(value: Any) -> Policy:
     """A policy, from a policy or a list of sizes."""
     if isinstance(value, Policy):
@@ -109,8 +187,12 @@ def as_policy(value: Any) -> Policy:
     )
 
 
-def restore(kind: str, values: list[int]) -> Policy:
+def restore(kind: str, values: list[int], per: str | None) -> Policy:
     """The policy with these fields, checked as if a user had made it."""
+    if kind == "joint":
+        return joint({"": value} for value in values)[""]
+    if kind == "budget":
+        return budget(values[0], per)  # type: ignore[arg-type]
     makers: dict[str, Any] = {f.__name__: f for f in (power_of_two, two_bit, linear, exact)}
     policy: Policy = as_policy(values) if kind == "list" else makers[kind](*values)
     return policy

@@ -9,12 +9,14 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from polyshape.bucketing.arrays import is_key
 from polyshape.bucketing.extents import from_jax
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Size, names, product
 
 DEBUG_EFFECTS = ("debug_callback", "debug_print")
 CALLBACKS = (*DEBUG_EFFECTS, "pure_callback", "io_callback")
+_UNBOUNDED = ("while", "random_gamma", "random_poisson")
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -58,6 +60,26 @@ def int32_sizes(jaxpr: Any) -> set[Size]:
         for out in eqn.outvars:
             found.update(map(from_jax, leaves(out.aval)))
     return {size for size in found if not isinstance(size, int)}
+
+
+def changes_under_vmap(jaxpr: Any) -> bool:
+    """Whether `vmap` of the masked function could differ from running each lane by itself.
+
+    Lanes run both sides of a branch, and run on past the end of their own loops, where a nested
+    `while` might never stop. And the `rbg` generators draw all lanes' numbers from the first key.
+    What a user's own batching rule does is not known.
+    """
+    for eqn in equations(jaxpr):
+        if eqn.primitive.name in ("cond", "while", "scan") and any(
+            inner.primitive.name in _UNBOUNDED for sub in subjaxprs(eqn) for inner in equations(sub)
+        ):
+            return True
+        dtypes = (getattr(v.aval, "dtype", np.dtype(bool)) for v in eqn.invars)
+        if any("rbg" in compat.generator_name(dtype) for dtype in dtypes if is_key(dtype)):
+            return True
+        if eqn.primitive.name in ("rng_bit_generator", "custom_vmap_call", "ffi_call"):
+            return True
+    return False
 
 
 class Uses(NamedTuple):

@@ -1,13 +1,14 @@
-"""Hands static StableHLO to XLA.
+"""Hands StableHLO to XLA.
 
-The module is spliced into a JAX program by a primitive of our own, so that the result is an
+A module is spliced into a JAX program by a primitive of our own, so that the result is an
 ordinary `jax.stages.Compiled`, with JAX's fast dispatch, donation and compilation cache.
 """
 
 from __future__ import annotations
 
+import functools
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,58 +18,95 @@ from jaxlib.mlir.dialects import func, stablehlo
 
 from polyshape.lowering import compat
 
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
 _call_p = core.Primitive("polyshape_call")
 _call_p.multiple_results = True
-_call_p.def_abstract_eval(lambda *_, bytecode, results: results)
+_call_p.def_abstract_eval(lambda *_, results, **__: results)
 
 
-def _lower_call(ctx: Any, *args: Any, bytecode: bytes, results: Any) -> Any:
-    module = ir.Module.parse(bytecode)
+def _cast(value: Any, kind: Any) -> Any:
+    """Between a static and a dynamic type."""
+    return value if value.type == kind else stablehlo.convert(kind, value)
+
+
+def _lower_call(
+    name: str, ctx: Any, *args: Any, source: Any, indexed: Sequence[str], results: Any
+) -> Any:
+    module = ir.Module.parse(source(name))
     signature = ir.SymbolTable(module.operation)["main"].type  # type: ignore[attr-defined]
-    name = compat.merge_module(ctx, module)
+    callee = ir.FlatSymbolRefAttr.get(compat.merge_module(ctx, module))
+    operands = list(args)
+    if indexed:
+        kind: Any = signature.inputs[0]
+        index = ir.IntegerAttr.get(kind.element_type, indexed.index(name))
+        operands.insert(0, stablehlo.constant(ir.DenseElementsAttr.get_splat(kind, index)))
     # Ordered effects come first, as tokens. Nothing outside the module is ordered against them.
-    tokens = [stablehlo.create_token() for _ in range(len(signature.inputs) - len(args))]
-    call = func.CallOp(signature.results, ir.FlatSymbolRefAttr.get(name), [*tokens, *args])
-    return list(call.results)[len(tokens) :]
+    tokens = [stablehlo.create_token() for _ in range(len(signature.inputs) - len(operands))]
+    op = func.CallOp(signature.results, callee, [*map(_cast, tokens + operands, signature.inputs)])
+    kinds = (compat.ir_type(ctx.module_context, aval) for aval in results)
+    return [*map(_cast, list(op.results)[len(tokens) :], kinds)]
 
 
-compat.register_lowering(_call_p, _lower_call)
+for _name in PLATFORMS:
+    compat.register_lowering(_call_p, functools.partial(_lower_call, _name), platform=_name)
 
 
-def compile_module(
-    module: Any,
-    arguments: Sequence[jax.ShapeDtypeStruct],
-    results: Sequence[jax.ShapeDtypeStruct],
-    *,
-    kept: Sequence[int] | None = None,
-    donated: Sequence[int] = (),
-    devices: int = 1,
-) -> jax.stages.Compiled:
-    """Compiles a static module for the default back end.
-
-    Args:
-        module: The `ir.Module`.
-        arguments: What the executable takes.
-        results: What `main` returns.
-        kept: The arguments that `main` takes, if not all.
-        donated: Arguments whose buffers the executable may reuse.
-        devices: How many devices the module is partitioned over.
-    """
+def bytecode(module: Any) -> bytes:
     stream = io.BytesIO()
     module.operation.write_bytecode(stream)
+    return stream.getvalue()
+
+
+def call(
+    source: Callable[[str], bytes],
+    args: Sequence[Any],
+    results: Sequence[jax.ShapeDtypeStruct],
+    indexed: Sequence[str] = (),
+) -> list[Any]:
+    """Calls a module's `main`, under a JAX trace.
+
+    Args:
+        source: Gives the module's bytecode for a platform.
+        args: What `main` takes.
+        results: What it returns.
+        indexed: The platforms that `main`'s leading argument chooses between, if it has one.
+    """
     avals = tuple(jax.core.ShapedArray(r.shape, r.dtype, r.weak_type) for r in results)
+    return list(_call_p.bind(*args, source=source, indexed=tuple(indexed), results=avals))
 
-    def polyshape(*args: Any) -> Any:
-        used = args if kept is None else [args[i] for i in kept]
-        return _call_p.bind(*used, bytecode=stream.getvalue(), results=avals)
 
-    options: dict[str, Any] = {}
-    if devices > 1:
-        mesh = jax.sharding.Mesh(jax.devices()[:devices], "devices")
-        options["in_shardings"] = jax.NamedSharding(mesh, jax.P())
+def compile_function(
+    fn: Callable[..., list[Any]],
+    arguments: Sequence[jax.ShapeDtypeStruct],
+    results: Sequence[jax.ShapeDtypeStruct],
+    donated: Sequence[int] = (),
+) -> jax.stages.Compiled:
+    """Compiles for the devices of the arguments' shardings, or else for the default one."""
     compat.initialize_kernels()
-    jitted = jax.jit(polyshape, keep_unused=True, donate_argnums=tuple(donated), **options)
+    jitted = jax.jit(
+        fn,
+        keep_unused=True,
+        donate_argnums=tuple(donated),
+        out_shardings=[result.sharding for result in results],
+    )
     return jitted.lower(*arguments).compile()
+
+
+def missing_kernels(targets: Sequence[str], device: Any) -> list[str]:
+    """The custom-call targets that are known not to be registered. Only the CPU can be asked."""
+    if not targets or device.platform != "cpu":
+        return []
+    compat.initialize_kernels()
+    registered = compat.custom_call_targets("cpu")
+    # XLA's compiler itself rewrites `Sharding`, `ApproxTopK`, `xla.sdy.*` and the like.
+    built_in = {t for t in targets if "." in t or t[:1].isupper() or t.startswith("annotate_")}
+    return sorted(set(targets) - set(registered) - built_in)
+
+
+def platform_of(device: Any) -> str:
+    """A device's platform, as `jax.export` names it."""
+    return compat.canonical_platform(device.platform)
 
 
 def platform() -> str:

@@ -14,23 +14,30 @@ from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import effects as _effects
 from jax._src import source_info_util as _source
+from jax._src import xla_bridge as _bridge
 from jax._src.export import shape_poly as _shape_poly
 from jax._src.interpreters import mlir as _mlir
 from jax._src.interpreters import pxla as _pxla
 from jax._src.lax import lax as _lax
 from jax._src.lax import linalg as _linalg
 from jax._src.random import core as _random
+from jaxlib import version as _version
+from jaxlib import xla_client as _client
 
 # JAX's symbolic dimension class.
 DimExpr: Any = _shape_poly._DimExpr
 # Hashable snapshot of the settings that change a trace, such as x64 mode.
 trace_context: Callable[[], Any] = _config.trace_context
 ir_context: Callable[[], Any] = _mlir.make_ir_context
+ir_type: Callable[..., Any] = _mlir.aval_to_ir_type
+custom_call_targets: Callable[[str], Any] = _client.custom_call_targets
+canonical_platform: Callable[[str], str] = _bridge.canonicalize_platform
 register_lowering: Callable[..., Any] = _mlir.register_lowering
 lower_fun: Callable[..., Any] = _mlir.lower_fun
 # A module that calls LAPACK crashes the process unless this ran first.
 initialize_kernels: Callable[[], None] = _linalg.initialize_lapack
 
+JAXLIB_VERSION: str = _version.__version__
 JAX_ROOT = os.path.dirname(jax.__file__) + os.sep
 PACKAGE_ROOT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _source.register_exclusion(PACKAGE_ROOT)
@@ -95,6 +102,46 @@ def to_device(x: Any, weak: bool, like: jax.Array) -> jax.Array:
     return array
 
 
+def load_executable(
+    data: bytes, devices: Sequence[Any], arguments: Any, results: Any, committed: bool
+) -> jax.stages.Compiled:
+    """A serialised executable, without the pickle that `jax.experimental` wraps it in.
+
+    `arguments` and `results` are `jax.ShapeDtypeStruct`s with shardings.
+    """
+    initialize_kernels()
+    client, listed = devices[0].client, _client.DeviceList(tuple(devices))
+    inputs, outputs = (
+        [_core.ShapedArray(s.shape, s.dtype, weak_type=s.weak_type) for s in structs]
+        for structs in (arguments, results)
+    )
+    unloaded = _pxla.UnloadedMeshExecutable(
+        xla_executable=client.deserialize_executable(data, listed, None),
+        device_list=listed,
+        backend=client,
+        input_avals=inputs,
+        input_shardings=[s.sharding for s in arguments],
+        output_avals=outputs,
+        output_shardings=[s.sharding for s in results],
+        committed=committed,
+        name="polyshape",
+        unordered_effects=[],
+        ordered_effects=[],
+        keepalive=[],
+        host_callbacks=[],
+        kept_var_idx=set(range(len(inputs))),
+        mut=None,
+        xla_in_layouts=[None] * len(inputs),
+        dispatch_in_layouts=[None] * len(inputs),
+        xla_out_layouts=[None] * len(outputs),
+        all_args_info=None,
+        pgle_profiler=None,
+    )
+    info = tuple(jax.stages.ArgInfo(aval, False) for aval in inputs), {}  # type: ignore[var-annotated]
+    tree = jax.tree.structure([0] * len(outputs))
+    return jax.stages.Compiled(unloaded.load(), [], info, tree)
+
+
 def allow_everywhere(effect: type) -> None:
     """Lets an effect appear under control flow, `remat` and custom derivatives."""
     _effects.control_flow_allowed_effects.add_type(effect)
@@ -134,6 +181,11 @@ def dense_ragged_dot(lhs: Any, rhs: Any, group_sizes: Any, numbers: Any, **optio
 def generator_name(dtype: Any) -> str:
     """The name of the generator behind a PRNG key dtype."""
     return str(dtype._impl.name)
+
+
+def key_words(dtype: Any) -> tuple[int, ...]:
+    """The shape of the uint32 words of one PRNG key."""
+    return tuple(dtype._impl.key_shape)
 
 
 def constraints_of(avals: Sequence[Any]) -> list[str]:

@@ -66,4 +66,4 @@ class ArtifactError(Error):
 
 
 class FallbackWarning(UserWarning):
-    """A dimension needs one compile per size."""
+    """There will be more compiles than planned, as when a dimension needs one per size."""

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from jax.extend import mlir as jax_mlir
-from jaxlib.mlir import ir
 
 from polyshape.lowering import compat
 from polyshape.lowering.dims import (
@@ -87,14 +86,11 @@ class Lifted:
     @property
     def custom_calls(self) -> frozenset[str]:
         """The targets of the module's custom calls, apart from StableHLO's own."""
-        found = set()
-
-        def visit(op: Any) -> Any:
-            if op.name == "stablehlo.custom_call":
-                found.add(op.attributes["call_target_name"].value)
-            return ir.WalkResult.ADVANCE
-
-        self._module.operation.walk(visit)
+        if self._main is None:  # Other platforms' branches cannot be told apart yet.
+            return frozenset()
+        nodes = (node for function in self._main.reachable() for node in function.body.walk())
+        sources = (node.source for node in nodes if node.name == "stablehlo.custom_call")
+        found = {source.attributes["call_target_name"].value for source in sources}
         return frozenset(name for name in found if f"@{name}" not in RULES)
 
     def refine(self, sizes: Mapping[str, int]) -> Any:

@@ -7,7 +7,7 @@ from polyshape._exported import from_exported
 from polyshape._jit import jit
 from polyshape._load import load
 from polyshape._model import Model
-from polyshape.artifact.file import version as _version
+from polyshape._save import save
 from polyshape.bucketing.custom import register_padding, with_padding
 from polyshape.inputs.dim import Dim
 from polyshape.lowering.backend import capabilities
@@ -21,8 +21,10 @@ from polyshape.lowering.errors import (
     SpecError,
 )
 from polyshape.lowering.rules.custom_calls import register_shape_function
+from polyshape.runtime.padded import Padded
+from polyshape.version import VERSION
 
-__version__ = _version()
+__version__ = VERSION
 
 __all__ = [
     "ArtifactError",
@@ -31,6 +33,7 @@ __all__ = [
     "ExportError",
     "FallbackWarning",
     "Model",
+    "Padded",
     "RefinementError",
     "ShapeError",
     "SpecError",
@@ -44,5 +47,6 @@ __all__ = [
     "ops",
     "register_padding",
     "register_shape_function",
+    "save",
     "with_padding",
 ]

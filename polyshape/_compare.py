@@ -98,9 +98,9 @@ def compare(
         seed: For the drawn arguments.
     """
     calls: list[tuple[Any, Any]] = [(args, {}) for args in inputs]
-    dispatcher = model._traced_for(*calls[0]) if calls else model._dispatcher
+    dispatcher, weights, _ = model._traced_for(*calls[0]) if calls else model._method
     bundle, rng = dispatcher.bundle, np.random.default_rng(seed)
-    params = [] if bundle.params is None else [bundle.params.unflatten(dispatcher.weights.params)]
+    params = [] if bundle.params is None else [bundle.params.unflatten(weights)]
     with dispatcher.precision():
         for entry in sizes:
             chosen = dispatcher.read_sizes(entry, complete=True)

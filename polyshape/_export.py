@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -13,8 +14,10 @@ from polyshape._compare import compare
 from polyshape._model import Model
 from polyshape.bucketing.policies import Policy
 from polyshape.exporting import vouch
+from polyshape.exporting.backward import pullback
 from polyshape.exporting.explore import Explorer
-from polyshape.exporting.lower import Settings
+from polyshape.exporting.lower import Lowering, Settings
+from polyshape.exporting.partition import automatic, partition
 from polyshape.exporting.weak_types import weak_matters
 from polyshape.inputs import options, trees
 from polyshape.inputs.arguments import Parameters, type_of
@@ -25,13 +28,12 @@ from polyshape.lowering import backend
 from polyshape.lowering.dims import Condition
 from polyshape.lowering.errors import ExportError, ShapeError, SpecError, Suggestion
 from polyshape.runtime.bundle import Bundle, Vouched
-from polyshape.runtime.dispatch import Dispatcher
+from polyshape.runtime.dispatch import Backward, Dispatcher, Method
 from polyshape.runtime.explain import announce
-from polyshape.runtime.weights import Weights
+from polyshape.runtime.padded import cropped
+from polyshape.runtime.placement import Placement
 from polyshape.tracing.function import Function, function_name
 from polyshape.tracing.search import uncovered
-
-_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
 def export(
@@ -47,6 +49,8 @@ def export(
     static_argnames: str | Iterable[str] | None = None,
     donate_argnums: int | Sequence[int] | None = None,
     donate_argnames: str | Iterable[str] | None = None,
+    in_shardings: Any = None,
+    out_shardings: Any = None,
     pad_values: Mapping[str, Any] | None = None,
     strict: bool = False,
     strip_debug: bool = False,
@@ -69,6 +73,8 @@ def export(
         static_argnames: As in `jax.jit`.
         donate_argnums: As in `jax.jit`.
         donate_argnames: As in `jax.jit`.
+        in_shardings: As in `jax.jit`, with `NamedSharding`s. Weights keep the shardings they have.
+        out_shardings: As in `jax.jit`.
         pad_values: By argument, a value with which padding it is harmless. It is used only for
             a dimension that would otherwise need a compile per size.
         strict: Raise `ExportError` where a dimension would fall back from "padded".
@@ -81,8 +87,10 @@ def export(
     listed = (
         (platforms,) if isinstance(platforms, str) else tuple(platforms or [backend.platform()])
     )
-    if not set(listed) <= set(_PLATFORMS):
-        raise SpecError(f"platforms must be among {', '.join(_PLATFORMS)}; got {list(listed)}.")
+    if not set(listed) <= set(backend.PLATFORMS):
+        raise SpecError(
+            f"platforms must be among {', '.join(backend.PLATFORMS)}; got {list(listed)}."
+        )
     static = parameters.select("static_argnums or static_argnames", static_argnums, static_argnames)
     job = _Export(
         fn=fn,
@@ -96,6 +104,7 @@ def export(
             "donate_argnums or donate_argnames", donate_argnums, donate_argnames
         ),
         pad_values=by_path(pad_values or {}, parameters, "pad_values"),
+        shardings=(in_shardings, out_shardings),
         strict=strict,
         strip_debug=strip_debug,
     )
@@ -115,15 +124,21 @@ class _Export:
     platforms: tuple[str, ...]
     donated: frozenset[str]
     pad_values: Mapping[str, Any]
+    shardings: tuple[Any, Any]
     strict: bool
     strip_debug: bool
 
-    def run(self, args: Any, kwargs: Any) -> Dispatcher:
+    def run(self, args: Any, kwargs: Any) -> Method:
+        with automatic(jax.sharding.get_mesh()):
+            return self._run(*jax.tree.map(cropped, (args, kwargs)))
+
+    def _run(self, args: Any, kwargs: Any) -> Method:
         wrapped = self.parameters.wrap(args, kwargs)
         call = self.parameters.describe(wrapped)
         leaves, treedef = jax.tree.flatten(wrapped)
         pairs = zip(call.leaves(), leaves, strict=True)
-        avals = {path: type_of(x, path) for (path, node), x in pairs if node.kind == "array"}
+        given = {path: x for (path, node), x in pairs if node.kind == "array"}
+        avals = {path: type_of(x, path) for path, x in given.items()}
         signature, policies = self._signature(call, avals)
         example = self._example(signature, [aval.shape for aval in avals.values()])
 
@@ -140,37 +155,80 @@ class _Export:
         explorer = Explorer(
             function, settings, example, vouch.vouchable(signature, policies, fills)
         )
-        lowered, refusals = explorer.run()
-
-        constants: dict[int, Any] = {}
-        for lowering, variant in lowered:
-            constants.update((id(const), const) for const in lowering.constants)
-            variant.constants = [list(constants).index(id(const)) for const in lowering.constants]
-        traces = [lowering.trace for lowering, _ in lowered]
-        bundle = Bundle(
-            name=function_name(self.fn),
+        bundle, constants, lowerings = self._bundle(function, policies, explorer)
+        layout, mesh = partition(
+            function, wrapped, [*arrays, *given.values()], bundle.variants, *self.shardings
+        )
+        traces = [lowering.trace for lowering in lowerings]
+        bundle = dataclasses.replace(
+            bundle,
             parameters=self.parameters,
-            call=call,
             positional=len(args),
-            signature=signature,
-            policies=policies,
-            variants=[variant for _, variant in lowered],
-            x64=bool(jax.config.jax_enable_x64),  # type: ignore[attr-defined]
             weak_matters=weak_matters(
                 function, [t.jaxpr for t in traces], [t.observer.point for t in traces]
             ),
-            refusals=refusals,
             optional=self._at_defaults(call),
             donated=[i for i, path in enumerate(signature.arrays) if path[0] in self.donated],
-            params=params,
-            weights=weights,
+            partition=layout,
         )
         reports = {name: report for v in bundle.variants for name, report in v.reports.items()}
         for name, report in reports.items():
             announce(bundle.name, name, report, strict=self.strict, warn=name not in explorer.fixed)
-        dispatcher = Dispatcher(bundle, Weights.of(arrays, list(constants.values())))
+        for lowering in lowerings:
+            lowering.add_fast_paths(batched=layout is None)
+        placement = Placement(bundle, mesh)
+        context = jax.sharding.get_mesh()
+        backward = Backward(functools.partial(self._backward, function, bundle, placement, context))
+        dispatcher = Dispatcher(bundle, constants, placement, backward=backward)
+        method = Method(dispatcher, dispatcher.placed(arrays))
         vouched = [name for name, report in explorer.fixed.items() if report.strategy == "vouched"]
-        return self._vouch(dispatcher, function, vouched, fills, example) if vouched else dispatcher
+        return self._vouch(method, function, vouched, fills, example) if vouched else method
+
+    def _bundle(
+        self, function: Function, policies: Mapping[str, Policy], explorer: Explorer
+    ) -> tuple[Bundle, list[Any], list[Lowering]]:
+        """The programs of a function of flat arrays, and its closed-over constants."""
+        lowered, refusals = explorer.run()
+        constants: dict[int, Any] = {}
+        for lowering, variant in lowered:
+            constants.update((id(const), const) for const in lowering.constants)
+            variant.constants = [list(constants).index(id(const)) for const in lowering.constants]
+        bundle = Bundle(
+            name=function_name(self.fn),
+            parameters=Parameters(function.call.keys),
+            call=function.call,
+            positional=len(function.call.keys),
+            signature=function.signature,
+            policies=policies,
+            variants=[variant for _, variant in lowered],
+            x64=bool(jax.config.jax_enable_x64),  # type: ignore[attr-defined]
+            weak_matters=[False] * len(function.signature.arrays),
+            refusals=refusals,
+            params=function.params,
+            weights=function.weights,
+        )
+        return bundle, list(constants.values()), [lowering for lowering, _ in lowered]
+
+    def _backward(
+        self, forward: Function, bundle: Bundle, placement: Placement, context: Any
+    ) -> list[Dispatcher]:
+        programs = []
+        with jax.enable_x64(bundle.x64), automatic(context):
+            for variant in bundle.variants:
+                function = pullback(forward, variant)
+                signature = function.signature
+                settings = Settings(signature, bundle.policies, self.platforms, self.strip_debug)
+                example = uncovered(signature.dims, [[c.negated()] for c in signature.constraints])
+                explorer = Explorer(function, settings, example or {}, {})
+                backward, constants, _ = self._bundle(function, bundle.policies, explorer)
+                layout = bundle.partition
+                if layout is not None:
+                    extra = [()] * (len(signature.arrays) - len(layout.arguments))
+                    layout = dataclasses.replace(layout, arguments=[*layout.arguments, *extra])
+                backward = dataclasses.replace(backward, partition=layout)
+                device = placement.mesh or placement.devices[0]
+                programs.append(Dispatcher(backward, constants, Placement(backward, device)))
+        return programs
 
     def _signature(
         self, call: Node, avals: Mapping[Any, Any]
@@ -217,17 +275,20 @@ class _Export:
 
     def _vouch(
         self,
-        dispatcher: Dispatcher,
+        method: Method,
         function: Function,
         dims: Sequence[str],
         fills: Sequence[Any],
         example: Mapping[str, int],
-    ) -> Dispatcher:
+    ) -> Method:
+        dispatcher = method.dispatcher
         bundle = dispatcher.bundle
         points = list(vouch.samples(bundle.signature, bundle.policies, dims, example))
         vouched = Vouched(dims, fills, vouch.infer_crops(function, dims, points))
         bundle = dataclasses.replace(bundle, vouched=vouched)
-        report = compare(Model(Dispatcher(bundle, dispatcher.weights)), self.fn, sizes=points)
+        report = compare(
+            Model(Method(dispatcher.with_bundle(bundle), method.params)), self.fn, sizes=points
+        )
         if not report.ok:
             raise ExportError(
                 f"Padding with {dict(self.pad_values)} changes the result: {report.failures[0]}",
@@ -236,4 +297,5 @@ class _Export:
                 ),
                 location=bundle.variants[0].reports[dims[0]].location,
             )
-        return Dispatcher(bundle, dispatcher.weights)
+        dispatcher.backward = None  # The padded function has other gradients.
+        return Method(dispatcher.with_bundle(bundle), method.params)

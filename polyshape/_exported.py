@@ -16,11 +16,10 @@ from polyshape.inputs.signature import ArraySpec, Signature
 from polyshape.lowering import compat
 from polyshape.lowering.dims import names, parse_condition
 from polyshape.lowering.errors import ArtifactError, Suggestion
-from polyshape.runtime.bundle import Bundle
-from polyshape.runtime.dispatch import Dispatcher
+from polyshape.runtime.bundle import Bundle, Partition
+from polyshape.runtime.dispatch import Dispatcher, Method
 from polyshape.runtime.program import Program
 from polyshape.runtime.variant import Layout, Variant
-from polyshape.runtime.weights import Weights
 from polyshape.tracing.region import Variable
 from polyshape.tracing.trace import Report
 
@@ -74,7 +73,7 @@ def from_exported(exported: jax.export.Exported | bytes | bytearray) -> Model:
         kept=tuple(exported.module_kept_var_idx),
         devices=exported.nr_devices,
     )
-    program.lifted()  # What cannot be refined shows now.
+    program.prepare()
     result, _ = trees.split(jax.tree.unflatten(exported.out_tree, exported.out_avals))
     report = Report("exact", "a jax.export artifact has no jaxpr to mask")
     variant = Variant(
@@ -90,5 +89,8 @@ def from_exported(exported: jax.export.Exported | bytes | bytearray) -> Model:
         variants=[variant],
         x64=any(str(spec.dtype) in _X64_DTYPES for spec in (*inputs, *outputs)),
         weak_matters=[False] * len(inputs),
+        partition=Partition({"devices": program.devices}, (), [()] * len(inputs))
+        if program.devices > 1
+        else None,
     )
-    return Model(Dispatcher(bundle, Weights()))
+    return Model(Method(Dispatcher(bundle, ()), ()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import threading
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ from polyshape.lowering.dims import Shape, var
 from polyshape.lowering.errors import SpecError, Suggestion
 from polyshape.runtime import cache
 from polyshape.runtime.explain import Explanation, announce, explain
+from polyshape.runtime.padded import Padded, cropped
 from polyshape.tracing.function import Function, call_unchanged, function_name
 from polyshape.tracing.trace import Report
 
@@ -105,6 +107,7 @@ class Jitted:
             **jit_options,
         )
         self._executables = cache.Executables()
+        self._tracing = threading.RLock()
         self._warned: set[str] = set()
         self.clear_cache()
 
@@ -157,18 +160,26 @@ class Jitted:
             key = (treedef, statics, compat.trace_context(), avals)
             found = self._plans.get(key)
         except TypeError:
+            if any(isinstance(x, Padded) for x in arrays):
+                args, kwargs = jax.tree.map(cropped, (args, kwargs))
+                return self(*args, **kwargs)
             self._check_leaves(root, leaves)
             raise
         if found is None:
             if any(isinstance(x, jax.Ref) for x in arrays):
                 return self._plain()(*args, **kwargs)
-            with self._executables.building:
+            if any(any(aval.sharding.spec) for aval in avals):
+                report = Report("traced", "explicit sharding puts each shard's size into the types")
+                self._on_fallback("(all)", report)
+                return self._plain()(*args, **kwargs)
+            with self._tracing:
                 found = self._plan(key[:3], call, treedef, avals)
             cache.remember(self._plans, key, found)
         if self._captured is not None:
             self._captured.check()
-        plan, constants = found
-        return plan.variant.result.unflatten(plan.run(self._executables, constants, arrays, True))
+        plan, constants, build = found
+        executable = self._executables.for_call(plan.key, build, plan.real, plan.padded)
+        return plan.variant.result.unflatten(plan.run(executable, constants, arrays, True))
 
     def _inline(self, args: Any, kwargs: Any) -> Any:
         """Under a transformation, shapes are the outer trace's business."""
@@ -229,9 +240,15 @@ class Jitted:
             )
             family = Family(function, policies, inner, self._on_fallback, self._novelty(function))
         self._captured = self._captured or Captured(self._fn)
-        planned = family.plan(list(shapes.values()))
+        plan, constants, build = family.plan(list(shapes.values()))
         cache.remember(self._families, key, family)
-        return planned
+        return plan, constants, functools.partial(self._compile, build)
+
+    def _compile(self, build: Callable[[], Any]) -> Any:
+        with self._tracing:
+            executable = build()
+        self._executables.count(compiles=1)
+        return executable
 
     def _axes(
         self, root: Node, shapes: Mapping[Path, tuple[int, ...]], kinds: Any

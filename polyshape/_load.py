@@ -3,38 +3,75 @@
 from __future__ import annotations
 
 import dataclasses
+import numbers
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from polyshape._model import Model
-from polyshape.artifact import file
+from polyshape.artifact.reading import Artifact
+from polyshape.bucketing.policies import checked_int
 from polyshape.inputs import options
 from polyshape.lowering.errors import SpecError, Suggestion
-from polyshape.runtime.dispatch import Dispatcher
+from polyshape.runtime.cache import MAX_EXECUTABLES
+from polyshape.runtime.engine import Options
+from polyshape.runtime.storage import DiskCache
 
 
-def load(path: str | os.PathLike[str], *, buckets: Any = None, on_miss: str = "compile") -> Model:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    method: str | None = None,
+    buckets: Any = None,
+    on_miss: str = "compile",
+    promote: bool = True,
+    device: Any = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    max_executables: int = MAX_EXECUTABLES,
+    memory_budget: int | None = None,
+) -> Model:
     """Opens a saved model. It needs none of the exporter's code. Running it runs the file's code.
 
     Args:
-        path: A file that `Model.save` wrote.
+        path: A file that `Model.save` or `ps.save` wrote.
+        method: Which of its methods, if it has several.
         buckets: Policies in place of the saved ones, as in `ps.export`.
-        on_miss: "error" forbids compiling during a call; `warmup` still compiles.
+        on_miss: "error" forbids every compile but those of `warmup`.
+        promote: Let a larger ready bucket answer while the right one compiles in the background,
+            and compile a shape exactly once padding it has wasted more time than that takes.
+        device: A `jax.Device` or a platform's name. For a sharded model, a `Mesh` or its devices.
+        cache_dir: A folder in which processes share executables. They run what they find there.
+        max_executables: How many to keep in memory. The least recently used goes first.
+        memory_budget: Refuse a bucket whose peak, as in `memory_plan`, is past this many bytes.
     """
     if on_miss not in ("compile", "error"):
         raise SpecError(f"on_miss must be 'compile' or 'error'; got {on_miss!r}.")
     chosen = options.read_buckets(buckets)
-    bundle, weights = file.read(path)
+    if memory_budget is not None and (
+        isinstance(memory_budget, bool)
+        or not isinstance(memory_budget, numbers.Real)
+        or not memory_budget > 0
+    ):
+        raise SpecError(f"memory_budget must be a number of bytes; got {memory_budget!r}.")
+    settings = Options(
+        on_miss,
+        bool(promote),
+        None if cache_dir is None else DiskCache(cache_dir),
+        checked_int(max_executables, "max_executables", 1),
+        memory_budget,
+    )
+    artifact = Artifact(path)
+    name = artifact.choose(method)
+    bundle = artifact.bundles[name]
     signature = bundle.signature
     options.check_names("buckets", chosen if isinstance(chosen, Mapping) else (), signature.dims)
     policies, dims = options.assign_policies(chosen, signature.dims, bundle.policies)
-    for name in sorted(bundle.built_in()):
-        if policies[name] != bundle.policies[name]:
+    for dim in sorted(bundle.built_in()):
+        if policies[dim] != bundle.policies[dim]:
             raise SpecError(
-                f"The buckets of {name!r}, {bundle.policies[name]}, are built into the file.",
+                f"The buckets of {dim!r}, {bundle.policies[dim]}, are built into the file.",
                 Suggestion("leave that dimension out of buckets=, or export again."),
             )
     signature = dataclasses.replace(signature, dims=dims)
     bundle = dataclasses.replace(bundle, signature=signature, policies=policies)
-    return Model(Dispatcher(bundle, weights, on_miss=on_miss))
+    return Model(artifact.load(name, bundle, device, settings))

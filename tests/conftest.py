@@ -9,8 +9,8 @@ from tests import harness
 
 # Most of the suite's time is LLVM optimising tiny programs. XLA's own passes all still run.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-# Two devices, for the sharding tests.
-jax.config.update("jax_num_cpu_devices", 2)
+# Four devices, for the sharding tests.
+jax.config.update("jax_num_cpu_devices", 4)
 
 
 @pytest.fixture(autouse=True)
@@ -25,10 +25,19 @@ def fresh_caches():
     jax.clear_caches()
 
 
+@pytest.fixture(scope="session")
+def encoder_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("shared") / "encoder.polyshape"
+    harness.export_encoder().save(path)
+    return path
+
+
 @pytest.fixture
 def reloaded(tmp_path):
+    """Without promotion by default, so that each compile happens within the call that needs it."""
+
     def save_and_load(model, **options):
         model.save(tmp_path / "model.polyshape")
-        return ps.load(tmp_path / "model.polyshape", **options)
+        return ps.load(tmp_path / "model.polyshape", **{"promote": False, **options})
 
     return save_and_load

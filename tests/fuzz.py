@@ -3,6 +3,7 @@
 A long run: `python -m tests.fuzz --programs 2000`. One seed: `--first SEED --programs 1`.
 """
 
+import functools
 import multiprocessing
 import os
 import traceback
@@ -244,13 +245,33 @@ def check_program(seed):
     for args in calls:
         harness.assert_same(model(*args), jax.jit(fn)(*args), 1e-4)
     assert 1 <= model.stats.compiles <= min(len(model.explain().variants), len(calls))
+    if not seed % 2:
+        harness.assert_same(model.map(calls), [model(*args) for args in calls], 1e-4)
 
 
-def _attempt(seed):
+def check_growing(seed):
+    """The same program after a concatenation, where the axis keeps its argument's capacity."""
+    inner, _, _ = program(seed)
+
+    def fn(past, new):
+        whole = jnp.concatenate([past, new])
+        return whole, inner(whole), past.sum()
+
+    rng = np.random.default_rng([seed, 2])
+    sizes = rng.integers(1, (7, 3, 5))
+    args = harness.floats(sizes[0], sizes[2], 3), harness.floats(sizes[1], sizes[2], 3)
+    axes = ("a, b, 3", "t, b, 3" if seed % 2 else "_, b, 3")
+    buckets = {"a": [8], "b": [4]} | ({"t": [2]} if seed % 2 else {})
+    results = ps.export(fn, *args, dynamic_axes=axes, buckets=buckets).padded(*args)
+    assert results[0].capacity == (8, 4, 3)
+    harness.assert_same(jax.tree.map(np.asarray, results), jax.jit(fn)(*args), 1e-4)
+
+
+def _attempt(growing, seed):
     host.blank = harness.garbage
     warnings.simplefilter("error", ps.FallbackWarning)
     try:
-        check_program(seed)
+        (check_growing if growing else check_program)(seed)
     except Exception:
         return f"seed {seed}: {program(seed)[1]}\n{traceback.format_exc(limit=-2)[-900:]}"
     return None
@@ -262,7 +283,9 @@ def main(_):
     with multiprocessing.get_context("spawn").Pool(
         flags.FLAGS.workers, maxtasksperchild=100
     ) as workers:
-        for done, failure in enumerate(workers.imap_unordered(_attempt, seeds), 1):
+        for done, failure in enumerate(
+            workers.imap_unordered(functools.partial(_attempt, flags.FLAGS.growing), seeds), 1
+        ):
             failures += failure is not None
             if failure or done % 100 == 0:
                 print(failure or f"{done} programs", flush=True)
@@ -274,4 +297,5 @@ if __name__ == "__main__":
     flags.DEFINE_integer("programs", 2000, "How many programs to run.")
     flags.DEFINE_integer("first", 0, "The first seed.")
     flags.DEFINE_integer("workers", os.cpu_count(), "How many processes to use.")
+    flags.DEFINE_bool("growing", False, "Put each program after an axis that grows.")
     app.run(main)

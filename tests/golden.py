@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 import polyshape as ps
-from polyshape.artifact.file import FORMAT
+from polyshape.artifact.container import FORMAT
 from tests.harness import floats
 
 WEIGHTS = {"w": floats(3, 2), "b": floats(2)}

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import polyshape as ps
 from examples.counting import count_compiles
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -65,6 +66,29 @@ def check(model, fn, calls, compiles, tolerance=1e-5):
     assert len(seen) == model.stats.compiles - before == compiles
 
 
+def sentence(params, ids):
+    """A tiny encoder with no masks, whose rows are independent."""
+    x = params["words"][ids]
+    x = x + jax.nn.softmax(x @ x.mT) @ x
+    return {"mean": x.mean(1), "tokens": jnp.tanh(x @ params["out"])}
+
+
+WEIGHTS = {"words": floats(50, 4), "out": floats(4, 2)}
+
+
+def encode(ids):
+    return sentence(jax.tree.map(jnp.asarray, WEIGHTS), ids)
+
+
+def ids(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).integers(0, 50, shape, dtype=np.int32)
+
+
+def export_encoder(**options):
+    options = {"buckets": {"batch": [1, 2, 4], "seq": [4, 8]}, **options}
+    return ps.export(sentence, ids(2, 3), dynamic_axes=("batch, seq",), params=WEIGHTS, **options)
+
+
 def strategies(model):
     return {name: report.strategy for name, report in model.explain().dims.items()}
 
@@ -79,7 +103,7 @@ def line_of(fn, text):
 def run_python(*args, cwd=ROOT, python=sys.executable, env=None):
     env = {**os.environ, "PYTHONPATH": str(ROOT)} if env is None else env
     done = subprocess.run(
-        [python, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True
+        [python, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True, timeout=600
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -143,16 +143,19 @@ DAMAGE = {
     "not a polyshape artifact": lambda path: safetensors.numpy.save_file({"w": floats(2)}, path),
     "entry.*checksum": lambda path: path.write_bytes(path.read_bytes()[:-9] + b"\x55" * 9),
     "manifest.*checksum": lambda path: rewrite(
-        path, lambda e, meta, m: m["model"].update(x64=True), False
+        path, lambda e, meta, m: m["methods"]["main"]["model"].update(x64=True), False
     ),
     "format '2'.*reads format 1": lambda path: rewrite(
         path, lambda e, meta, m: meta.update({"polyshape.format": "2"})
     ),
     "malformed.*variants": lambda path: rewrite(
-        path, lambda e, meta, m: m["model"].pop("variants")
+        path, lambda e, meta, m: m["methods"]["main"]["model"].pop("variants")
     ),
     "malformed.*import": lambda path: rewrite(
-        path, lambda e, meta, m: m["model"].update(constraints=["__import__('os') > 1"])
+        path,
+        lambda e, meta, m: m["methods"]["main"]["model"].update(
+            constraints=["__import__('os') > 1"]
+        ),
     ),
     "modules/0": lambda path: rewrite(path, lambda e, meta, m: e.pop("modules/0")),
 }
@@ -167,7 +170,9 @@ def test_damaged_files(saved, message):
 
 def test_a_class_name_in_a_file_is_never_imported(saved):
     def rename(entries, metadata, manifest):
-        manifest["model"]["variants"][0]["result"]["children"][0]["class"] = "this:s"
+        manifest["methods"]["main"]["model"]["variants"][0]["result"]["children"][0]["class"] = (
+            "this:s"
+        )
 
     rewrite(saved, rename)
     result = ps.load(saved)(Box(floats(2), "in"), Pair(floats(2), floats(1)))

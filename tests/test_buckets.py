@@ -87,8 +87,7 @@ def test_warmup_needs_a_max():
         ps.export(jnp.mean, floats(2), dynamic_axes=("n",)).warmup()
 
 
-def test_stats_count_hits_misses_and_evictions(monkeypatch):
-    monkeypatch.setattr("polyshape.runtime.cache.MAX_EXECUTABLES", 2)
-    model = ps.export(jnp.mean, floats(2), dynamic_axes=("n",))
+def test_stats_count_hits_misses_and_evictions(reloaded):
+    model = reloaded(ps.export(jnp.mean, floats(2), dynamic_axes=("n",)), max_executables=2)
     check(model, jnp.mean, [(floats(n),) for n in (3, 4, 8, 3, 16, 3, 8)], compiles=4)
     assert (model.stats.hits, model.stats.misses, model.stats.evictions) == (3, 4, 2)

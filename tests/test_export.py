@@ -318,11 +318,6 @@ def test_threads_share_one_compile():
     assert (model.stats.compiles, model.stats.hits + model.stats.misses) == (1, 32)
 
 
-def test_a_model_under_a_transformation_says_what_to_use():
-    with pytest.raises(ps.Error, match=r"ps\.jit"):
-        jax.jit(ps.export(centre, floats(2, 3), dynamic_axes=([0],)).__call__)(floats(2, 3))
-
-
 def test_another_platform_exports_and_says_so_when_called(reloaded):
     model = reloaded(ps.export(centre, floats(2, 3), dynamic_axes=("n, 3",), platforms=["tpu"]))
     assert "tensor<5x3xf32>" in model.specialize(n=5).stablehlo()

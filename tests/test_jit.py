@@ -194,7 +194,7 @@ def test_configuration_is_part_of_the_key():
 
 
 def test_shardings_and_committed_devices():
-    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "d"), jax.P("d"))
     jitted = ps.jit(
         lambda w, x: w * x.mean(),
         dynamic_axes={"x": [0]},

@@ -6,8 +6,9 @@ import jax
 import pytest
 
 import polyshape as ps
-from tests.harness import check, strategies
+from tests.harness import assert_same, check, strategies
 from tests.op_cases import CASES
+from tests.test_refinement import assert_refines_for_cuda
 
 BUCKET = 8
 ROWS = [(1, 1, 1), (7, 5, 8), (8, 8, 8), (9, 7, 3), (2, 3, 1)]
@@ -33,9 +34,14 @@ def test_padded_equals_jit(name, reloaded):
     with jax.enable_x64(case.x64):
         calls = [case.draw(point) for point in points]
         with warns():
-            model = reloaded(ps.export(case.fn, *calls[1], **options))
+            model = reloaded(ps.export(case.fn, *calls[1], platforms=["cpu", "cuda"], **options))
         assert strategies(model) == expected
         check(model, case.fn, calls * 2, len(executables), case.tolerance)
+        assert_refines_for_cuda(model, points[1])
+
+        # Two requests of one bucket, as a ragged batch.
+        mapped = model.map([tuple(calls[1]), tuple(calls[4])])
+        assert_same(mapped, [model(*calls[1]), model(*calls[4])], case.tolerance)
 
         jitted = ps.jit(case.fn, **options)
         with warns():

@@ -16,6 +16,7 @@ from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import var
 from polyshape.lowering.lifted import Lifted, read_module
 from polyshape.lowering.site import RULES
+from polyshape.runtime import ragged
 from tests import mlir_cases
 from tests.harness import assert_same, check, floats
 from tests.op_cases import CASES, DTYPES
@@ -50,6 +51,20 @@ def assert_static(text):
         assert ir.Module.parse(text).operation.verify()
 
 
+def assert_refines_for_cuda(model, sizes):
+    """The exact and the padded module, and those for `map` and for growing axes if they exist."""
+    router = model._dispatcher.router
+    routes = [
+        router.route(sizes, unpadded=True),
+        router.route(sizes),
+        router.route(sizes, growing=True),
+    ]
+    for recipe in {*(route.plan.key for route in routes), *ragged.recipes(router, routes[1], 2)}:
+        text = recipe.program.text(dict(recipe.capacities), "cuda")
+        assert_static(text)
+        assert "lapack" not in text
+
+
 def test_the_table_is_large_enough():
     assert len(STOCK) >= 150
 
@@ -75,6 +90,10 @@ def lift_text(text, shape):
         return Lifted(ir.Module.parse(text), [shape], {"n": (1, 2**31 - 1)})
 
 
+def run_module(module, x, like):
+    return jax.jit(lambda x: backend.call(lambda _: backend.bytecode(module), [x], [like])[0])(x)
+
+
 @pytest.mark.parametrize("name", mlir_cases.ROWS)
 def test_ops_that_jax_does_not_emit(name):
     body, result, fn = mlir_cases.ROWS[name]
@@ -83,12 +102,11 @@ def test_ops_that_jax_does_not_emit(name):
         x, module = floats(n, 3), lifted.refine({"n": n})
         assert_static(str(module))
         expected = jax.jit(fn)(x)
-        specs = ([jax.ShapeDtypeStruct(a.shape, a.dtype)] for a in (x, expected))
-        assert_same(backend.compile_module(module, *specs)(x)[0], expected)
+        assert_same(run_module(module, x, expected), expected)
 
 
 def sharded(x):
-    mesh = jax.sharding.Mesh(jax.devices(), "d")
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "d")
 
     @jax.shard_map(mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
     def local(y):

@@ -21,7 +21,7 @@ from polyshape.inputs.signature import ArraySpec, Signature
 from polyshape.inputs.trees import UNKNOWN, Node, Tree
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Size, parse, parse_condition
-from polyshape.runtime.bundle import Bundle, Vouched
+from polyshape.runtime.bundle import Bundle, Partition, Vouched
 from polyshape.runtime.program import Program
 from polyshape.runtime.variant import Layout, Refusal, Variant
 from polyshape.tracing.region import Guard, Variable
@@ -115,7 +115,9 @@ def _write_program(program: Program, store: Callable[[bytes], str]) -> Json:
         "carrier": program.carrier,
         "kept": program.kept,
         "devices": program.devices,
-        "custom_calls": program.custom_calls(),
+        "lanes": program.layout.lanes,
+        "grown": {name: _write_size(amount) for name, amount in program.grown.items()},
+        "custom_calls": program.kernels,
     }
 
 
@@ -123,12 +125,14 @@ def _read_program(p: Json, fetch: Callable[[str], bytes]) -> Program:
     return Program(
         fetch(p["module"]),
         tuple(p["platforms"]),
-        Layout(tuple(p["padded"]), _read_specs(p["inputs"]), _read_specs(p["outputs"])),
+        Layout(tuple(p["padded"]), _read_specs(p["inputs"]), _read_specs(p["outputs"]), p["lanes"]),
         {name: (low, high) for name, (low, high) in p["ranges"].items()},
         p["baked"],
         p["carrier"],
         p["kept"],
         p["devices"],
+        {name: _read_size(amount) for name, amount in p["grown"].items()},
+        p["custom_calls"],
     )
 
 
@@ -145,6 +149,10 @@ def _write_variant(v: Variant, store: Callable[[bytes], str]) -> Json:
         "constants": v.constants,
         "padded": [_write_program(program, store) for program in v.padded],
         "exact": v.exact if isinstance(v.exact, str) else _write_program(v.exact, store),
+        "batched": v.batched and _write_program(v.batched, store),
+        "growing": v.growing and _write_program(v.growing, store),
+        "rows": v.rows,
+        "shardings": v.shardings,
     }
 
 
@@ -161,6 +169,10 @@ def _read_variant(v: Json, fetch: Callable[[str], bytes]) -> Variant:
         constants=v["constants"],
         padded=[_read_program(program, fetch) for program in v["padded"]],
         exact=v["exact"] if isinstance(v["exact"], str) else _read_program(v["exact"], fetch),
+        batched=v["batched"] and _read_program(v["batched"], fetch),
+        growing=v["growing"] and _read_program(v["growing"], fetch),
+        rows=v["rows"],
+        shardings=_tuples(v["shardings"]),
     )
 
 
@@ -182,8 +194,14 @@ def write(b: Bundle, store: Callable[[bytes], str]) -> Json:
         },
         "constraints": [*map(str, b.signature.constraints)],
         "pinned": dict(b.pinned),
-        "buckets": {name: [policy.kind, policy.values] for name, policy in b.policies.items()},
+        "buckets": {name: [p.kind, p.values, p.per] for name, p in b.policies.items()},
         "x64": b.x64,
+        "mesh": b.partition
+        and {
+            "axes": dict(b.partition.axes),
+            "params": b.partition.params,
+            "arguments": b.partition.arguments,
+        },
         "params": None if b.params is None else _write_node(b.params.root),
         "weights": _write_specs(b.weights),
         "variants": [_write_variant(variant, store) for variant in b.variants],
@@ -197,7 +215,7 @@ def write(b: Bundle, store: Callable[[bytes], str]) -> Json:
 
 
 def read(m: Json, fetch: Callable[[str], bytes]) -> Bundle:
-    call = _read_node(m["call"])
+    call, mesh = _read_node(m["call"]), m["mesh"]
     paths = [path for path, node in call.leaves() if node.kind == "array"]
     crops = [[None if s is None else _read_size(s) for s in crop] for crop in m["vouched"]["crops"]]
     return Bundle(
@@ -221,4 +239,6 @@ def read(m: Json, fetch: Callable[[str], bytes]) -> Bundle:
         weights=_read_specs(m["weights"]),
         vouched=Vouched(m["vouched"]["dims"], m["vouched"]["fills"], crops),
         pinned=m["pinned"],
+        partition=mesh
+        and Partition(mesh["axes"], _tuples(mesh["params"]), _tuples(mesh["arguments"])),
     )

@@ -5,22 +5,30 @@ Every program is lifted and refined once here, so that a failure shows at export
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from polyshape.bucketing import survey
+from polyshape.bucketing.arrays import is_key
+from polyshape.bucketing.extents import from_jax
 from polyshape.bucketing.policies import Policy
+from polyshape.bucketing.rows import Rows
 from polyshape.bucketing.site import Unpaddable
+from polyshape.exporting.growth import growing_axes
 from polyshape.inputs.signature import Signature
 from polyshape.lowering import compat
+from polyshape.lowering.dims import INT32_MAX, Condition, Size, names, product, var
 from polyshape.lowering.errors import Error, ExportError, RefinementError, ShapeError, Suggestion
+from polyshape.runtime.cache import logger
 from polyshape.runtime.explain import BY_POLICY
 from polyshape.runtime.plan import capacities_at
 from polyshape.runtime.program import Program
@@ -31,6 +39,7 @@ from polyshape.tracing.staging import Staged
 from polyshape.tracing.trace import Report, Trace, fewest
 
 MAX_BAKED = 256
+_MAX_SHARED = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +80,14 @@ def _export(fn: Any, specs: Sequence[Any], platforms: Sequence[str]) -> jax.expo
         return jax.export.export(jitted, platforms=platforms, disabled_checks=allowed)(*specs)
 
 
+@contextlib.contextmanager
+def _optional(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        logger.info("There is no %s program: %r", kind, frames.summary(error))
+
+
 class Lowering:
     """The programs of one trace."""
 
@@ -97,9 +114,9 @@ class Lowering:
             except Unpaddable as error:
                 blamed = staging.blame(self.trace, error)
                 # An op with an inner program of exact sizes can only be copied with all exact.
-                names = blamed if blamed.keys() & set(padded) else padded
+                guilty = blamed if blamed.keys() & set(padded) else padded
                 report = Report("exact", error.reason, frames.equation_location(*error.eqns))
-                reports = dict.fromkeys(names, report) | reports
+                reports = dict.fromkeys(guilty, report) | reports
             except ExportError:
                 raise
             except Exception as error:
@@ -122,6 +139,52 @@ class Lowering:
         variant.reports |= {self._variables[name].dim: report for name, report in reports.items()}
         return variant
 
+    def add_fast_paths(self, *, batched: bool) -> None:
+        """Adds the programs for `map` and for growing caches. Calls can do without either."""
+        variant, trace = self._variant, self.trace
+        if trace.fixed or any(program.baked for program in variant.padded):
+            return
+        padded = variant.padded[0].layout.padded if variant.padded else ()
+        if growing := growing_axes(trace, padded):
+            with _optional("growing"):
+                variant.growing = self._program(padded, {}, growing=growing)
+        ends = (*trace.jaxpr.in_avals, *trace.jaxpr.out_avals)
+        if not batched or any(
+            is_key(aval.dtype) or aval.dtype == jax.dtypes.float0 for aval in ends
+        ):
+            return
+        if survey.changes_under_vmap(trace.jaxpr):
+            return
+        variant.rows = next(filter(self._has_independent_rows, padded), None)
+        baked = {}
+        if variant.rows is not None:
+            # An argument without rows is copied to each of them, so it had better be small.
+            rows = self._variables[variant.rows]
+            counts = (product(s.shape) for s in self._settings.signature.arrays.values())
+            shared = [count for count in counts if rows.dim not in names(count)]
+            if all(isinstance(count, int) and count <= _MAX_SHARED for count in shared):
+                baked = {variant.rows: rows.at(1)}
+        lanes = "lanes"
+        while lanes in (*trace.observer.dims, *self._sizes):
+            lanes += "_"
+        with _optional("batched"):
+            variant.batched = self._program(padded, baked, lanes=lanes)
+
+    def _has_independent_rows(self, name: str) -> bool:
+        variable, trace = self._variables[name], self.trace
+        signature = self._settings.signature
+        dim = signature.dims[variable.dim]
+        conditions = (*signature.constraints, *(guard.condition for guard in trace.guards))
+        # Every count of rows from 1 up must be one that this variant takes.
+        if dim.low > 1 or dim.multiple_of > 1 or dim.sizes or trace.observer.computed:
+            return False
+        if any(
+            dim.name in c.names and c != Condition.of(var(dim.name), ">", 0) for c in conditions
+        ):
+            return False
+        rows = Rows(dim.name, lambda size: trace.region.in_dimensions(from_jax(size)))
+        return rows.independent(trace.jaxpr)
+
     def _refuse_callbacks(self) -> None:
         for eqn in survey.equations(self.trace.jaxpr):
             name = eqn.primitive.name
@@ -137,47 +200,68 @@ class Lowering:
                     location=frames.equation_location(eqn),
                 )
 
-    def _program(self, padded: Sequence[str], baked: Mapping[str, int]) -> Program:
-        trace, settings = self.trace, self._settings
-        staged = Staged(trace, padded, self.constants, settings.strip_debug)
+    def _program(
+        self,
+        padded: Sequence[str],
+        baked: Mapping[str, int],
+        *,
+        growing: Mapping[str, tuple[Size, Size]] | None = None,
+        lanes: str | None = None,
+    ) -> Program:
+        trace, settings, growing = self.trace, self._settings, growing or {}
+        grown = {size: size + amount for size, amount in growing.values()}
+        staged = Staged(trace, padded, self.constants, settings.strip_debug, grown)
+        layout = staged.layout
         ranges = {n: (v.low, v.high) for n, v in self._variables.items() if n not in baked}
+        dims: dict[str, Any]
         if padded:
             # Capacities live in a fresh scope: they do not meet the relations that true sizes do.
             exact = ranges.keys() - set(padded)
             relations = [c for c in trace.region.relations if c.names <= exact]
             dims = make_scope(ranges, relations) | dict(baked)
         else:
-            dims = trace.observer.dims
-        program = Program(
-            b"", settings.platforms, staged.layout, ranges, baked, carrier=bool(ranges)
+            dims = trace.observer.dims | {"": trace.observer.scope}
+        capacities = capacities_at(self._variant, layout, self._sizes, self._buckets()) | dict(
+            baked
         )
-
-        def program_fn(*args: Any) -> list[Any]:
-            return staged(dims, *args[program.carrier :], same_scope=not padded)
-
+        run: Any = functools.partial(staged, dims, same_scope=not padded)
+        if lanes is not None:
+            (dims[lanes],) = jax.export.symbolic_shape(lanes, scope=dims[""])
+            ranges[lanes], capacities[lanes] = (1, INT32_MAX), 2
+            shared = len(layout.inputs) - len(settings.signature.arrays)
+            axes = [0] * bool(padded) + [None] * shared + [0] * len(settings.signature.arrays)
+            run = jax.vmap(run, tuple(axes), axis_size=dims[lanes])
+            layout = layout.batched(lanes, shared)
+        program = Program(b"", settings.platforms, layout, ranges, baked, carrier=bool(ranges))
+        program.grown = {name: amount for name, (_, amount) in growing.items()}
         with trace.active():
             specs = [
                 jax.ShapeDtypeStruct((0, *(dims[n] for n in ranges)), np.int8)
             ] * program.carrier
             specs += [
                 jax.ShapeDtypeStruct(staged.shape(s, dims), s.dtype, weak_type=s.weak_type)
-                for s in staged.layout.arguments
+                for s in layout.arguments
             ]
-            program.module = bytes(
-                _export(program_fn, specs, settings.platforms).mlir_module_serialized
+            exported = _export(
+                lambda *args: run(*args[program.carrier :]), specs, settings.platforms
             )
-        capacities = capacities_at(self._variant, staged.layout, self._sizes, self._buckets())
-        for platform in settings.platforms:
-            try:
-                program.lifted(platform).refine(capacities | dict(baked))
-            except ShapeError as error:
-                if "int32" not in error.reason:  # Smaller sizes may well fit.
-                    raise RefinementError(error.reason, location=error.location) from None
+        program.module, program.devices = (
+            bytes(exported.mlir_module_serialized),
+            exported.nr_devices,
+        )
+        try:
+            program.prepare(capacities)
+        except ShapeError as error:
+            if "int32" not in error.reason:  # Smaller sizes may well fit.
+                raise RefinementError(error.reason, location=error.location) from None
         return program
 
     def _buckets(self) -> dict[str, int]:
         dims, policies = self._settings.signature.dims, self._settings.policies
-        return {n: policies[n].capped(size, dims[n].high) for n, size in self._sizes.items()}
+        return {
+            n: size if policies[n].per else policies[n].capped(size, dims[n].high)
+            for n, size in self._sizes.items()
+        }
 
     def _bake(
         self, padded: Sequence[str], error: Exception, reports: dict[str, Report]

@@ -25,11 +25,11 @@ def _is_index(value: Any) -> bool:
 
 def _is_axis(value: Any) -> bool:
     if isinstance(value, str):
-        return len(_split_commas(value)) <= 1
+        return len(split_commas(value)) <= 1
     return value is None or isinstance(value, Dim)
 
 
-def _split_commas(text: str) -> list[str]:
+def split_commas(text: str) -> list[str]:
     pieces, depth = [""], 0
     for char in text:
         depth += (char == "(") - (char == ")")
@@ -212,9 +212,9 @@ class Axes:
     @staticmethod
     def _notation(text: str, rank: int, where: str, fixes: list[Suggestion]) -> list[str]:
         """`jax.export`'s notation, as one item per axis."""
-        items = _split_commas(text)
+        items = split_commas(text)
         if len(items) == 1 and re.fullmatch(r"\(.*\)", items[0], re.DOTALL) and "," in text:
-            items = _split_commas(items[0][1:-1])
+            items = split_commas(items[0][1:-1])
         if not items[-1]:
             items.pop()
         if items[-1:] == ["..."]:

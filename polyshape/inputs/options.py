@@ -51,4 +51,11 @@ def assign_policies(
                     Suggestion("add a larger bucket."),
                 )
             limited[name] = dataclasses.replace(dim, max=policy.last)
+    for name, policy in policies.items():
+        if policy.per is not None:
+            check_names(f"The budget of {name!r}", [policy.per], dims)
+            if policies[policy.per].per is not None:
+                raise SpecError(f"The budget of {name!r} must follow a dimension with no budget.")
+    if len({len(p.values) for p in policies.values() if p.kind == "joint"}) > 1:
+        raise SpecError("A model takes one set of joint buckets; name all its dimensions in it.")
     return policies, limited

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from polyshape.bucketing.policies import Policy
+from polyshape.bucketing.policies import Policy, choose
 from polyshape.bucketing.site import Unpaddable
 from polyshape.lowering.lifted import format_sizes
 from polyshape.runtime import cache
@@ -65,20 +65,20 @@ class Family:
             name: BY_POLICY for name, policy in policies.items() if policy.kind == "exact"
         }
 
-    def plan(self, shapes: Sequence[tuple[int, ...]]) -> tuple[Plan, list[jax.Array]]:
-        """The plan for a call, and the constants to pass."""
+    def plan(
+        self, shapes: Sequence[tuple[int, ...]]
+    ) -> tuple[Plan, list[jax.Array], Callable[[], Any]]:
+        """The plan for a call, the constants to pass, and what makes its executable."""
         signature = self.function.signature
         sizes = signature.bind(shapes)
-        buckets = {
-            n: self.policies[n].capped(size, signature.dims[n].high) for n, size in sizes.items()
-        }
+        buckets = choose(self.policies, {n: d.high for n, d in signature.dims.items()}, sizes)
         entry = next((e for e in self.entries if e.variant.applies(sizes)), None)
         entry = entry or self._trace(sizes, buckets)
         layout = entry.staged.layout
         capacities = capacities_at(entry.variant, layout, sizes, buckets)
         build = functools.partial(self._build, entry, capacities, sizes)
         key = (entry.variant, *capacities.values())
-        return Plan(entry.variant, layout, sizes, capacities, shapes, key, build), entry.constants
+        return Plan(entry.variant, layout, sizes, capacities, shapes, key), entry.constants, build
 
     def _trace(self, sizes: Mapping[str, int], buckets: Mapping[str, int]) -> Entry:
         reason = self._reason

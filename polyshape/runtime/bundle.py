@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from polyshape.bucketing.policies import Policy
+from polyshape.bucketing.policies import Policy, choose
 from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.signature import ArraySpec, Signature
 from polyshape.inputs.trees import Node, Tree
 from polyshape.lowering.dims import Size
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes
-from polyshape.runtime.variant import Refusal, Variant
+from polyshape.runtime.variant import Refusal, Spec, Variant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,18 @@ class Vouched:
     dims: Sequence[str] = ()
     fills: Sequence[Any] = ()
     crops: Sequence[Sequence[Size | None]] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    """The size of each axis of a mesh, and how the weights and the arguments are split over it."""
+
+    axes: Mapping[str, int]
+    params: Sequence[Spec]
+    arguments: Sequence[Spec]
+
+    def pieces(self, spec: Spec) -> list[int]:
+        return [math.prod(self.axes[name] for name in names) for names in spec]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +70,11 @@ class Bundle:
     weights: Sequence[ArraySpec] = ()
     vouched: Vouched = dataclasses.field(default_factory=Vouched)
     pinned: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    partition: Partition | None = None
+
+    @property
+    def platforms(self) -> tuple[str, ...]:
+        return self.variants[0].programs()[0].platforms
 
     def built_in(self) -> set[str]:
         """The dimensions whose buckets were fixed at export."""
@@ -68,19 +86,39 @@ class Bundle:
         }
 
     def buckets(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        exact = self.pinned.keys() - self.built_in() if self.pinned else ()
-        return {
-            name: size
-            if name in exact
-            else self.policies[name].capped(size, self.signature.dims[name].high)
-            for name, size in sizes.items()
-        }
+        highs = {name: dim.high for name, dim in self.signature.dims.items()}
+        chosen = choose(self.policies, highs, sizes)
+        if self.pinned or self.partition:
+            for name in sizes.keys() - self.built_in():
+                if name in self.pinned:
+                    chosen[name] = sizes[name]
+                elif self.policies[name].kind != "exact":
+                    chosen[name] = min(
+                        chosen[name] + -chosen[name] % self._pieces(name), highs[name]
+                    )
+        return chosen
+
+    def _pieces(self, name: str) -> int:
+        """A number that each mesh axis over which a dimension is split divides."""
+        if self.partition is None:
+            return 1
+        arrays = zip(self.signature.arrays.values(), self.partition.arguments, strict=True)
+        return math.lcm(
+            *(
+                count
+                for array, spec in arrays
+                for size, count in zip(array.shape, self.partition.pieces(spec), strict=False)
+                if str(size) == name
+            )
+        )
 
     def traced_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """The sizes that the function sees: a vouched dimension is at its bucket."""
-        buckets = self.buckets({name: sizes[name] for name in self.vouched.dims})
-        dims = self.signature.dims
-        return {**sizes, **{n: size - size % dims[n].multiple_of for n, size in buckets.items()}}
+        traced = dict(sizes)
+        for name in self.vouched.dims:
+            bucket = self.buckets(sizes)[name]
+            traced[name] = bucket - bucket % self.signature.dims[name].multiple_of
+        return traced
 
     def variant(self, sizes: Mapping[str, int]) -> Variant:
         for variant in self.variants:

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import logging
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -23,6 +24,7 @@ class Stats:
 
     Attributes:
         compiles: Executables built, by calls or by `warmup`.
+        loads: Executables read from the artifact or the disk cache instead.
         hits: Calls that found their executable.
         misses: Calls that did not.
         evictions: Executables dropped, least recently used first, to stay within the limit.
@@ -34,55 +36,71 @@ class Stats:
     misses: int = 0
     evictions: int = 0
     padding_waste: float = 0.0
+    loads: int = 0
 
 
 class Executables:
-    """Safe to use from several threads. A compile does not hold up calls that need none.
+    """Safe to use from several threads. A compile holds up only the calls that need it."""
 
-    Attributes:
-        building: Held while tracing, refining or compiling.
-    """
-
-    def __init__(self) -> None:
-        self.building = threading.RLock()
+    def __init__(self, limit: int = MAX_EXECUTABLES) -> None:
+        self.limit = limit
         self._lock = threading.Lock()
         self._entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-        self._counts: collections.Counter[str] = collections.Counter()
+        self._building: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self._counts: dict[str, int] = collections.defaultdict(int)
 
     @property
     def stats(self) -> Stats:
         with self._lock:
-            counts = self._counts.copy()
-        waste = 1 - counts["real"] / counts["padded"] if counts["padded"] else 0.0
-        return Stats(
-            counts["compiles"], counts["hits"], counts["misses"], counts["evictions"], waste
-        )
+            counts = dict(self._counts)
+        real, padded = counts.pop("real", 0), counts.pop("padded", 0)
+        return Stats(**counts, padding_waste=1 - real / padded if padded else 0.0)
 
-    def for_call(self, key: Hashable, build: Callable[[], Any], real: int, padded: int) -> Any:
-        """The executable for a call whose dynamic arguments have these element counts."""
+    def count(self, **amounts: int) -> None:
+        with self._lock:
+            for name, amount in amounts.items():
+                self._counts[name] += amount
+
+    def hit(self, key: Hashable, real: int, padded: int) -> Any:
+        """The executable, or None, for a call whose dynamic arguments have these element counts."""
         with self._lock:
             found = self._entries.get(key)
-            counts = self._counts
-            counts["real"] += real
-            counts["padded"] += padded
-            counts["misses" if found is None else "hits"] += 1
             if found is not None:
                 self._entries.move_to_end(key)
-                return found
-        return self.ensure(key, build)
+                counts = self._counts
+                counts["hits"] += 1
+                counts["real"] += real
+                counts["padded"] += padded
+            return found
+
+    def for_call(self, key: Hashable, build: Callable[[], Any], real: int, padded: int) -> Any:
+        found = self.hit(key, real, padded)
+        if found is None:
+            self.count(misses=1, real=real, padded=padded)
+            found = self.ensure(key, build)
+        return found
 
     def ensure(self, key: Hashable, build: Callable[[], Any]) -> Any:
-        with self.building:
+        """The executable. Of several threads that miss it, one builds it."""
+        with self._lock:
+            turn = self._building.setdefault(key, threading.RLock())
+        with turn:
             found = self._entries.get(key)
             if found is None:
                 found = build()
                 with self._lock:
                     self._entries[key] = found
-                    self._counts["compiles"] += 1
-                    while len(self._entries) > MAX_EXECUTABLES:
+                    while len(self._entries) > self.limit:
                         self._entries.popitem(last=False)
                         self._counts["evictions"] += 1
             return found
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
+    def ready(self) -> list[Any]:
+        with self._lock:
+            return list(self._entries)
 
     def clear(self) -> None:
         with self._lock:

@@ -1,54 +1,85 @@
-"""Takes a call to an exported model from its arguments to an executable."""
+"""Takes a call to an exported model from its arguments to its results."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+import collections
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from polyshape.bucketing.planning import Recorder
 from polyshape.inputs.arguments import type_of
 from polyshape.inputs.matching import Match, check_type
-from polyshape.lowering.dims import evaluate
 from polyshape.lowering.errors import Error, ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes
-from polyshape.runtime import cache
+from polyshape.runtime import cache, inline
 from polyshape.runtime.bundle import Bundle
-from polyshape.runtime.plan import Plan, capacities_at
-from polyshape.runtime.program import Program
-from polyshape.runtime.weights import Weights
+from polyshape.runtime.engine import Engine, Options, Shelf
+from polyshape.runtime.padded import Padded, at_capacity, cropped
+from polyshape.runtime.placement import Placement
+from polyshape.runtime.routing import Route, Router
+from polyshape.runtime.scheduling import Scheduler
+from polyshape.runtime.variant import Variant
+from polyshape.runtime.weights import moved, on_device
 
 
-def _refuse_abstract(x: Any) -> None:
-    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
-        raise Error(
-            f"A model runs on concrete arrays; got a {type(x).__name__}.",
-            Suggestion("under jit, grad or vmap, use ps.jit; for shapes, model.output_shapes."),
-        )
+@dataclasses.dataclass(frozen=True)
+class Backward:
+    """The backward program of each variant. `make` builds them, unless they were `stored`."""
+
+    make: Callable[[], Sequence[Dispatcher]]
+    stored: bool = False
+
+    @functools.cached_property
+    def programs(self) -> Sequence[Dispatcher]:
+        return self.make()
 
 
 class Dispatcher:
+    """All of a model but its weights, which each call brings."""
+
     def __init__(
         self,
         bundle: Bundle,
-        weights: Weights,
-        executables: cache.Executables | None = None,
-        on_miss: str = "compile",
+        constants: Sequence[Any],
+        placement: Placement | None = None,
+        options: Options | None = None,
+        shelf: Shelf | None = None,
+        backward: Backward | None = None,
     ) -> None:
         self.bundle = bundle
-        self.weights = weights
-        self.executables = executables or cache.Executables()
-        self.on_miss = on_miss
+        self.placement = placement or Placement(bundle)
+        self.engine = Engine(bundle, self.placement, options or Options(), shelf)
+        self.precision = self.engine.precision
+        self.router = Router(bundle, self.placement)
+        self.scheduler = Scheduler(self.engine, self.router)
+        self.backward = backward
+        with self.precision(), jax.ensure_compile_time_eval():
+            self.constants = [on_device(x, self.placement.replicated) for x in constants]
         self._matches: dict[Any, Match] = {}
-        self._plans: dict[Any, Plan] = {}
+        self._routes: dict[Any, Route] = {}
+        self._shortcuts: dict[Any, tuple[Match, Route]] = {}
+        self._recorders: dict[str, Recorder] = collections.defaultdict(Recorder)
+        self._recording = threading.Lock()
 
-    def precision(self) -> contextlib.AbstractContextManager[Any]:
-        """The x64 mode of the export."""
-        x64 = self.bundle.x64
-        same = x64 == jax.config.jax_enable_x64  # type: ignore[attr-defined]
-        return contextlib.nullcontext() if same else jax.enable_x64(x64)
+    def with_bundle(self, bundle: Bundle) -> Dispatcher:
+        options, shelf = self.engine.options, self.engine.shelf
+        return Dispatcher(bundle, self.constants, self.placement, options, shelf, self.backward)
+
+    def placed(self, params: Sequence[Any]) -> list[jax.Array]:
+        with self.precision(), jax.ensure_compile_time_eval():
+            return [*map(on_device, params, self.placement.params)]
+
+    def weights(self, variant: Variant, params: Sequence[Any]) -> Sequence[Any]:
+        """What an executable takes before the arguments."""
+        if not variant.constants:
+            return params
+        return [*(self.constants[i] for i in variant.constants), *params]
 
     def flatten(self, args: Any, kwargs: Any) -> tuple[Match, list[Any]]:
         bundle = self.bundle
@@ -61,30 +92,119 @@ class Dispatcher:
         match.check_statics(leaves)
         return match, [leaves[i] for i in match.arrays]
 
-    def call(self, args: Any, kwargs: Any, only: Mapping[str, int] | None) -> Any:
+    def call(
+        self,
+        method: Method,
+        args: Any,
+        kwargs: Any,
+        only: Mapping[str, int] | None = None,
+        keep_padding: bool = False,
+    ) -> Any:
+        """`only` pins the sizes and runs without padding. `keep_padding` returns `Padded`s."""
+        # The commonest call, NumPy arrays by position, needs no walk over its arguments.
+        key = None
+        if not (kwargs or only or keep_padding or method.traced or self.bundle.parameters.static):
+            key = tuple([(x.shape, x.dtype) for x in args if type(x) is np.ndarray])
+            key = key if len(key) == len(args) else None
         with self.precision():
+            if key is not None and (found := self._shortcuts.get(key)):
+                match, route = found
+                route.calls += 1
+                weights = self.weights(route.variant, method.params)
+                outputs = self.scheduler.run(route, weights, [args[i] for i in match.arrays], False)
+                return route.variant.result.unflatten(outputs, match.donors)
             match, arrays = self.flatten(args, kwargs)
-            on_device = False
-            for x in arrays:
-                if type(x) is not np.ndarray and isinstance(x, jax.Array | jax.ShapeDtypeStruct):
-                    _refuse_abstract(x)
-                    on_device = True
-            avals = tuple(map(type_of, arrays, self.bundle.signature.arrays))
-            key = (avals, only and tuple(only.values()))
-            plan = self._plans.get(key) or cache.remember(
-                self._plans, key, self._check(avals, only)
-            )
-            weights = self.weights.for_variant(plan.variant)
-            outputs = plan.run(self.executables, weights, arrays, on_device)
-            return plan.variant.result.unflatten(outputs, match.donors)
+            if method.traced or any(isinstance(x, jax.core.Tracer) for x in arrays):
+                arrays = [*map(cropped, arrays)]
+                variant, outputs = inline.call(self, method.params, arrays, only)
+            else:
+                route, outputs = self.run(method.params, arrays, only, keep_padding)
+                variant = route.variant
+                if key is not None:
+                    cache.remember(self._shortcuts, key, (match, route))
+            return variant.result.unflatten(outputs, match.donors)
 
-    def _check(self, avals: Sequence[Any], only: Mapping[str, int] | None) -> Plan:
-        bundle = self.bundle
-        specs = bundle.signature.arrays.items()
-        for (path, spec), aval, matters in zip(specs, avals, bundle.weak_matters, strict=True):
+    def run(
+        self,
+        params: Sequence[Any],
+        arrays: list[Any],
+        only: Mapping[str, int] | None = None,
+        keep_padding: bool = False,
+    ) -> tuple[Route, list[Any]]:
+        route = self.route(arrays, only, keep_padding)
+        route.calls += 1
+        weights, plan = self.weights(route.variant, params), route.plan
+        any_padded = any(isinstance(x, Padded) for x in arrays)
+        on_device = any_padded or any(isinstance(x, jax.Array) for x in arrays)
+        if any_padded and (plan is None or self.bundle.vouched.dims):
+            arrays, any_padded = [*map(cropped, arrays)], False
+        if any_padded:
+            assert plan is not None
+            arrays = [*map(at_capacity, arrays, plan.targets)]
+        if on_device and not self.placement.explicit:
+            arrays = [moved(x, None) if isinstance(x, jax.Array) else x for x in arrays]
+        if plan is None or not (any_padded or keep_padding):
+            return route, self.scheduler.run(route, weights, arrays, on_device or keep_padding)
+        executable = self.engine.for_call(plan.key, plan.real, plan.padded)
+        if not keep_padding:
+            return route, plan.run(executable, weights, arrays, True)
+        outputs, shapes = plan.execute(executable, weights, arrays)
+        for i in plan.dynamic:
+            outputs[i] = Padded(outputs[i], shapes[i])
+        return route, outputs
+
+    def route(
+        self, arrays: Sequence[Any], only: Mapping[str, int] | None = None, growing: bool = False
+    ) -> Route:
+        signature = self.bundle.signature
+        avals, held = [], {}
+        for x, (path, spec) in zip(arrays, signature.arrays.items(), strict=True):
+            if isinstance(x, jax.ShapeDtypeStruct):
+                raise Error(
+                    "A model runs on arrays; got a ShapeDtypeStruct.",
+                    Suggestion("for shapes, use model.bind or model.output_shapes."),
+                )
+            avals.append(aval_of(x, path))
+            if isinstance(x, Padded):
+                held[spec.shape] = x.capacity
+        key = (*avals, only and tuple(only.values()), growing, *held.values())
+        route = self._routes.get(key)
+        if route is None:
+            self.check_types(avals)
+            sizes = self.check_pinned(signature.bind([aval.shape for aval in avals]), only)
+            extents = {
+                str(size): extent
+                for shape, capacity in held.items()
+                for size, extent in zip(shape, capacity, strict=True)
+                if str(size) in signature.dims
+            }
+            route = self.router.route(
+                sizes, unpadded=only is not None, growing=growing, held=extents
+            )
+            if len(self._routes) >= cache.MAX_PLANS:
+                self._record()
+                self._shortcuts.clear()
+            cache.remember(self._routes, key, route)
+        return route
+
+    def routes(self) -> list[Route]:
+        return list(self._routes.values())
+
+    def _record(self) -> None:
+        with self._recording:
+            for route in self.routes():
+                calls, route.calls = route.calls, 0
+                for name, size in route.sizes.items() if calls else ():
+                    self._recorders[name].add(size, calls)
+
+    def observed(self) -> dict[str, dict[int, int]]:
+        self._record()
+        return {name: self._recorders[name].counts() for name in self.bundle.signature.dims}
+
+    def check_types(self, avals: Sequence[Any]) -> None:
+        specs = self.bundle.signature.arrays.items()
+        for (path, spec), aval, matters in zip(specs, avals, self.bundle.weak_matters, strict=True):
             check_type(path, spec, aval, matters)
-        sizes = self.check_pinned(bundle.signature.bind([aval.shape for aval in avals]), only)
-        return self.plan(sizes, only is not None)
 
     def check_pinned(
         self, sizes: dict[str, int], pinned: Mapping[str, int] | None = None
@@ -100,12 +220,8 @@ class Dispatcher:
     def read_sizes(self, sizes: Mapping[str, Any], *, complete: bool) -> dict[str, int]:
         signature = self.bundle.signature
         chosen = {**self.bundle.pinned, **self.check_pinned(dict(sizes))}
-        wrong = (
-            chosen.keys() ^ signature.dims.keys()
-            if complete
-            else chosen.keys() - signature.dims.keys()
-        )
-        if wrong:
+        names = signature.dims.keys()
+        if chosen.keys() ^ names if complete else chosen.keys() - names:
             raise ShapeError(
                 f"Expected sizes for {', '.join(signature.dims) or 'no dimension'}; "
                 f"got {format_sizes(sizes) or 'none'}."
@@ -117,52 +233,18 @@ class Dispatcher:
             signature.check_size(name, chosen[name])
         return signature.check(chosen) if len(chosen) == len(signature.dims) else chosen
 
-    def crops(self, sizes: Mapping[str, int]) -> dict[int, list[int | None]]:
-        return {
-            i: [None if size is None else evaluate(size, sizes) for size in crop]
-            for i, crop in enumerate(self.bundle.vouched.crops)
-        }
 
-    def plan(self, sizes: Mapping[str, int], unpadded: bool) -> Plan:
-        bundle = self.bundle
-        traced = bundle.traced_sizes(sizes)
-        variant = bundle.variant(traced)
-        buckets = bundle.buckets(traced)
-        unpadded = unpadded or all(
-            bundle.policies[v.dim].kind == "exact" for v in variant.variables.values()
-        )
-        if isinstance(variant.exact, Program) and (unpadded or not variant.padded):
-            program = variant.exact
-            capacities = variant.values(traced)
-        else:
-            capacities = capacities_at(variant, variant.padded[0].layout, traced, buckets)
-            program = next(p for p in variant.padded if p.baked.items() <= capacities.items())
+class Method(NamedTuple):
+    """A dispatcher with weights. `traced` says that some of them are tracers."""
 
-        def build() -> Any:
-            if self.on_miss == "error":
-                raise ShapeError(
-                    f"No executable is ready for {format_sizes(sizes)}, and on_miss is 'error'.",
-                    Suggestion("call model.warmup() before serving."),
-                )
-            return self.compile(program, capacities)
+    dispatcher: Dispatcher
+    params: Sequence[Any]
+    traced: bool = False
 
-        return Plan(
-            variant,
-            program.layout,
-            traced,
-            capacities,
-            [spec.at(sizes) for spec in bundle.signature.arrays.values()],
-            (program, tuple(capacities.items())),
-            build,
-            bundle.vouched.fills,
-            self.crops(sizes),
-        )
 
-    def compile(self, program: Program, capacities: Mapping[str, int]) -> Any:
-        bundle = self.bundle
-        cache.log_compile(
-            bundle.name, f"first use of {format_sizes(capacities) or 'its only shape'}"
-        )
-        return program.compile(
-            capacities, [i - len(bundle.signature.arrays) for i in bundle.donated]
-        )
+def aval_of(x: Any, path: Any) -> Any:
+    """`type_of`, with a `Padded` at its true shape."""
+    if not isinstance(x, Padded):
+        return type_of(x, path)
+    aval = type_of(x.data, path)
+    return jax.core.ShapedArray(x.shape, aval.dtype, aval.weak_type)

@@ -6,14 +6,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from polyshape.bucketing import host
 from polyshape.lowering.dims import INT32_MAX, evaluate, names
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes, past_int32
-from polyshape.runtime.cache import Executables
 from polyshape.runtime.variant import Layout, Variant
 
 
@@ -51,9 +49,15 @@ class Plan:
         capacities: Those of the variables.
         shapes: The shapes of the arguments.
         key: Names the executable in the cache.
-        build: Makes the executable.
         fills: For each argument, a value that its padding must hold, or None.
         limits: For some outputs, a shape to crop to further, with None for a whole axis.
+        targets: The shapes that the executable takes the arguments in, if not the layout's.
+        place: Moves the padded arguments to the executable's devices.
+
+    Attributes:
+        real: The elements of the dynamic arguments.
+        padded: Their elements with the padding.
+        vector: The true sizes, as the executable takes them.
     """
 
     def __init__(
@@ -64,13 +68,15 @@ class Plan:
         capacities: Mapping[str, int],
         shapes: Sequence[tuple[int, ...]],
         key: Any,
-        build: Callable[[], Any],
         fills: Sequence[Any] = (),
         limits: Mapping[int, Sequence[int | None]] | None = None,
+        targets: Sequence[tuple[int, ...]] | None = None,
+        place: Callable[[list[Any]], list[Any]] | None = None,
     ) -> None:
         self.variant = variant
         self.key = key
-        self.build = build
+        self.capacities = capacities
+        self._place = place
         self._sizes = sizes
         self._limits = limits or {}
         self._values = values = variant.values(sizes)
@@ -80,21 +86,20 @@ class Plan:
             capacities,
             {**sizes, **{f"{n}'s bucket": capacities[n] for n in layout.padded}},
         )
-        self._leading = [np.array([values[n] for n in layout.padded], np.int32)] * bool(
-            layout.padded
-        )
+        self.vector = np.array([values[n] for n in layout.padded], np.int32)
+        self._leading = [self.vector] * bool(layout.padded)
         self._pads = []
-        self._real = self._padded = 0
+        self.real = self.padded = 0
         specs = layout.inputs[len(layout.inputs) - len(shapes) :]
-        for i, (spec, shape) in enumerate(zip(specs, shapes, strict=True)):
-            target = spec.at(capacities)
+        self.targets = targets or [spec.at(capacities) for spec in specs]
+        for i, (spec, shape, target) in enumerate(zip(specs, shapes, self.targets, strict=True)):
             if target != shape:
                 self._pads.append((i, target, spec.dtype, fills[i] if fills else None))
             if target != shape or names(*spec.shape):
-                self._real += math.prod(shape)
-                self._padded += math.prod(target)
+                self.real += math.prod(shape)
+                self.padded += math.prod(target)
         self._shapes = None if variant.computed else self._true_shapes(values)
-        self._dynamic = [
+        self.dynamic = [
             i
             for i, spec in enumerate(variant.outputs)
             if i in self._limits or names(*spec.shape) or spec.shape != layout.outputs[i].shape
@@ -108,22 +113,33 @@ class Plan:
             )
         return shapes
 
-    def run(
-        self, cache: Executables, weights: Sequence[Any], arrays: list[Any], on_device: bool
-    ) -> list[Any]:
-        executable = cache.for_call(self.key, self.build, self._real, self._padded)
+    def execute(
+        self, executable: Any, weights: Sequence[Any], arrays: list[Any]
+    ) -> tuple[list[Any], list[tuple[int, ...]]]:
+        """Pads and runs. Returns the outputs at capacity, and their true shapes."""
         for i, shape, dtype, fill in self._pads:
-            arrays[i] = host.pad(arrays[i], shape, dtype, fill)
+            if arrays[i].shape != shape:
+                arrays[i] = host.pad(arrays[i], shape, dtype, fill)
+        if self._place is not None:
+            arrays = self._place(arrays)
         outputs = list(executable(*self._leading, *weights, *arrays))
-        shapes = self._shapes
-        if shapes is None:
-            shapes = self._computed_shapes(outputs[len(self.variant.outputs) :])
-            del outputs[len(shapes) :]
-        for i in self._dynamic if on_device else range(len(outputs)):
+        if self._shapes is not None:
+            return outputs, self._shapes
+        count = len(self.variant.outputs)
+        return outputs[:count], self.shapes(outputs[count:])
+
+    def run(
+        self, executable: Any, weights: Sequence[Any], arrays: list[Any], on_device: bool
+    ) -> list[Any]:
+        outputs, shapes = self.execute(executable, weights, arrays)
+        for i in self.dynamic if on_device else range(len(outputs)):
             outputs[i] = host.crop(outputs[i], shapes[i], on_device)
         return outputs
 
-    def _computed_shapes(self, counts: Sequence[jax.Array]) -> list[tuple[int, ...]]:
+    def shapes(self, counts: Sequence[Any]) -> list[tuple[int, ...]]:
+        """The outputs' true shapes, given the value of each data-dependent variable."""
+        if self._shapes is not None:
+            return self._shapes
         computed = dict(zip(self.variant.computed, map(int, counts), strict=True))
         for guard in self.variant.deferred:
             if not guard.condition.holds({**self._sizes, **computed}):

@@ -1,33 +1,29 @@
-"""A model's weights and closed-over constants, on the device."""
+"""Puts weights and closed-over constants on the device."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from polyshape.runtime.variant import Variant
 
-
-def on_device(x: Any) -> jax.Array:
+def on_device(x: Any, sharding: Any = None) -> jax.Array:
     """A device array that later changes to `x` do not reach."""
+    if isinstance(x, jax.core.Tracer):
+        return x  # type: ignore[return-value]
+    return moved(np.array(x) if isinstance(x, np.ndarray) else x, sharding)
+
+
+def moved(x: Any, sharding: Any) -> jax.Array:
+    """`x` with a sharding, or, given None, on the default device. It may share `x`'s memory."""
     if isinstance(x, jax.Array):
-        return x
-    array: jax.Array = jax.device_put(np.array(x) if isinstance(x, np.ndarray) else x)
+        if sharding is None and x.committed:
+            sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        if sharding is None or x.sharding == sharding:
+            return x
+    elif sharding is not None and not sharding.is_fully_addressable:
+        values = np.asarray(x, jax.typeof(x).dtype)
+        return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
+    array: jax.Array = jax.device_put(x, sharding)
     return array
-
-
-@dataclasses.dataclass(frozen=True)
-class Weights:
-    params: Sequence[jax.Array] = ()
-    constants: Sequence[jax.Array] = ()
-
-    @staticmethod
-    def of(params: Sequence[Any], constants: Sequence[Any]) -> Weights:
-        return Weights([*map(on_device, params)], [*map(on_device, constants)])
-
-    def for_variant(self, variant: Variant) -> list[jax.Array]:
-        return [*(self.constants[i] for i in variant.constants), *self.params]

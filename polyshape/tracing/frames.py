@@ -16,7 +16,8 @@ from polyshape.lowering import compat
 # Their hashes of shapes are cache keys, and change no result.
 _CACHING_LIBRARIES = {"flax", "equinox", "optax", "einops", "jaxtyping", "chex", "haiku"}
 # JAX functions whose result depends on comparing shapes, and which so count as user code.
-_COMPARING_FUNCTIONS = {"array_equal", "array_equiv", "cov", "corrcoef"}
+# `meets` is polyshape's own: it checks the limits of a model that is called during a trace.
+_COMPARING_FUNCTIONS = {"array_equal", "array_equiv", "cov", "corrcoef", "meets"}
 # JAX functions that get a symbolic size from `len(x)` during a trace. They were not written for
 # one, so their comparisons count as user code too.
 MEASURING = {"_interp", "digitize", "_conv", "histogram", "_unique", "_unique_sorted_mask"}

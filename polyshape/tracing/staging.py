@@ -14,6 +14,7 @@ from polyshape.bucketing.interpreter import Interpreter
 from polyshape.bucketing.site import Unpaddable
 from polyshape.inputs.signature import ArraySpec
 from polyshape.lowering import compat
+from polyshape.lowering.dims import Size
 from polyshape.lowering.errors import ExportError, Suggestion
 from polyshape.runtime.variant import Layout, Variant
 from polyshape.tracing import frames
@@ -78,6 +79,7 @@ class Staged:
         padded: Collection[str],
         constants: Sequence[Any],
         strip_debug: bool = False,
+        grown: Mapping[Size, Size] | None = None,
     ) -> None:
         self._trace = trace
         self._constants = constants
@@ -85,7 +87,7 @@ class Staged:
         variables = trace.region.variables
         ranges = {name: (v.low, v.high) for name, v in variables.items()}
         self.capacities = capacities = Capacities(
-            ranges, padded, trace.observer.computed, trace.aliases()
+            ranges, padded, trace.observer.computed, trace.aliases(), grown
         )
 
         def at_capacity(aval: Any) -> ArraySpec:

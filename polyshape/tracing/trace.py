@@ -17,7 +17,7 @@ from polyshape.inputs.trees import Tree
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Condition, Size, names, product, substitute, var
 from polyshape.lowering.dims.expr import atoms
-from polyshape.lowering.errors import Error, ExportError, Suggestion
+from polyshape.lowering.errors import Error, ExportError, ShapeError, Suggestion
 from polyshape.tracing import frames, patches
 from polyshape.tracing.function import Function
 from polyshape.tracing.observer import Observer
@@ -201,9 +201,10 @@ def _settle(
         try:
             jaxpr, result, inputs = _run(function, observer)
             misfit = _guard_reshapes(jaxpr, observer)
-        except Error:
-            raise
         except Exception as error:
+            # A model that is called inside may refuse these sizes, as any other code may.
+            if isinstance(error, Error) and not isinstance(error, ShapeError):
+                raise
             failure = error
         before, region = region, Region(dims, facts, point, fixed)
         if not region.teaches_the_same(before):

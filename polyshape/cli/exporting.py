@@ -1,0 +1,125 @@
+"""`polyshape export`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from polyshape._export import export
+from polyshape._model import Model
+from polyshape._save import save
+from polyshape.cli import files, options
+from polyshape.cli.options import command, flag
+from polyshape.inputs.arguments import Parameters
+from polyshape.inputs.axes import split_commas
+from polyshape.inputs.dim import Dim
+from polyshape.inputs.options import assign_policies, check_names, read_buckets, read_constraints
+from polyshape.lowering.dims import evaluate, names, parse
+from polyshape.lowering.errors import SpecError, Suggestion
+from polyshape.tracing.search import uncovered
+
+BUCKETS = flag(
+    "multi_string",
+    "buckets",
+    [],
+    "[NAME=]POLICY, one of power_of_two[:MIN], two_bit[:MIN], linear:STEP, exact, or 1,2,4.",
+)
+_EXAMPLE = Suggestion("give each argument as in --input 'ids=int32[batch, seq]'.")
+
+
+def _input(text: str) -> tuple[str, Any, list[Any]]:
+    found = re.fullmatch(r"\s*(\w+)\s*[=:]\s*(\w+)\s*\[(.*)\]\s*", text)
+    if found is None:
+        raise SpecError(f"Cannot read the input {text!r}.", _EXAMPLE)
+    short = re.fullmatch(r"(f|bf|i|u)(8|16|32|64)", found[2])
+    kinds = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
+    dtype = getattr(jnp, kinds[short[1]] + short[2] if short else found[2], None)
+    if not isinstance(dtype, type(jnp.float32)):
+        raise SpecError(f"{found[2]!r} is not a dtype, in the input {text!r}.", _EXAMPLE)
+    return found[1], dtype, [parse(size) for size in split_commas(found[3]) if size]
+
+
+def _params(source: str | None) -> Any:
+    if source is None:
+        return None
+    if os.path.exists(source) or ":" not in source:
+        return files.read(source)
+    found = options.target(source)
+    is_function = callable(found) and jax.tree_util.all_leaves([found])
+    return options.users_code(f"{source} failed", found) if is_function else found
+
+
+def _export(fn: Any, f: Any) -> Model:
+    inputs = [*map(_input, f.input)]
+    used = sorted(names(*(size for _, _, shape in inputs for size in shape)))
+    limits = {key: options.sizes(",".join(f[key].value)) for key in ("min", "max", "multiple_of")}
+    for key, given in limits.items():
+        check_names(f"--{key}", given, used)
+    dims = {n: Dim(n, **{k: given[n] for k, given in limits.items() if n in given}) for n in used}  # type: ignore[arg-type]
+    buckets, constraints = options.buckets(f.buckets), read_constraints(f.constraint)
+    check_names("--constraint", (name for c in constraints for name in c.names), used)
+    _, limited = assign_policies(read_buckets(buckets), dims)
+    sizes = uncovered(limited, [[constraint.negated()] for constraint in constraints])
+    if sizes is None:
+        raise SpecError(f"No sizes meet the constraints {f.constraint}.")
+    params = _params(f.params)
+    examples: dict[str, Any] = {}
+    axes = {}
+    for name, dtype, shape in inputs:
+        examples[name] = jax.ShapeDtypeStruct([evaluate(size, sizes) for size in shape], dtype)
+        axes[name] = {i: dims.get(str(d), str(d)) for i, d in enumerate(shape) if names(d)} or None
+    for name in {name for given in limits.values() for name in given}:
+        if not any(dims[name] in (entry or {}).values() for entry in axes.values()):
+            raise SpecError(
+                f"{name} has no axis of its own.", Suggestion("limit it with --constraint.")
+            )
+    parameters = Parameters.of(fn, skip=params is not None)
+    args: list[Any] = []
+    while parameters.name(len(args)) in examples:
+        args.append(examples.pop(parameters.name(len(args))))
+    for name in examples:
+        parameters.check_name(name, "--input")
+    settings = {"params": params, "buckets": buckets, "constraints": f.constraint}
+    settings |= {"platforms": f.platforms, "strict": f.strict, "strip_debug": f.strip_debug}
+    return export(fn, *args, dynamic_axes=axes, **settings, **examples)
+
+
+@command(
+    "export",
+    "MODULE:FUNCTION",
+    flag("multi_string", "input", [], "An argument, as in 'ids=int32[batch, seq]'."),
+    flag("string", "params", None, "The weights: MODULE:NAME, or a .safetensors or .npz file."),
+    flag("list", "min", [], "Least sizes, as in seq=2."),
+    flag("list", "max", [], "Greatest sizes, as in batch=8,seq=512."),
+    flag("list", "multiple_of", [], "Known multiples, as in seq=8."),
+    flag("multi_string", "constraint", [], "A comparison that all sizes meet."),
+    BUCKETS,
+    flag("list", "platforms", [], "Where the model will run, as in cpu,cuda."),
+    flag("bool", "strict", False, "Fail where a dimension would fall back."),
+    flag("bool", "strip_debug", False, "Leave out jax.debug callbacks."),
+    flag("bool", "precompile", False, "Embed executables for machines like this one."),
+    flag("bool", "vjp", False, "Store the backward program."),
+    flag("string", "out", None, "The file to write. Default: FUNCTION.polyshape."),
+)
+def export_command(f: Any, function: str) -> None:
+    """Traces a function and saves it.
+
+    Without --input, the name is a ps.Model, a dict of them, or a function that returns either.
+    """
+    found = options.target(function)
+    if f.input:
+        found = _export(found, f)
+    elif callable(found) and not isinstance(found, Model):
+        if Parameters.of(found).positional:
+            raise SpecError(f"{function} takes arguments.", _EXAMPLE)
+        found = options.users_code(f"{function} failed", found)
+    path = f.out or f"{function.rpartition(':')[2]}.polyshape"
+    save(path, found, precompile=f.precompile, vjp=f.vjp)
+    for model in found.values() if isinstance(found, Mapping) else [found]:
+        print(model.explain())
+    print(f"Saved {path}")

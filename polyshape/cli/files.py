@@ -1,0 +1,102 @@
+"""The arrays that commands read and write: .npy, .npz, .safetensors and JSON."""
+
+from __future__ import annotations
+
+import io
+import json
+import pathlib
+import sys
+import zipfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from polyshape.inputs.signature import ArraySpec
+from polyshape.lowering.errors import SpecError, Suggestion
+from polyshape.runtime.storage import replacing
+from polyshape.serving import tensors
+
+
+def read(path: str) -> Any:
+    """An array, a dict of arrays, or what a JSON file holds. `-` is standard input."""
+    data = sys.stdin.buffer.read() if path == "-" else pathlib.Path(path).read_bytes()
+    try:
+        if data.startswith((b"\x93NUMPY", b"PK")):
+            loaded = np.load(io.BytesIO(data), allow_pickle=False)
+            return (
+                loaded
+                if isinstance(loaded, np.ndarray)
+                else {k: np.asarray(loaded[k]) for k in loaded}
+            )
+        if path.endswith(".safetensors"):
+            return safetensors.numpy.load(data)
+        return json.loads(data)
+    except Exception as error:
+        raise SpecError(
+            f"Cannot read {path!r}: {error}.",
+            Suggestion("give a .npy, .npz or JSON file of numbers."),
+        ) from None
+
+
+def read_inputs(specs: Mapping[str, ArraySpec], sources: Sequence[str]) -> dict[str, Any]:
+    """Each source is `FILE` or `NAME=FILE`. Files without names fill the other inputs in order."""
+    named: list[tuple[str, Any]] = []
+    bare: list[Any] = []
+    for source in sources:
+        name, _, path = source.partition("=")
+        if path and not pathlib.Path(source).exists():
+            named.append((name, read(path)))
+        elif isinstance(value := read(source), dict) and "arr_0" not in value:
+            named += value.items()
+        else:
+            bare += value.values() if isinstance(value, dict) else [value]
+    free = [name for name in specs if name not in dict(named)]
+    if len(bare) > len(free):
+        raise SpecError(f"There are more arrays than the model's inputs, {', '.join(specs)}.")
+    named += zip(free, bare, strict=False)
+    tensors.check_names([name for name, _ in named], specs, "input", True)
+    return {
+        name: value
+        if isinstance(value, np.ndarray)
+        else tensors.from_json(value, tensors.as_numbers(specs[name]).dtype, name)
+        for name, value in named
+    }
+
+
+def check_output(path: str | None) -> None:
+    if path is not None and not path.lower().endswith((".npy", ".npz", ".json")):
+        raise SpecError(f"--out must end in .npy, .npz or .json; got {path!r}.")
+
+
+def write_outputs(results: Mapping[str, Any], path: str | None) -> None:
+    suffix = ".json" if path is None else path[path.rindex(".") :].lower()
+    # NumPy's files lack bfloat16 and its kin, and float32 holds them all exactly.
+    plain = {k: x.astype(np.float32) if x.dtype.isbuiltin != 1 else x for k, x in results.items()}
+    out = io.BytesIO()
+    if suffix == ".json":
+        lists = {name: x.tolist() for name, x in plain.items()}
+        out.write(json.dumps(lists, default=lambda z: [z.real, z.imag]).encode() + b"\n")
+    elif suffix == ".npz":
+        with zipfile.ZipFile(out, "w") as archive:
+            for name, x in plain.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, x)
+    elif len(plain) == 1:
+        np.save(out, *plain.values())
+    else:
+        raise SpecError(f"A .npy file holds one array, not {len(plain)}.", Suggestion("use .npz."))
+    write(path, out.getvalue())
+
+
+def write(path: str | None, data: bytes) -> None:
+    """To a file, which is replaced whole or not at all, or else to standard output."""
+    if path is None:
+        sys.stdout.write(data.decode())
+        return
+    try:
+        with replacing(path) as temporary:
+            pathlib.Path(temporary).write_bytes(data)
+    except OSError as error:
+        raise SpecError(f"Cannot write {path!r}: {error.strerror or error}.") from None

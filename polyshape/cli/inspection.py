@@ -1,0 +1,89 @@
+"""`polyshape inspect`. It reads the manifest and checks checksums; no native code sees the file."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from polyshape.artifact.container import FORMAT
+from polyshape.artifact.reading import Artifact
+from polyshape.cli.options import command, flag
+from polyshape.lowering.dims import substitute, var
+from polyshape.runtime.explain import explain
+from polyshape.serving import tensors
+
+
+def _tensor(name: str, dtype: Any, shape: Any) -> dict[str, Any]:
+    return {
+        "name": name,
+        "dtype": str(dtype),
+        "shape": [d if isinstance(d, int) else str(d) for d in shape],
+    }
+
+
+def _method(artifact: Artifact, name: str) -> dict[str, Any]:
+    b, part = artifact.bundles[name], artifact.methods[name]
+    report = explain(b.name, b.signature.dims, b.policies, b.variants, b.refusals)
+    first, programs = b.variants[0], [p for v in b.variants for p in v.programs()]
+    dims = {n: (var(v.dim) - v.offset) // v.step for n, v in first.variables.items()}
+    entries = {array["entry"] for array in (*part["params"], *part["constants"])}
+    return {
+        "function": b.name,
+        "platforms": b.platforms,
+        "inputs": [_tensor(n, s.dtype, s.shape) for n, s in tensors.inputs(b).items()],
+        "outputs": [
+            _tensor(n, s.dtype, [substitute(d, dims) for d in s.shape])
+            for n, s in tensors.outputs(first).items()
+        ],
+        "dims": {
+            n: {
+                "strategy": r.strategy,
+                "reason": r.reason,
+                "location": r.location,
+                "min": r.dim.low,
+                "max": r.dim.high if r.dim.bounded else None,
+                "multiple_of": r.dim.multiple_of,
+                "buckets": str(r.buckets),
+            }
+            for n, r in report.dims.items()
+        },
+        "constraints": [*map(str, b.signature.constraints)],
+        "variants": report.variants,
+        "refused": report.refused,
+        "mesh": b.partition and dict(b.partition.axes),
+        "weight_bytes": sum(map(artifact.file.size, entries)),
+        "custom_calls": sorted({t for p in programs for ts in p.kernels.values() for t in ts}),
+        "batched": any(v.batched for v in b.variants),
+        "vjp": part["backward"] is not None,
+        "executables": [{**g["machine"], "count": len(g["list"])} for g in part["executables"]],
+    }
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict) and "dtype" in value:
+        return f"{value['name']}: {value['dtype']}[{', '.join(map(str, value['shape']))}]"
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {item}" for key, item in value.items() if item is not None)
+    if isinstance(value, list | tuple):
+        return "; ".join(filter(None, map(_text, value)))
+    return "yes" if value is True else str(value or "")
+
+
+@command("inspect", "FILE", flag("bool", "json", False, "Print JSON."))
+def inspect_command(f: Any, file: str) -> None:
+    """Checks and describes an artifact. It runs nothing from the file."""
+    artifact = Artifact(file)
+    for entry in artifact.file.contents["checksums"]:
+        artifact.file.read(entry)
+    producer = artifact.file.contents["producer"]
+    methods = {name: _method(artifact, name) for name in artifact.methods}
+    if f.json:
+        print(json.dumps({"format": FORMAT, "producer": producer, "methods": methods}, indent=2))
+        return
+    lines = [f"format {FORMAT}, written by {_text(producer)}"]
+    for name, method in methods.items():
+        rows = method | {f"dimension {n}": dim for n, dim in method.pop("dims").items()}
+        lines.append(f"method {name}")
+        lines += [f"  {key:17} {_text(v)}" for key, v in rows.items() if key != "dims" and _text(v)]
+    for line in lines:  # A name in the file cannot move the cursor, or start a line of its own.
+        print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))

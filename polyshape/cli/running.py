@@ -1,0 +1,149 @@
+"""The commands that open an artifact and use it."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from polyshape._compare import compare
+from polyshape._load import load
+from polyshape._model import Model, Specialized
+from polyshape._save import save
+from polyshape.artifact.reading import Artifact
+from polyshape.cli import files, options
+from polyshape.cli.exporting import BUCKETS
+from polyshape.cli.options import command, flag
+from polyshape.inputs.options import check_names
+from polyshape.lowering.errors import Error, SpecError, Suggestion
+from polyshape.runtime.ragged import MAX_BATCH, caught
+from polyshape.serving import tensors
+
+_METHOD = flag("string", "method", None, "Which of the file's methods.")
+_DEVICE = flag("string", "device", None, "A platform, such as cpu or cuda.")
+_SIZES = "Sizes, as in batch=3,seq=17."
+
+
+def _load(f: Any, file: str) -> Model:
+    return load(file, method=f.method, device=f.device, promote=False)
+
+
+@command(
+    "refine",
+    "FILE [NAME=SIZE ...]",
+    flag("list", "sizes", [], _SIZES),
+    flag("string", "platform", None, "One of those exported for."),
+    flag("string", "out", None, "The file to write. Default: standard output."),
+    _METHOD,
+)
+def refine_command(f: Any, file: str, *sizes: str) -> None:
+    """Prints static StableHLO for the given sizes."""
+    method = load(file, method=f.method)._method
+    chosen = options.sizes(",".join([*f.sizes, *sizes]))
+    exact = Specialized(method, method.dispatcher.read_sizes(chosen, complete=True))
+    files.write(f.out, exact.stablehlo(f.platform).encode())
+
+
+@command(
+    "run",
+    "FILE [[NAME=]INPUT ...]",
+    flag("multi_string", "input", [], "One more input."),
+    flag("string", "out", None, "A .npy, .npz or .json file. Default: JSON on standard output."),
+    _METHOD,
+    _DEVICE,
+)
+def run_command(f: Any, file: str, *inputs: str) -> None:
+    """Runs a model on .npy, .npz or JSON input."""
+    files.check_output(f.out)
+    dispatcher, params, _ = _load(f, file)._method
+    specs = tensors.inputs(dispatcher.bundle)
+    with dispatcher.precision():
+        arrays = tensors.arguments(specs, files.read_inputs(specs, [*inputs, *f.input]))
+        route, outputs = dispatcher.run(params, arrays)
+    files.write_outputs(tensors.results(route.variant, outputs), f.out)
+
+
+def _some_sizes(model: Model) -> list[dict[str, int]]:
+    dims = model._dispatcher.bundle.signature.dims
+    choices = [
+        list(d.sizes or range(d.low, d.high + 1, d.multiple_of)[:17])[2::7] or [d.high]
+        for d in dims.values()
+    ]
+    points = (
+        dict(zip(dims, p, strict=True)) for p in itertools.islice(itertools.product(*choices), 999)
+    )
+    valid = [
+        p for p in points if not isinstance(caught(lambda p: model.output_shapes(**p), p), Error)
+    ]
+    return valid[:: max(len(valid) // 3, 1)]
+
+
+@command(
+    "compare",
+    "FILE MODULE:FUNCTION",
+    flag("multi_string", "sizes", [], f"{_SIZES} Default: a few small ones."),
+    flag("float", "tolerance", None, "For floats, relative to the result's largest magnitude."),
+    _METHOD,
+    _DEVICE,
+)
+def compare_command(f: Any, file: str, function: str) -> int:
+    """Checks a model against jax.jit of its function. It exits with 1 if they differ."""
+    model, fn = _load(f, file), options.target(function)
+    sizes = [*map(options.sizes, f.sizes)] or _some_sizes(model)
+    report = options.users_code(
+        f"{function} failed", lambda: compare(model, fn, sizes, tolerance=f.tolerance)
+    )
+    print(report)
+    return 0 if report.ok else 1
+
+
+@command(
+    "precompile",
+    "FILE",
+    flag("string", "out", None, "The file to write. Default: FILE itself."),
+    flag("integer", "max_batch", None, "Also the batches of map and serve, up to this size."),
+    flag("bool", "padded", False, "Also what model.padded needs for growing axes."),
+    BUCKETS,
+    _DEVICE,
+)
+def precompile_command(f: Any, file: str) -> None:
+    """Embeds executables for this machine, for every method."""
+    bundles, buckets = Artifact(file).bundles, options.buckets(f.buckets)
+    if isinstance(buckets, dict):
+        check_names(
+            "--buckets", buckets, {n: None for b in bundles.values() for n in b.signature.dims}
+        )
+    models = {}
+    for name, bundle in bundles.items():
+        own = buckets
+        if isinstance(buckets, dict):
+            own = {dim: policy for dim, policy in buckets.items() if dim in bundle.signature.dims}
+        models[name] = load(file, method=name, buckets=own, device=f.device, promote=False)
+        models[name].warmup(max_batch=f.max_batch, padded=f.padded, progress=True)
+    save(f.out or file, models, precompile=True, max_batch=f.max_batch, padded=f.padded)
+    print(f"Saved {f.out or file}")
+
+
+@command(
+    "serve",
+    "FILE",
+    flag("string", "host", "127.0.0.1", "The address to listen on."),
+    flag("integer", "port", 8000, "The port. 0 takes any that is free."),
+    flag("integer", "max_batch", MAX_BATCH, "The most requests to merge. 1 turns batching off."),
+    flag("integer", "max_queue", None, "The most requests that may wait. Default: 256."),
+    flag("integer", "max_body_bytes", None, "The limit on a request's body. Default: 64 MiB."),
+    flag("integer", "memory_budget", None, "Refuse buckets that need more bytes than this."),
+    flag("string", "on_miss", "compile", "'error' refuses a request that would need a compile."),
+    flag("bool", "promote", False, "Compile tighter executables in the background."),
+    flag("string", "cache_dir", None, "A folder in which processes share executables."),
+    BUCKETS,
+    _METHOD,
+    _DEVICE,
+)
+def serve_command(f: Any, file: str) -> None:
+    """Serves a model over HTTP, by the Open Inference Protocol."""
+    process = options.needing("serve", "polyshape.serving.process")
+    if not f.host:
+        raise SpecError("--host is empty.", Suggestion("for every interface, pass 0.0.0.0."))
+    given = {name: f[name].value for name in f if f[name].value is not None}
+    host, port = given.pop("host"), given.pop("port")
+    process.run(process.Server(file, **given | {"buckets": options.buckets(f.buckets)}), host, port)

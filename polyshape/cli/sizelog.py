@@ -1,0 +1,140 @@
+"""Reads a log of sizes: CSV, TSV, JSON Lines, or one number a line."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import decimal
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from polyshape.lowering.dims import INT32_MAX
+from polyshape.lowering.errors import SpecError, Suggestion
+
+Line = tuple[int, str]
+Row = tuple[int, dict[str, Any]]
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_LIKELY = ("size", "length", "len", "seq", "seq_len", "tokens")
+_NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]{1,3})?")
+
+
+def _decode(data: bytes) -> str:
+    for mark, encoding in _BOMS.items():
+        if data.startswith(mark):
+            return data.decode(encoding, errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def _json_rows(lines: Sequence[Line]) -> Iterator[Row]:
+    """Values one after another, or one list of them."""
+    text, decoder = "\n".join(line for _, line in lines), json.JSONDecoder()
+    listed = text.lstrip().startswith("[") and not re.search(r"\]\s*\n\s*\[", text)
+    gap = re.compile(r"[\s,]*")
+    position, line, end = text.index("[") + 1 if listed else 0, 0, len(text.rstrip())
+    if listed and text[end - 1] == "]":
+        end -= 1
+    counted = 0
+    while (position := gap.match(text, position).end()) < end:  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except (ValueError, RecursionError):
+            raise SpecError(
+                f"Line {lines[line][0]} is not JSON: {lines[line][1][:60]!r}."
+            ) from None
+        cells = value if isinstance(value, list) else [value]
+        yield lines[line][0], value if isinstance(value, dict) else _numbered(cells)
+
+
+def _numbered(cells: Sequence[Any]) -> dict[str, Any]:
+    return {str(i): cell for i, cell in enumerate(cells, 1)}
+
+
+def _table_rows(lines: Sequence[Line]) -> Iterator[Row]:
+    first = lines[0][1]
+    if declared := re.fullmatch(r'"?sep=(.)"?', first.strip(" "), re.IGNORECASE):
+        delimiter, lines = declared[1], lines[1:]
+    else:
+        unquoted = re.sub(r'"[^"]*"', "", first)
+        delimiter = next((d for d in "\t;,|" if d in unquoted), "\t")
+        if delimiter not in unquoted and all(" " in text.strip() for _, text in lines[:9]):
+            delimiter, lines = " ", [(n, " ".join(text.split())) for n, text in lines]
+    reader = csv.reader((text for _, text in lines), delimiter=delimiter, skipinitialspace=True)
+    header, start = None, 0
+    try:
+        for raw in reader:
+            number, start = lines[start][0], reader.line_num
+            cells = [cell.strip() for cell in raw]
+            if not any(cells):
+                continue
+            if header is None:
+                if not any(re.match(r"[-+.]?[0-9]", cell) for cell in cells):
+                    header = [
+                        c if c and cells.count(c) == 1 else str(i) for i, c in enumerate(cells, 1)
+                    ]
+                    continue
+                header = list(_numbered(cells))
+            if any(cells[len(header) :]):
+                raise SpecError(f"Line {number} has {len(cells)} columns, not {len(header)}.")
+            yield number, dict(zip(header, cells, strict=False))
+    except csv.Error as error:
+        raise SpecError(f"Line {lines[start][0]} cannot be read: {error}.") from None
+
+
+def _size(value: Any) -> int | None:
+    text = value.strip() if isinstance(value, str) else repr(value)
+    if text.isascii() and text.isdigit() and len(text) < 10:
+        return int(text)
+    # `1,000` is a thousand in some countries and one in others.
+    if not _NUMBER.fullmatch(text) or re.fullmatch(r"[1-9][0-9]{0,2}[.,]000", text):
+        return None
+    number = decimal.Decimal(text.replace(",", "."))
+    return int(number) if 0 <= number <= INT32_MAX and number == int(number) else None
+
+
+def _column(rows: Sequence[Row], asked: str | None) -> str:
+    keys = list(dict.fromkeys(key for _, cells in rows[:100] for key in cells))
+    if asked is not None:
+        by_name = {**_numbered(keys), **{key.lower(): key for key in keys}, **{k: k for k in keys}}
+        found = by_name.get(asked, by_name.get(asked.lower()))
+        if found is None:
+            raise SpecError(f"There is no column {asked!r}; the columns are {keys}.")
+        return str(found)
+    numeric = [k for k in keys if any(_size(cells.get(k)) is not None for _, cells in rows[:100])]
+    for candidates in (keys, [key for key in keys if key.lower() in _LIKELY], numeric):
+        if len(candidates) == 1:
+            return candidates[0]
+    raise SpecError(
+        f"Cannot tell which column holds the sizes: there are {keys}.",
+        Suggestion("name it with --column, or give its number, counting from 1."),
+    )
+
+
+def read(data: bytes, column: str | None = None) -> tuple[str, list[int]]:
+    """The column's name, and its sizes. Blank lines and those that start with # are skipped."""
+    numbered = enumerate(re.split(r"\r\n|\r|\n", _decode(data).rstrip("\x1a")), 1)
+    lines = [(n, text) for n, text in numbered if text.strip() and not text.startswith("#")]
+    is_json = lines and lines[0][1].lstrip().startswith(("{", "["))
+    rows = list((_json_rows if is_json else _table_rows)(lines)) if lines else []
+    if not rows:
+        raise SpecError("The log holds no sizes.")
+    key, sizes = _column(rows, column), []
+    for number, cells in rows:
+        size = _size(cells.get(key))
+        if size is None:
+            found = repr(cells[key])[:60] if cells.get(key, "") != "" else "nothing"
+            raise SpecError(
+                f"Line {number} has {found} in column {key!r}.",
+                Suggestion(f"write a whole number from 0 to {INT32_MAX}, with no separators."),
+            )
+        sizes.append(size)
+    return key, sizes

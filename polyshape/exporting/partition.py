@@ -1,0 +1,116 @@
+"""Reads `in_shardings`, `out_shardings` and the weights' own shardings into a `Partition`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from polyshape.inputs import shardings
+from polyshape.inputs.signature import ArraySpec
+from polyshape.inputs.trees import label
+from polyshape.lowering.errors import SpecError, Suggestion
+from polyshape.runtime.bundle import Partition
+from polyshape.runtime.placement import spec_of
+from polyshape.runtime.variant import Variant
+from polyshape.tracing.function import Function
+
+
+def automatic(mesh: Any) -> contextlib.AbstractContextManager[Any]:
+    """Makes `mesh` the context, with all its axes left to XLA.
+
+    Explicit axes put shardings into JAX's types, which then demand sizes that the mesh divides.
+    """
+    if mesh.empty:
+        return contextlib.nullcontext()
+    return jax.set_mesh(jax.sharding.Mesh(mesh.devices, mesh.axis_names))  # type: ignore[no-any-return]
+
+
+def _own(x: Any) -> Any:
+    """An array's sharding, if it spans devices."""
+    sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+    return sharding if sharding is not None and sharding.num_devices > 1 else None
+
+
+def _named(sharding: Any, what: str, array: ArraySpec) -> Any:
+    if isinstance(sharding, jax.P):
+        mesh = jax.sharding.get_mesh()
+        sharding = sharding if mesh.empty else jax.NamedSharding(mesh, sharding)
+    if not isinstance(sharding, jax.NamedSharding):
+        raise SpecError(
+            f"The sharding of {what} must be a NamedSharding; got {sharding!r}.",
+            Suggestion("write jax.NamedSharding(mesh, jax.P(...))."),
+        )
+    pieces = Partition(sharding.mesh.shape, (), ()).pieces(spec_of(sharding))
+    if len(pieces) > len(array.shape):
+        raise SpecError(f"The sharding {sharding.spec} has more axes than {what}, {array}.")
+    for axis, (size, count) in enumerate(zip(array.shape, pieces, strict=False)):
+        if isinstance(size, int) and size % count:
+            raise SpecError(
+                f"Axis {axis} of {what} has the static size {size}, which {count} devices do not "
+                "divide.",
+                Suggestion("name that axis in dynamic_axes, or shard another."),
+            )
+    return sharding
+
+
+def partition(
+    function: Function,
+    wrapped: tuple[Any, Any],
+    arrays: Sequence[Any],
+    variants: Sequence[Variant],
+    in_shardings: Any,
+    out_shardings: Any,
+) -> tuple[Partition | None, Any]:
+    """The partition and its mesh, if any. It also sets each variant's `shardings`.
+
+    `wrapped` is the example call, and `arrays` the weights followed by its arrays.
+    """
+    count = len(function.weights)
+    given: list[Any] = [None] * len(arrays)
+    if in_shardings is not None:
+        positional = sum(node.kind != "static" for node in function.call.children)
+        listed = isinstance(in_shardings, tuple | list)
+        if function.params is not None and listed and len(in_shardings) == positional + 1:
+            first, *in_shardings = in_shardings
+            given[:count] = shardings.of_tree("in_shardings", first, function.params, count)
+        given[count:] = shardings.of_arguments(in_shardings, function.call, wrapped[0])
+    labels = [*["params"] * count, *map(label, function.signature.arrays)]
+    found = []
+
+    def read(sharding: Any, what: str, array: ArraySpec) -> Any:
+        if sharding is None:
+            return None
+        found.append(_named(sharding, what, array))
+        return spec_of(found[-1])
+
+    inputs = [
+        read(_own(x) if sharding is None else sharding, what, array) or ()
+        for sharding, x, what, array in zip(given, arrays, labels, function.specs, strict=True)
+    ]
+    for variant in variants if out_shardings is not None else ():
+        outputs = shardings.of_tree(
+            "out_shardings", out_shardings, variant.result, len(variant.outputs)
+        )
+        variant.shardings = [
+            read(s, "a result", a) for s, a in zip(outputs, variant.outputs, strict=True)
+        ]
+    devices = max(program.devices for variant in variants for program in variant.programs())
+    if not found:
+        return (
+            Partition({"devices": devices}, inputs[:count], inputs[count:]) if devices > 1 else None
+        ), None
+    mesh = found[0].mesh
+    others = [dict(s.mesh.shape) for s in found if s.mesh.shape_tuple != mesh.shape_tuple]
+    if others or devices not in (1, mesh.size):
+        other = f"the mesh {others[0]}" if others else f"{devices} devices inside the function"
+        raise SpecError(
+            f"A model has one mesh, but the shardings use {dict(mesh.shape)} and {other}.",
+            Suggestion("put all of them on one mesh."),
+        )
+    if not all(isinstance(name, str) for name in mesh.axis_names):
+        raise SpecError(f"Mesh axes must be named by strings; got {mesh.axis_names}.")
+    concrete = mesh if isinstance(mesh, jax.sharding.Mesh) else None
+    return Partition(dict(mesh.shape), inputs[:count], inputs[count:]), concrete

@@ -1,0 +1,103 @@
+"""`ps.Padded`: an array that stays on the device at its bucket's size."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from polyshape.bucketing import arrays, host
+from polyshape.lowering import compat
+from polyshape.lowering.errors import ShapeError, Suggestion
+from polyshape.runtime.weights import on_device
+
+
+class Padded:
+    """An array whose real elements are the leading corner of `data`. The rest is garbage.
+
+    `model.padded` returns these, and any model takes them. `np.asarray` gives the real elements.
+    An index that only shortens axes, such as `cache[:, :-k]`, gives another that shares `data`.
+
+    Args:
+        data: The padded array.
+        shape: The true size of each axis.
+    """
+
+    __slots__ = ("data", "shape")
+
+    def __init__(self, data: Any, shape: Sequence[int]) -> None:
+        if not isinstance(data, jax.Array | np.ndarray) or isinstance(data, jax.core.Tracer):
+            raise ShapeError(f"Padded wraps a NumPy or JAX array; got a {type(data).__name__}.")
+        try:
+            self.shape = tuple(map(operator.index, shape))
+        except TypeError:
+            raise ShapeError(f"The true shape must be a tuple of ints; got {shape!r}.") from None
+        if len(self.shape) != data.ndim or not all(
+            0 <= size <= extent for size, extent in zip(self.shape, data.shape, strict=True)
+        ):
+            raise ShapeError(
+                f"The true shape {self.shape} does not fit in the padded shape {data.shape}.",
+                Suggestion("give one size per axis, each at most the padded one."),
+            )
+        self.data = data if isinstance(data, jax.Array) else on_device(data)
+
+    @property
+    def dtype(self) -> Any:
+        return self.data.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def capacity(self) -> tuple[int, ...]:
+        """The padded shape."""
+        return self.data.shape
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if copy is False:
+            raise ValueError("A Padded's real elements cannot be had without a copy.")
+        return np.asarray(host.crop(self.data, self.shape, False), dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        """A `Padded` if the index only shortens axes; otherwise what NumPy gives."""
+        parts = list(index) if isinstance(index, tuple) else [index]
+        at = next((i for i, part in enumerate(parts) if part is ...), len(parts))
+        before, after = parts[:at], parts[at + 1 :]
+        parts = [*before, *[slice(None)] * (self.ndim - len(before) - len(after)), *after]
+        if len(parts) == self.ndim and all(isinstance(part, slice) for part in parts):
+            kept = [range(size)[part] for size, part in zip(self.shape, parts, strict=True)]
+            if all(span == range(len(span)) for span in kept):
+                return Padded(self.data, [*map(len, kept)])
+        return np.asarray(self)[index]
+
+    def block_until_ready(self) -> Padded:
+        self.data.block_until_ready()
+        return self
+
+    def __repr__(self) -> str:
+        return f"Padded({self.dtype}{list(self.shape)}, capacity={list(self.capacity)})"
+
+
+def cropped(x: Any) -> Any:
+    """A `Padded`'s real elements as a `jax.Array`; anything else as it is."""
+    return host.crop(x.data, x.shape, True) if isinstance(x, Padded) else x
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _resized(data: jax.Array, shape: tuple[int, ...]) -> Any:
+    return compat.with_weak_type(arrays.fit(data, shape), jax.typeof(data).weak_type)
+
+
+def at_capacity(x: Any, shape: tuple[int, ...]) -> Any:
+    """A `Padded`'s data in another bucket, without leaving the device."""
+    if not isinstance(x, Padded):
+        return x
+    return x.data if x.capacity == shape else _resized(x.data, shape)

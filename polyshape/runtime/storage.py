@@ -1,0 +1,129 @@
+"""Executables as bytes: which machine they suit, and a cache of them on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import pathlib
+import platform
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from polyshape.lowering import compat
+from polyshape.lowering.errors import SpecError, Suggestion
+from polyshape.runtime.cache import logger
+from polyshape.runtime.placement import Placement, Structs, spec_of
+
+
+@functools.cache
+def _cpu_features() -> str:
+    features = sorted(np.show_config("dicts")["SIMD Extensions"].get("found", ()))  # type: ignore[typeddict-item]
+    with contextlib.suppress(OSError):
+        info = pathlib.Path("/proc/cpuinfo").read_text()
+        if line := re.search(r"^(?:flags|Features)\s*:(.*)", info, re.MULTILINE):
+            features = sorted(line[1].split())
+    return hashlib.sha256(" ".join(features).encode()).hexdigest()[:16]
+
+
+def machine(devices: Sequence[Any]) -> dict[str, str]:
+    """All that must be equal for an executable to run."""
+    first = devices[0]
+    cpu = f"{platform.system()} {platform.machine()}, CPU features {_cpu_features()}"
+    return {
+        "jaxlib": compat.JAXLIB_VERSION,
+        "platform": f"{first.platform} ({first.client.platform_version})",
+        "hardware": cpu if first.platform == "cpu" else first.device_kind,
+        "devices": str([device.id for device in devices]),
+    }
+
+
+def _types(arguments: Structs, results: Structs) -> list[str]:
+    return [f"{s.dtype}{list(s.shape)}" for s in (*arguments, *results)]
+
+
+def serialize(compiled: Any, arguments: Structs, results: Structs) -> bytes:
+    """A line of JSON, with the types and the shardings that XLA chose, then the executable."""
+    head = {
+        "types": _types(arguments, results),
+        "shardings": [*map(spec_of, compiled.output_shardings)],
+    }
+    executable = compiled.runtime_executable()
+    return f"{json.dumps(head)}\n".encode() + bytes(
+        executable.client.serialize_executable(executable)
+    )
+
+
+def deserialize(data: bytes, placement: Placement, arguments: Structs, results: Structs) -> Any:
+    line, _, executable = data.partition(b"\n")
+    head = json.loads(line)
+    if head["types"] != _types(arguments, results):
+        raise ValueError("it takes or returns other types than the model does")
+    default = jax.sharding.SingleDeviceSharding(placement.devices[0])
+    results = [
+        result.update(sharding=placement.sharding(tuple(map(tuple, spec))) or default)
+        for result, spec in zip(results, head["shardings"], strict=True)
+    ]
+    arguments = [a if a.sharding else a.update(sharding=default) for a in arguments]
+    return compat.load_executable(
+        executable, placement.devices, arguments, results, placement.explicit
+    )
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[str]:
+    """Yields a temporary path. A file at `path` stays whole until the new one is."""
+    target = os.path.realpath(path)
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise OSError("it is not a regular file")
+    temporary = os.path.join(os.path.dirname(target), f".{secrets.token_hex(8)}.polyshape.tmp")
+    try:
+        pathlib.Path(temporary).touch(exist_ok=False)
+        mode = os.stat(target if os.path.exists(target) else temporary).st_mode
+        yield temporary
+        with open(temporary, "rb+") as written:
+            os.fsync(written.fileno())
+        os.chmod(temporary, mode)
+        os.replace(temporary, target)
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(temporary)
+
+
+class DiskCache:
+    """A file per executable: its SHA-256, then its bytes. Processes may share the folder."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        try:
+            self._folder = pathlib.Path(folder).expanduser().absolute()
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        except (OSError, TypeError) as error:
+            raise SpecError(
+                f"Cannot use {folder!r} as cache_dir: {error}.",
+                Suggestion("name a folder that this process may create and write to."),
+            ) from None
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            data = (self._folder / name).read_bytes()
+        except OSError:
+            return None
+        return data[32:] if data[:32] == self._seal(name, data[32:]) else None
+
+    def write(self, name: str, data: bytes) -> None:
+        try:
+            with replacing(self._folder / name) as temporary:
+                pathlib.Path(temporary).write_bytes(self._seal(name, data) + data)
+        except OSError as error:
+            logger.warning("Cannot write to the executable cache: %r", error)
+
+    @staticmethod
+    def _seal(name: str, data: bytes) -> bytes:
+        return hashlib.sha256(name.encode() + data).digest()

@@ -1,0 +1,57 @@
+"""The server as a Ray Serve application. It needs the extra `ray`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ray import serve
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from polyshape.serving.app import MAX_QUEUE, Server
+
+
+class _Forwarded(Response):
+    """Ray sends a response by calling it as an ASGI application, so this one can be the server."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__()
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+
+class Replica:
+    """Ray sends it no request until its constructor, and so its warm-up, has ended."""
+
+    def __init__(self, path: str, options: Mapping[str, Any]) -> None:
+        self._server = Server(path, **options)
+        self._server.warm_up()
+
+    async def __call__(self, request: Request) -> Response:
+        return _Forwarded(self._server.app)
+
+
+def application(
+    path: str | os.PathLike[str],
+    *,
+    num_replicas: int = 1,
+    deployment: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """What `ray.serve.run` takes. Each replica serves the same routes as `polyshape serve`.
+
+    Args:
+        path: The artifact, which every node must be able to read.
+        num_replicas: How many processes serve it.
+        deployment: More options of `ray.serve.deployment`, such as `ray_actor_options`.
+        **options: `max_batch`, `max_queue`, `max_body_bytes`, and those of `ps.load`.
+    """
+    queue = options.get("max_queue", MAX_QUEUE)
+    settings = {"max_ongoing_requests": queue, "max_queued_requests": queue, **(deployment or {})}
+    replicas = serve.deployment(Replica, name="polyshape", num_replicas=num_replicas, **settings)
+    return replicas.bind(os.path.abspath(path), options)

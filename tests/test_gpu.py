@@ -1,0 +1,85 @@
+"""CUDA. The tests marked `gpu` skip without a device; `make test-gpu` runs them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import polyshape as ps
+from tests.harness import assert_same, check, encode, export_encoder, floats, ids
+from tests.op_cases import CASES
+from tests.test_padded import export_step, real, step
+from tests.test_refinement import assert_refines_for_cuda
+
+HAS_GPU = ps.capabilities()["cuda"]["available"]
+BOTH = ["cpu", "cuda"]
+
+
+def gpu(test):
+    return pytest.mark.gpu(pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA device")(test))
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    """A GPU rounds the inputs of a float32 product to 10 bits by default."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def test_one_artifact_holds_both_platforms(reloaded):
+    def fn(a, key):
+        return jnp.linalg.solve(a, jax.random.normal(key, a.shape[:1])), jnp.linalg.cholesky(a)
+
+    key, calls = jax.random.key(0), [(1 + np.eye(n, dtype=np.float32),) for n in (5, 7)]
+    exported = ps.export(
+        lambda a: fn(a, key), *calls[0], dynamic_axes=("n, n",), platforms=BOTH, buckets=[8]
+    )
+    model = reloaded(exported, device="cpu")
+    assert_refines_for_cuda(model, {"n": 5})
+    assert "cusolver" in model.specialize(n=3).stablehlo("cuda")
+    check(model, lambda a: fn(a, key), calls, compiles=1)
+    assert_refines_for_cuda(reloaded(export_step(platforms=BOTH)), {"n": 5})
+
+
+def test_a_device_of_another_platform_is_refused(reloaded):
+    with pytest.raises(ps.ArtifactError, match="exported for cuda, not for cpu"):
+        reloaded(export_encoder(platforms=["cuda"]), device="cpu")
+
+
+@gpu
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.exact])
+def test_ops_on_a_gpu(name, reloaded):
+    case = CASES[name]
+    options = {
+        "dynamic_axes": tuple(shape or None for _, shape in case.arguments),
+        "constraints": [f"{n} >= {case.least}" for n in case.names],
+    }
+    with jax.enable_x64(case.x64):
+        calls = [case.draw(point) for point in case.points([(7, 5, 8), (2, 3, 1)])]
+        exported = ps.export(case.fn, *calls[0], platforms=BOTH, buckets=[8], **options)
+        check(reloaded(exported, device="cuda"), case.fn, calls, 1, case.tolerance)
+
+
+@gpu
+def test_executables_map_and_memory_on_a_gpu(tmp_path):
+    export_encoder(platforms=BOTH).save(tmp_path / "m", precompile=True, max_batch=4)
+    model, calls = ps.load(tmp_path / "m", device="cuda"), [(ids(3, 5),), (ids(1, 7),)]
+    check(model, encode, calls, compiles=0)
+    assert_same(model.map(calls, max_batch=4), [encode(*call) for call in calls])
+    assert model.stats.compiles == 0 and all(row.bytes > 0 for row in model.memory_plan())
+    with pytest.warns(ps.FallbackWarning, match="platform"):
+        check(ps.load(tmp_path / "m", device="cpu", promote=False), encode, calls, compiles=2)
+
+
+@gpu
+def test_a_cache_stays_on_the_gpu(reloaded):
+    model = reloaded(export_step(platforms=BOTH, donate_argnames="cache"), device="cuda")
+    ours = theirs = floats(2, 1, 4), dict.fromkeys("kv", floats(2, 6, 4))
+    ours = model.padded(*ours)
+    with jax.transfer_guard_device_to_host("disallow"):
+        for _ in range(4):
+            ours = model.padded(*ours)
+    for _ in range(5):
+        theirs = step(*theirs)
+    assert_same(real(ours), theirs)
+    assert ours[1]["k"].data.device.platform == "gpu"
