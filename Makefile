@@ -1,8 +1,9 @@
 # Every target sets up its own virtual environment. Python 3.11 or later and make are enough.
 PYTHON ?= python3
 VENV ?= .venv
-# More requirements for pip, such as JAX=jax==0.10.2 or JAX='jax[cuda13]'.
+# A requirement for JAX, such as JAX=jax==0.10.2 or JAX='jax[cuda13]'.
 JAX ?=
+PIN := $(if $(JAX),--upgrade '$(JAX)')
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint test-models test-ray test-large test-gpu fuzz benchmark
@@ -20,22 +21,36 @@ lint: $(VENV)/has-lint
 	$(BIN)/lint-imports
 
 # The examples with real weights, downloaded from Hugging Face.
-test-models: $(VENV)/has-test $(VENV)/has-examples $(VENV)/has-benchmarks
+test-models: $(VENV)/has-test $(VENV)/has-benchmarks
 	$(BIN)/pytest -q -m download
+
+test-ray: $(VENV)/has-test $(VENV)/has-ray
+	$(BIN)/pytest -q -m ray
+
+test-large: $(VENV)/has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m large
+
+# Run it as: make test-gpu JAX='jax[cuda13]'
+test-gpu: $(VENV)/has-test $(VENV)/has-benchmarks
+	$(BIN)/pip install -q jax $(PIN)
+	$(BIN)/python -c "import jax; print(jax.devices('cuda'))"
+	XLA_FLAGS= $(BIN)/pytest -q -m gpu
+	JAX_DEFAULT_MATMUL_PRECISION=highest XLA_PYTHON_CLIENT_PREALLOCATE=false \
+		$(BIN)/python -m benchmarks.serving --peers 'polyshape|jax|hand'
 
 fuzz: $(VENV)/has-test
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.fuzz
 
-benchmark: $(VENV)/has-examples $(VENV)/has-benchmarks
+benchmark: $(VENV)/has-benchmarks
 	$(BIN)/python -m benchmarks.serving
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-base: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q . $(JAX)
+	$(BIN)/pip install -q . $(PIN)
 	touch $@
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q '.[$*]' $(JAX)
+	$(BIN)/pip install -q '.[$*]' $(PIN)
 	touch $@

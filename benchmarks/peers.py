@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 Server = Callable[[Any], Any]
+
+
+@dataclasses.dataclass
+class Whole:
+    """A peer that is given all requests at once."""
+
+    serve: Server
 
 
 def _policy(name: str) -> Any:
@@ -25,10 +34,15 @@ def _params() -> Any:
     return jax.device_put(model.load_params())
 
 
-def polyshape(policy: str, artifact: str) -> Server:
+def polyshape(folder: str, name: str = "plain", policy: str | None = None) -> Server:
     import polyshape as ps
 
-    return ps.load(artifact, buckets=_policy(policy))
+    return ps.load(os.path.join(folder, name), buckets=policy and _policy(policy))
+
+
+def polyshape_map(folder: str) -> Whole:
+    model: Any = polyshape(folder)
+    return Whole(lambda requests: model.map([(ids,) for ids in requests]))
 
 
 def per_shape_jit(_: str) -> Server:
@@ -75,28 +89,77 @@ def by_hand(policy: str, _: str) -> Server:
     return serve
 
 
-def onnx_runtime(_: str) -> Server:
+def _onnx_session() -> Callable[[Any, Any], Any]:
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
-    def serve(ids: Any) -> Any:
+    def embed(ids: Any, mask: Any) -> Any:
         ids = ids.astype(np.int64)
-        feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
-        pooled = session.run(None, feed)[0].mean(axis=1)
+        feed = {
+            "input_ids": ids,
+            "attention_mask": mask.astype(np.int64),
+            "token_type_ids": 0 * ids,
+        }
+        pooled = (mask[:, None].astype(np.float32) @ session.run(None, feed)[0])[:, 0]
         return pooled / np.linalg.norm(pooled, axis=-1, keepdims=True)
 
-    return serve
+    return embed
 
 
-PEERS: dict[str, Callable[[str], Server]] = {
-    "polyshape, powers of two": functools.partial(polyshape, "power_of_two"),
-    "polyshape, two-bit": functools.partial(polyshape, "two_bit"),
+def onnx_runtime(_: str) -> Server:
+    embed = _onnx_session()
+    return lambda ids: embed(ids, np.ones_like(ids))
+
+
+def onnx_sorted(_: str) -> Whole:
+    """Sorts all sentences by length, and pads each batch of 32 to its longest."""
+    embed = _onnx_session()
+
+    def serve(requests: Any) -> Any:
+        rows = [row for ids in requests for row in ids]
+        order, results = np.argsort([len(row) for row in rows]), {}
+        for batch in np.split(order, range(32, len(rows), 32)):
+            mask = np.arange(len(rows[batch[-1]])) < np.array([[len(rows[i])] for i in batch])
+            ids = np.zeros(mask.shape, np.int32)
+            ids[mask] = np.concatenate([rows[i] for i in batch])
+            results.update(zip(batch, embed(ids, mask), strict=True))
+        return [np.stack([results[i] for i in range(len(rows))])]
+
+    return Whole(serve)
+
+
+def torch_compile(folder: str) -> Server:
+    import torch
+
+    from benchmarks import torch_minilm
+
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(
+        folder, "inductor"
+    )  # So that cold is cold.
+    weights, embed = torch_minilm.load(), torch.compile(torch_minilm.embed, dynamic=True)
+    return torch.no_grad()(lambda ids: embed(weights, torch.from_numpy(ids)).numpy())
+
+
+PEERS: dict[str, Callable[[str], Any]] = {
+    "polyshape, precompiled": functools.partial(polyshape, name="precompiled"),
+    "polyshape": polyshape,
+    "polyshape, promoted": polyshape,
+    "polyshape, map": polyshape_map,
+    "polyshape, powers of two": functools.partial(polyshape, policy="power_of_two"),
     "by hand, powers of two": functools.partial(by_hand, "power_of_two"),
     "by hand, two-bit": functools.partial(by_hand, "two_bit"),
     "jax.jit": per_shape_jit,
     "jax.export": jax_export,
     "ONNX Runtime": onnx_runtime,
+    "ONNX Runtime, sorted batches": onnx_sorted,
+    "torch.compile": torch_compile,
+}
+# The peers that are left out unless this package is installed.
+OPTIONAL = {
+    "ONNX Runtime": "onnxruntime",
+    "ONNX Runtime, sorted batches": "onnxruntime",
+    "torch.compile": "torch",
 }

@@ -85,10 +85,9 @@ def main() -> None:
     for name, (jitted, refined, x) in pairs.items():
         dispatcher = refined._dispatcher
         # Executable against executable: a model's call adds a fixed cost, reported below.
-        plan = dispatcher.plan(refined.bind(x), unpadded=True)
-        executable = functools.partial(
-            plan.build(), *dispatcher.weights.for_variant(plan.variant), x
-        )
+        recipe = dispatcher.router.route(refined.bind(x), unpadded=True).plan.key
+        weights = refined.specialize(**refined.bind(x)).weights
+        executable = functools.partial(dispatcher.engine.get(recipe), *weights, x)
         theirs, ours = medians(jitted, executable, rounds=100 if name == "MiniLM" else 1000)
         print(f"| `{name}` | {theirs * 1e6:.0f} us | {ours * 1e6:.0f} us | {ours / theirs:.2f} |")
 

@@ -15,6 +15,7 @@ from polyshape._model import Model
 from polyshape.bucketing.policies import Policy
 from polyshape.exporting import vouch
 from polyshape.exporting.backward import pullback
+from polyshape.exporting.defaults import default_policy
 from polyshape.exporting.explore import Explorer
 from polyshape.exporting.lower import Lowering, Settings
 from polyshape.exporting.partition import automatic, partition
@@ -66,7 +67,7 @@ def export(
         params: A pytree of weights. `fn` is called as `fn(params, *args)`, the model as
             `model(*args)`, and positions in other options do not count `params`.
         buckets: A policy or a list of sizes, or a dict of these by dimension.
-            Default: powers of two.
+            Default: `two_bit()` for a function heavy in arithmetic, else `power_of_two()`.
         constraints: Comparisons that all sizes meet, such as `"seq >= 2"`.
         platforms: Where the model will run. Default: the current platform.
         static_argnums: As in `jax.jit`. A call must pass the same values.
@@ -160,8 +161,13 @@ class _Export:
             function, wrapped, [*arrays, *given.values()], bundle.variants, *self.shardings
         )
         traces = [lowering.trace for lowering in lowerings]
+        if isinstance(self.buckets, Mapping):
+            chosen = self.buckets.keys() | bundle.built_in()
+            default = default_policy(traces)
+            policies = {name: p if name in chosen else default for name, p in policies.items()}
         bundle = dataclasses.replace(
             bundle,
+            policies=policies,
             parameters=self.parameters,
             positional=len(args),
             weak_matters=weak_matters(

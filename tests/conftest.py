@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -9,6 +10,8 @@ from tests import harness
 
 # Most of the suite's time is LLVM optimising tiny programs. XLA's own passes all still run.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Tracing makes many short-lived objects, and each full collection walks all of JAX's.
+gc.set_threshold(100_000, 20, 100)
 # Four devices, for the sharding tests.
 jax.config.update("jax_num_cpu_devices", 4)
 

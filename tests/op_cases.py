@@ -45,6 +45,13 @@ class Case:
     def names(self):
         return sorted({n for _, shape in self.arguments for n in re.findall("[a-z]+", shape)})
 
+    @property
+    def options(self):
+        return {
+            "dynamic_axes": tuple(shape or None for _, shape in self.arguments),
+            "constraints": [f"{n} >= {self.least}" for n in self.names],
+        }
+
     def points(self, rows):
         """Sizes for the dimensions, from rows of sizes for a first, second and third one."""
         return [

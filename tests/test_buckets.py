@@ -91,3 +91,13 @@ def test_stats_count_hits_misses_and_evictions(reloaded):
     model = reloaded(ps.export(jnp.mean, floats(2), dynamic_axes=("n",)), max_executables=2)
     check(model, jnp.mean, [(floats(n),) for n in (3, 4, 8, 3, 16, 3, 8)], compiles=4)
     assert (model.stats.hits, model.stats.misses, model.stats.evictions) == (3, 4, 2)
+
+
+@pytest.mark.parametrize(("width", "policy"), [(64, "power_of_two"), (1024, "two_bit")])
+def test_the_default_policy_is_finer_for_heavy_functions(width, policy):
+    def fn(x):
+        return x @ jnp.ones((width, width))
+
+    model = ps.export(fn, floats(1, 1, width), dynamic_axes=(["b", "s"],), buckets={"b": [2, 64]})
+    assert model.explain().dims["s"].buckets == getattr(ps.buckets, policy)()
+    assert model.explain().dims["b"].buckets.values == (2, 64)

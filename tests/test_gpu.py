@@ -50,13 +50,9 @@ def test_a_device_of_another_platform_is_refused(reloaded):
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.exact])
 def test_ops_on_a_gpu(name, reloaded):
     case = CASES[name]
-    options = {
-        "dynamic_axes": tuple(shape or None for _, shape in case.arguments),
-        "constraints": [f"{n} >= {case.least}" for n in case.names],
-    }
     with jax.enable_x64(case.x64):
         calls = [case.draw(point) for point in case.points([(7, 5, 8), (2, 3, 1)])]
-        exported = ps.export(case.fn, *calls[0], platforms=BOTH, buckets=[8], **options)
+        exported = ps.export(case.fn, *calls[0], platforms=BOTH, buckets=[8], **case.options)
         check(reloaded(exported, device="cuda"), case.fn, calls, 1, case.tolerance)
 
 

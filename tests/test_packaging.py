@@ -37,7 +37,7 @@ def test_install(source, tmp_path):
             subprocess.run(["git", *command], cwd=copy, check=True)
         package = f"git+{copy.as_uri()}"
     run_python(*pip, "install", *offline, "--target", site, package, cwd=tmp_path)
-    assert {p.name.partition("-")[0] for p in site.iterdir()} == {"polyshape"}
+    assert {p.name.partition("-")[0] for p in site.iterdir()} == {"polyshape", "bin"}
 
     home.mkdir()
     (home / "bucketing.py").write_text("MINE = True\n")
@@ -49,3 +49,4 @@ def test_install(source, tmp_path):
     }
     run_python("main.py", site, "export", **options)
     assert run_python("main.py", site, "serve", **options) == "2.0 3.0 ['n >= 5 (main.py:7)']\n"
+    assert "n >= 5" in run_python(site / "bin" / "polyshape", "inspect", "m", **options)

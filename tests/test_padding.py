@@ -22,11 +22,7 @@ def test_padded_equals_jit(name, reloaded):
     executables = {
         tuple(s if n in case.exact else -(-s // BUCKET) for n, s in p.items()) for p in points
     }
-    options = {
-        "dynamic_axes": tuple(shape or None for _, shape in case.arguments),
-        "buckets": ps.buckets.linear(BUCKET),
-        "constraints": [f"{n} >= {case.least}" for n in case.names],
-    }
+    options = {**case.options, "buckets": ps.buckets.linear(BUCKET)}
 
     def warns():
         return pytest.warns(ps.FallbackWarning) if case.exact else contextlib.nullcontext()
@@ -34,16 +30,28 @@ def test_padded_equals_jit(name, reloaded):
     with jax.enable_x64(case.x64):
         calls = [case.draw(point) for point in points]
         with warns():
-            model = reloaded(ps.export(case.fn, *calls[1], platforms=["cpu", "cuda"], **options))
+            model = reloaded(ps.export(case.fn, *calls[1], **options))
         assert strategies(model) == expected
         check(model, case.fn, calls * 2, len(executables), case.tolerance)
-        assert_refines_for_cuda(model, points[1])
-
-        # Two requests of one bucket, as a ragged batch.
-        mapped = model.map([tuple(calls[1]), tuple(calls[4])])
-        assert_same(mapped, [model(*calls[1]), model(*calls[4])], case.tolerance)
 
         jitted = ps.jit(case.fn, **options)
         with warns():
             check(jitted, case.fn, calls[1:3], len(case.exact[:1]) + 1, case.tolerance)
         assert strategies(jitted) == expected
+
+
+@pytest.mark.filterwarnings("ignore::polyshape.FallbackWarning")
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.large] * bool(i % 8)) for i, n in enumerate(CASES)]
+)
+def test_ragged_batches_and_cuda_modules(name, reloaded):
+    """`make test` takes every eighth case, and `make test-large` the rest."""
+    case = CASES[name]
+    points = case.points([(7, 5, 8), (2, 3, 1)])
+    with jax.enable_x64(case.x64):
+        calls = [tuple(case.draw(point)) for point in points]
+        options = {"buckets": [BUCKET], "platforms": ["cpu", "cuda"], **case.options}
+        model = reloaded(ps.export(case.fn, *calls[0], **options))
+        assert_refines_for_cuda(model, points[0])
+        assert_same(model.map(calls), [jax.jit(case.fn)(*call) for call in calls], case.tolerance)
+    assert 1 <= model.stats.compiles <= 2

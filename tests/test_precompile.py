@@ -33,7 +33,7 @@ def precompiled(tmp_path_factory):
 
 
 def test_executables_load_lazily(precompiled):
-    model = ps.load(precompiled)
+    model = ps.load(precompiled, promote=False)
     assert model.stats.loads == 0
     check(model, encode, CALLS, compiles=0)
     assert model.stats.loads == 2

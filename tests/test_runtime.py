@@ -12,7 +12,8 @@ import pytest
 
 import polyshape as ps
 from polyshape.lowering import backend
-from polyshape.runtime import background, scheduling
+from polyshape.runtime import scheduling
+from polyshape.runtime.background import worker
 from tests.harness import (
     assert_same,
     check,
@@ -38,7 +39,7 @@ def gate(monkeypatch):
     monkeypatch.setattr(backend, "compile_function", held)
     yield opened
     opened.set()
-    background.wait()
+    worker.wait()
 
 
 def test_many_callers_of_one_missing_bucket_cause_one_compile(encoder_file):
@@ -69,7 +70,7 @@ def test_a_larger_bucket_answers_while_a_tighter_one_compiles(encoder_file, gate
         assert_same(model(ids(*shape)), encode(ids(*shape)))
     assert model.stats.compiles == 1
     gate.set()
-    background.wait()
+    worker.wait()
     assert model.stats.compiles == 3
     hits = model.stats.hits
     check(model, encode, [(ids(1, 3),), (ids(3, 5),)], compiles=0)
@@ -79,11 +80,11 @@ def test_a_larger_bucket_answers_while_a_tighter_one_compiles(encoder_file, gate
 def test_a_shape_is_promoted_once_padding_has_cost_a_compile(encoder_file, monkeypatch):
     model, x = ps.load(encoder_file), ids(3, 5)
     check(model, encode, [(x,)] * 3, compiles=1)
-    background.wait()
+    worker.wait()
     assert model.stats.compiles == 1
     monkeypatch.setattr(scheduling, "_OVERHEAD_SECONDS", -1000)  # As if each call were that slow.
     model(x)
-    background.wait()
+    worker.wait()
     waste = model.stats.padding_waste
     check(model, encode, [(x,)], compiles=0)
     assert model.stats.compiles == 2 and model.stats.padding_waste < waste
@@ -93,7 +94,7 @@ def test_on_miss_error_never_compiles_but_takes_a_larger_bucket(tmp_path):
     export_encoder(buckets=[8]).save(tmp_path / "m", precompile=True)
     model = ps.load(tmp_path / "m", on_miss="error", buckets=[2, 8])
     check(model, encode, [(ids(1, 2),), (ids(8, 8),)], compiles=0)
-    background.wait()
+    worker.wait()
     assert (model.stats.compiles, model.stats.loads) == (0, 1)
     strict = ps.load(tmp_path / "m", on_miss="error", buckets=[2, 8], promote=False)
     with pytest.raises(ps.ShapeError, match="No executable is ready for batch=2, seq=2"):
@@ -106,7 +107,7 @@ def test_a_failure_in_the_background_costs_no_answer(encoder_file, monkeypatch, 
     monkeypatch.setattr(backend, "compile_function", lambda *_: 1 / 0)
     for _ in range(2):
         assert_same(model(ids(1, 3)), encode(ids(1, 3)))
-        background.wait()
+        worker.wait()
     assert caplog.text.count("ZeroDivisionError") == 1
 
 
@@ -123,6 +124,7 @@ for b in range(4, 0, -1):
     assert 1 <= int(run_python("-c", script, encoder_file).split()[-1]) < 32
 
 
+@pytest.mark.large
 def test_tables_stay_bounded_over_ten_thousand_shapes():
     model = ps.export(jnp.mean, floats(2, 2), dynamic_axes=("a, b",), buckets=[200])
     x, held = floats(200, 200), []

@@ -12,22 +12,31 @@ import polyshape as ps
 from examples.minilm import model
 
 
-def export(path: str | os.PathLike[str]) -> ps.Model:
+def export(
+    path: str | os.PathLike[str],
+    max_batch: int = 8,
+    max_tokens: int = 128,
+    precompile: bool = False,
+) -> ps.Model:
     exported = ps.export(
         model.embed,
         np.zeros((2, 9), np.int32),
-        dynamic_axes={"ids": {0: "batch", 1: ps.Dim("seq", max=model.MAX_TOKENS)}},
+        dynamic_axes={"ids": [ps.Dim("batch", max=max_batch), ps.Dim("seq", max=max_tokens)]},
         params=model.load_params(),
     )
-    exported.save(path)
+    exported.save(path, precompile=precompile)
     return exported
 
 
 def main(_: Sequence[str]) -> None:
-    print(export(flags.FLAGS.out).explain())
+    f = flags.FLAGS
+    print(export(f.out, f.max_batch, f.max_tokens, f.precompile).explain())
     print(f"Saved {flags.FLAGS.out}")
 
 
 if __name__ == "__main__":
     flags.DEFINE_string("out", "minilm.polyshape", "Where to save the model.")
+    flags.DEFINE_integer("max_batch", 8, "The most sentences in one call.")
+    flags.DEFINE_integer("max_tokens", 128, "The longest sentence.", 1, model.MAX_TOKENS)
+    flags.DEFINE_bool("precompile", False, "Embed the executables.")
     app.run(main)

@@ -73,6 +73,7 @@ def peak_bytes(executable: Any) -> int:
 class Engine:
     """Attributes:
     compile_seconds: How long the last compile took; a guess before the first.
+    load_seconds: How long the last stored one took to load.
     failed: The executables that could not be made, which the background leaves alone.
     """
 
@@ -85,6 +86,7 @@ class Engine:
         self.shelf = dict(shelf or {})
         self.executables = cache.Executables(options.max_executables)
         self.compile_seconds = 1.0
+        self.load_seconds = 0.0
         self.failed: dict[Recipe, str | None] = {}
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
@@ -109,12 +111,14 @@ class Engine:
             return True
         if self.shelf and (self.label(*recipe[:2]), recipe.capacities) in self.shelf:
             return True
-        return self.options.disk is not None and self._stored(recipe) is not None
+        return self.options.disk is not None and self._file_name(recipe) in self.options.disk
 
-    def ready(self, variant: Variant) -> list[Recipe]:
-        """The padded executables of a variant that are in memory or in the artifact."""
+    def ready(self, variant: Variant, *, in_memory: bool) -> list[Recipe]:
+        """The padded executables of a variant that are in memory, or else in the artifact."""
         found = [r for r in self.executables.ready() if r.program in variant.padded]
-        programs = {self.label(variant, p): p for p in variant.padded} if self.shelf else {}
+        if in_memory or not self.shelf:
+            return found
+        programs = {self.label(variant, p): p for p in variant.padded}
         return found + [
             Recipe(variant, programs[label], capacities)
             for label, capacities in list(self.shelf)
@@ -170,7 +174,7 @@ class Engine:
         raise OverBudget(refusal, Suggestion("send smaller requests, or raise memory_budget."))
 
     def _load(self, recipe: Recipe) -> Any:
-        data = self._stored(recipe)
+        start, data = time.perf_counter(), self._stored(recipe)
         if data is None:
             return None
         try:
@@ -180,6 +184,7 @@ class Engine:
             message = f"A saved executable cannot be loaded, and is compiled afresh: {error}"
             warnings.warn(message, FallbackWarning, stacklevel=2)
             return None
+        self.load_seconds = time.perf_counter() - start
         self.executables.count(loads=1)
         return executable
 

@@ -14,7 +14,7 @@ from polyshape.bucketing import host
 from polyshape.inputs.signature import ArraySpec
 from polyshape.lowering import compat
 from polyshape.lowering.dims import names
-from polyshape.runtime import background
+from polyshape.runtime.background import worker
 from polyshape.runtime.engine import Engine, Recipe
 from polyshape.runtime.plan import Plan
 from polyshape.runtime.program import Program
@@ -25,6 +25,8 @@ from polyshape.runtime.weights import moved
 _OVERHEAD_SECONDS = 2e-4
 # A larger bucket answers for a missing one only if it has at most this many times the elements.
 _MAX_BORROWED_RATIO = 256
+# A stored executable that loads faster than this is loaded on the spot.
+_QUICK_LOAD_SECONDS = 0.04
 
 
 def row_axis(spec: ArraySpec, name: str | None) -> int | None:
@@ -44,7 +46,7 @@ class Scheduler:
         # Processes that share a mesh must all run the same executable, whatever their clocks say.
         self._flexible = options.promote and engine.placement.mesh is None
         self._promotes = self._flexible and options.on_miss == "compile"
-        self._seconds_per_element = 0.0
+        self._seconds_per_element = math.inf
 
     def run(
         self, route: Route, weights: Sequence[Any], arrays: list[Any], on_device: bool
@@ -58,20 +60,28 @@ class Scheduler:
         if executable is None:
             lender = self._lender(route, plan) if self._flexible else None
             if lender is not None:
-                self._compile_later(plan.key)
-                return self._borrow(route, lender, weights, arrays, on_device)
+                return self._borrow(route, plan, lender, weights, arrays, on_device)
             executable = self._engine.for_call(plan.key, plan.real, plan.padded)
-        if not self._promotes or plan.real == plan.padded:
+        if not self._flexible:
             return plan.run(executable, weights, arrays, on_device)
-        start = time.perf_counter()
-        outputs = plan.run(executable, weights, arrays, on_device)
-        seconds = time.perf_counter() - start - _OVERHEAD_SECONDS
-        if seconds > 0:
-            self._seconds_per_element = seconds / plan.padded
+        outputs, seconds = self._timed(plan, executable, weights, arrays, on_device)
+        if seconds > 0 and plan.real < plan.padded and self._promotes:
             route.wasted += seconds * (1 - plan.real / plan.padded)
             if route.wasted > self._engine.compile_seconds:
                 self.promote(route)
         return outputs
+
+    def _timed(self, plan: Plan, *arguments: Any) -> tuple[list[Any], float]:
+        """The outputs, and the seconds that went into computing them."""
+        worker.busy_until, start = math.inf, time.perf_counter()
+        try:
+            outputs = plan.run(*arguments)
+        finally:
+            worker.busy_until = end = time.perf_counter()
+        seconds = end - start - _OVERHEAD_SECONDS
+        if plan.padded:  # The least: an executable's first run also sets it up.
+            self._seconds_per_element = min(seconds / plan.padded, self._seconds_per_element)
+        return outputs, seconds
 
     def promote(self, route: Route) -> None:
         """Starts compiling a shape without padding. Buckets keep a quarter of the cache."""
@@ -80,20 +90,25 @@ class Scheduler:
         if isinstance(route.variant.exact, Program) and not crowded:
             route.promoted = self._router.route(route.sizes, unpadded=True).plan
             assert route.promoted is not None
-            self._compile_later(route.promoted.key)
+            self._make_later(route.promoted.key, 0)
 
-    def _compile_later(self, recipe: Recipe) -> None:
-        if self._promotes and recipe not in self._engine.failed:
-            background.submit((self, recipe), functools.partial(self._engine.get, recipe))
+    def _make_later(self, recipe: Recipe, worth: float) -> None:
+        engine = self._engine
+        if recipe not in engine.failed and (self._promotes or engine.is_ready(recipe)):
+            job = functools.partial(engine.get, recipe, may_compile=self._promotes)
+            worker.submit((self, recipe), job, worth)
 
     def _lender(self, route: Route, plan: Plan) -> Recipe | None:
-        """The cheapest ready executable that can answer, unless compiling would be quicker."""
+        """The cheapest ready executable that can answer, unless getting the right one is quicker."""
         variant, engine = route.variant, self._engine
-        if plan.key.program not in variant.padded or engine.is_ready(plan.key):
+        stored = engine.is_ready(plan.key)
+        if plan.key.program not in variant.padded or (
+            stored and engine.load_seconds < _QUICK_LOAD_SECONDS
+        ):
             return None
         values = variant.values(engine.bundle.traced_sizes(route.sizes))
         padded, costs = plan.key.program.layout.padded, {}
-        for recipe in engine.ready(variant):
+        for recipe in engine.ready(variant, in_memory=stored):
             capacities, pieces = dict(recipe.capacities), 1
             if variant.rows is not None:
                 dim = variant.variables[variant.rows].dim
@@ -107,15 +122,16 @@ class Scheduler:
             return None
         best = min(costs, key=costs.__getitem__)
         ratio = costs[best][0] / max(math.prod(plan.capacities.values()), 1)
-        seconds = (
-            self._seconds_per_element * plan.padded * ratio + _OVERHEAD_SECONDS * costs[best][1]
-        )
-        too_slow = ratio > _MAX_BORROWED_RATIO or seconds > engine.compile_seconds
-        return None if too_slow and self._promotes else best
+        rate = 0 if self._seconds_per_element == math.inf else self._seconds_per_element
+        extra = rate * plan.padded * (ratio - 1) + _OVERHEAD_SECONDS * costs[best][1]
+        wait = engine.load_seconds if stored else engine.compile_seconds
+        too_slow = ratio > _MAX_BORROWED_RATIO or extra > wait
+        return None if too_slow and (stored or self._promotes) else best
 
     def _borrow(
         self,
         route: Route,
+        wanted: Plan,
         recipe: Recipe,
         weights: Sequence[Any],
         arrays: list[Any],
@@ -127,7 +143,8 @@ class Scheduler:
         def run(sizes: Mapping[str, int], *arguments: Any) -> list[Any]:
             plan = self._router.plan(recipe, sizes)
             self._executables.count(real=plan.real, padded=plan.padded)
-            return plan.run(executable, *arguments)
+            self._make_later(wanted.key, plan.padded - plan.real)
+            return self._timed(plan, executable, *arguments)[0]
 
         if (rows := route.variant.rows) is not None:
             dim = route.variant.variables[rows].dim

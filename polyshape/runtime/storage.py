@@ -110,6 +110,9 @@ class DiskCache:
                 Suggestion("name a folder that this process may create and write to."),
             ) from None
 
+    def __contains__(self, name: str) -> bool:
+        return os.path.isfile(self._folder / name)
+
     def read(self, name: str) -> bytes | None:
         try:
             data = (self._folder / name).read_bytes()

@@ -33,7 +33,11 @@ def _listen(host: str, port: int) -> socket.socket:
 def run(server: Server, host: str, port: int) -> None:
     """On SIGTERM or SIGINT, answers the requests under way and returns."""
     config = uvicorn.Config(
-        server.app, log_level="warning", lifespan="off", timeout_graceful_shutdown=DRAIN_SECONDS
+        server.app,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     http = uvicorn.Server(config)
 
@@ -49,10 +53,10 @@ def run(server: Server, host: str, port: int) -> None:
         if not server.stopping.is_set():
             print("Ready", file=sys.stderr, flush=True)
 
-    # uvicorn raises the signal again when it is done, which would turn a clean exit into a kill.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, stop)
     with _listen(host, port) as listener, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        # uvicorn raises the signal again when it is done, which would turn a clean exit into a kill.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, stop)
         address = f"[{host}]" if ":" in host else host
         url = f"http://{address}:{listener.getsockname()[1]}"
         print(f"Serving {server.name!r} at {url}", file=sys.stderr, flush=True)

@@ -1,0 +1,43 @@
+"""Chooses the default bucket policy from how much arithmetic a call does.
+
+Finer buckets trade compiles for padding. That pays only where a call takes long enough for its
+padding to matter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+from polyshape.bucketing import survey
+from polyshape.bucketing.extents import from_jax
+from polyshape.bucketing.policies import Policy, power_of_two, two_bit
+from polyshape.lowering.dims import evaluate
+from polyshape.tracing.trace import Trace
+
+# Multiply-adds in a call with each dimension at `_TYPICAL_SIZE`: some milliseconds of a CPU.
+HEAVY = 500_000_000
+_TYPICAL_SIZE = 32
+
+
+def _multiply_adds(trace: Trace) -> int:
+    variables = trace.region.variables
+    sizes = {name: max(v.at(_TYPICAL_SIZE), v.low) for name, v in variables.items()}
+    sizes |= dict.fromkeys(trace.observer.computed, _TYPICAL_SIZE)
+    total = 0
+    for eqn in survey.equations(trace.jaxpr):
+        if eqn.primitive.name == "dot_general":
+            summed = eqn.params["dimension_numbers"][0][1]
+        elif eqn.primitive.name == "conv_general_dilated":
+            summed = eqn.params["dimension_numbers"].rhs_spec[1:]
+        else:
+            continue
+        dims = (*eqn.outvars[0].aval.shape, *(eqn.invars[1].aval.shape[axis] for axis in summed))
+        with contextlib.suppress(ZeroDivisionError):
+            total += math.prod(evaluate(from_jax(dim), sizes) for dim in dims)
+    return total
+
+
+def default_policy(traces: Sequence[Trace]) -> Policy:
+    return two_bit() if max(map(_multiply_adds, traces)) >= HEAVY else power_of_two()
