@@ -8,11 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 
 def seconds(fn: Callable[[], Any]) -> float:
     start = time.perf_counter()
-    jax.block_until_ready(fn())
+    result = fn()
+    if not isinstance(result, np.ndarray):  # It is ready, and asking takes microseconds.
+        jax.block_until_ready(result)
     return time.perf_counter() - start
 
 

@@ -5,6 +5,7 @@ Both happen in NumPy: `jnp.pad` or a `jnp` slice would itself compile once for e
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,14 +29,15 @@ def fetch(x: Any) -> Any:
     return multihost_utils.process_allgather(x, tiled=True)
 
 
-def corner(shape: Sequence[int]) -> Any:
+@functools.lru_cache(maxsize=4096)
+def corner(shape: tuple[int, ...]) -> Any:
     """The index of an array's leading corner."""
     return (*map(slice, shape), ...)
 
 
 def pad(x: Any, shape: Sequence[int], dtype: Any, fill: Any = None) -> Any:
     """`x` in the leading corner of an array of `shape`."""
-    if is_key(dtype):
+    if type(x) is not np.ndarray and is_key(dtype):
         words = np.asarray(jax.random.key_data(x))
         padded = pad(words, (*shape, *words.shape[len(shape) :]), words.dtype)
         return jax.random.wrap_key_data(padded, impl=jax.random.key_impl(x))
@@ -55,7 +57,7 @@ def crop(x: Any, shape: Sequence[int], on_device: bool) -> Any:
     whole = x.shape[: len(shape)] == tuple(shape)
     if whole and on_device:
         return x
-    values = fetch(x)[corner(shape)]
+    values = fetch(x)[corner(tuple(shape))]
     if not on_device:
         return values.copy()  # Writable, contiguous, and it does not keep the bucket alive.
     return _placed_like(values, x)

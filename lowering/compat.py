@@ -28,6 +28,7 @@ from jaxlib import xla_client as _client
 DimExpr: Any = _shape_poly._DimExpr
 # Hashable snapshot of the settings that change a trace, such as x64 mode.
 trace_context: Callable[[], Any] = _config.trace_context
+x64_mode: Any = _config.enable_x64
 ir_context: Callable[[], Any] = _mlir.make_ir_context
 ir_type: Callable[..., Any] = _mlir.aval_to_ir_type
 custom_call_targets: Callable[[str], Any] = _client.custom_call_targets
@@ -140,6 +141,11 @@ def load_executable(
     info = tuple(jax.stages.ArgInfo(aval, False) for aval in inputs), {}  # type: ignore[var-annotated]
     tree = jax.tree.structure([0] * len(outputs))
     return jax.stages.Compiled(unloaded.load(), [], info, tree)
+
+
+def dispatcher_of(compiled: Any) -> Callable[..., Any]:
+    """What calling a `jax.stages.Compiled` ends up in, without the Python on the way."""
+    return compiled._executable.create_cpp_call(compiled._params) or compiled  # type: ignore[no-any-return]
 
 
 def allow_everywhere(effect: type) -> None:

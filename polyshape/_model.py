@@ -186,7 +186,7 @@ class Model:
         """Each bucket's peak memory by XLA's analysis, which takes a warm-up."""
         listed = warmup.recipes(self._dispatcher, max_batch, padded)
         made = warmup.compile_all(self._dispatcher.engine, listed, None)
-        return [Footprint(r.sizes(), peak_bytes(executable)) for r, executable in made.items()]
+        return [Footprint(r.sizes(), peak_bytes(e.compiled)) for r, e in made.items()]
 
     def explain(self) -> Explanation:
         """Each dimension's strategy, and what decided it. It prints well."""

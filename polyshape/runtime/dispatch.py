@@ -15,6 +15,7 @@ import numpy as np
 from polyshape.bucketing.planning import Recorder
 from polyshape.inputs.arguments import type_of
 from polyshape.inputs.matching import Match, check_type
+from polyshape.lowering import compat
 from polyshape.lowering.errors import Error, ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes
 from polyshape.runtime import cache, inline
@@ -106,13 +107,14 @@ class Dispatcher:
         if not (kwargs or only or keep_padding or method.traced or self.bundle.parameters.static):
             key = tuple([(x.shape, x.dtype) for x in args if type(x) is np.ndarray])
             key = key if len(key) == len(args) else None
+        found = self._shortcuts.get(key)
+        if found is not None and self.bundle.x64 == compat.x64_mode.value:
+            match, route = found
+            route.calls += 1
+            weights = self.weights(route.variant, method.params)
+            outputs = self.scheduler.run(route, weights, [args[i] for i in match.arrays], False)
+            return route.variant.result.unflatten(outputs, match.donors)
         with self.precision():
-            if key is not None and (found := self._shortcuts.get(key)):
-                match, route = found
-                route.calls += 1
-                weights = self.weights(route.variant, method.params)
-                outputs = self.scheduler.run(route, weights, [args[i] for i in match.arrays], False)
-                return route.variant.result.unflatten(outputs, match.donors)
             match, arrays = self.flatten(args, kwargs)
             if method.traced or any(isinstance(x, jax.core.Tracer) for x in arrays):
                 arrays = [*map(cropped, arrays)]
@@ -145,7 +147,7 @@ class Dispatcher:
             arrays = [moved(x, None) if isinstance(x, jax.Array) else x for x in arrays]
         if plan is None or not (any_padded or keep_padding):
             return route, self.scheduler.run(route, weights, arrays, on_device or keep_padding)
-        executable = self.engine.for_call(plan.key, plan.real, plan.padded)
+        executable = self.engine.for_call(plan.key, plan.real, plan.padded).call
         if not keep_padding:
             return route, plan.run(executable, weights, arrays, True)
         outputs, shapes = plan.execute(executable, weights, arrays)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 
 from polyshape.bucketing import arrays
-from polyshape.lowering import backend
+from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import ArtifactError, FallbackWarning, ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes
 from polyshape.runtime import cache, storage
@@ -63,9 +63,14 @@ class OverBudget(ShapeError):
     """An executable needs more memory than allowed."""
 
 
-def peak_bytes(executable: Any) -> int:
+class Executable(NamedTuple):
+    compiled: Any
+    call: Callable[..., list[Any]]
+
+
+def peak_bytes(compiled: Any) -> int:
     """XLA's count of one device's arguments, weights, results and scratch space."""
-    m = executable.memory_analysis()
+    m = compiled.memory_analysis()
     held = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes
     return int(held + m.temp_size_in_bytes)
 
@@ -92,7 +97,7 @@ class Engine:
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         """The x64 mode of the export."""
         x64 = self.bundle.x64
-        same = x64 == jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        same = x64 == compat.x64_mode.value
         return contextlib.nullcontext() if same else jax.enable_x64(x64)
 
     def label(self, variant: Variant, program: Program) -> str:
@@ -133,7 +138,7 @@ class Engine:
         return self.executables.for_call(recipe, make, real, padded)
 
     def serialized(self, recipe: Recipe) -> bytes:
-        executable = self.get(recipe)
+        executable = self.get(recipe).compiled
         return self._stored(recipe) or storage.serialize(executable, *self._ports(recipe))
 
     def _ports(self, recipe: Recipe) -> tuple[Structs, Structs]:
@@ -165,7 +170,7 @@ class Engine:
                 executable = executable or self._compile(recipe, where)
             budget = self.options.memory_budget
             if budget is None or peak_bytes(executable) <= budget:
-                return executable
+                return Executable(executable, compat.dispatcher_of(executable))
             refusal = (
                 f"The bucket {where} needs {peak_bytes(executable)} bytes, past the memory budget "
                 f"of {budget}."

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from polyshape.bucketing import host
+from polyshape.bucketing.arrays import is_key
 from polyshape.lowering.dims import INT32_MAX, evaluate, names
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes, past_int32
@@ -99,6 +100,8 @@ class Plan:
                 self.real += math.prod(shape)
                 self.padded += math.prod(target)
         self._shapes = None if variant.computed else self._true_shapes(values)
+        plain = place is None and not any(is_key(spec.dtype) for spec in variant.outputs)
+        self._corners = [*map(host.corner, self._shapes)] if plain and self._shapes else None
         self.dynamic = [
             i
             for i, spec in enumerate(variant.outputs)
@@ -122,7 +125,7 @@ class Plan:
                 arrays[i] = host.pad(arrays[i], shape, dtype, fill)
         if self._place is not None:
             arrays = self._place(arrays)
-        outputs = list(executable(*self._leading, *weights, *arrays))
+        outputs = executable(*self._leading, *weights, *arrays)
         if self._shapes is not None:
             return outputs, self._shapes
         count = len(self.variant.outputs)
@@ -132,6 +135,8 @@ class Plan:
         self, executable: Any, weights: Sequence[Any], arrays: list[Any], on_device: bool
     ) -> list[Any]:
         outputs, shapes = self.execute(executable, weights, arrays)
+        if self._corners and not on_device:  # `host.crop`, with its questions answered in advance.
+            return [np.asarray(x)[at].copy() for x, at in zip(outputs, self._corners)]  # noqa: B905
         for i in self.dynamic if on_device else range(len(outputs)):
             outputs[i] = host.crop(outputs[i], shapes[i], on_device)
         return outputs

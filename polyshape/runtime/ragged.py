@@ -142,7 +142,7 @@ class Mapper:
         sizes = [np.stack([plan.vector for plan in _plans(lanes)])] if layout.padded else []
         executable = self._engine.for_call(recipe, real, padded)
         weights = self._dispatcher.weights(variant, self._params)
-        outputs = [*map(np.asarray, executable(*sizes, *weights, *stacks))]
+        outputs = [*map(np.asarray, executable.call(*sizes, *weights, *stacks))]
         count = len(variant.outputs)
         for lane, ((request, row), plan) in enumerate(zip(lanes, _plans(lanes), strict=True)):
             try:

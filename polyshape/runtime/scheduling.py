@@ -63,8 +63,8 @@ class Scheduler:
                 return self._borrow(route, plan, lender, weights, arrays, on_device)
             executable = self._engine.for_call(plan.key, plan.real, plan.padded)
         if not self._flexible:
-            return plan.run(executable, weights, arrays, on_device)
-        outputs, seconds = self._timed(plan, executable, weights, arrays, on_device)
+            return plan.run(executable.call, weights, arrays, on_device)
+        outputs, seconds = self._timed(plan, executable.call, weights, arrays, on_device)
         if seconds > 0 and plan.real < plan.padded and self._promotes:
             route.wasted += seconds * (1 - plan.real / plan.padded)
             if route.wasted > self._engine.compile_seconds:
@@ -144,7 +144,7 @@ class Scheduler:
             plan = self._router.plan(recipe, sizes)
             self._executables.count(real=plan.real, padded=plan.padded)
             self._make_later(wanted.key, plan.padded - plan.real)
-            return self._timed(plan, executable, *arguments)[0]
+            return self._timed(plan, executable.call, *arguments)[0]
 
         if (rows := route.variant.rows) is not None:
             dim = route.variant.variables[rows].dim
