@@ -1,4 +1,4 @@
-"""A warm token of distilgpt2, against hand-written static caches: `python -m benchmarks.decoding`."""
+"""A warm token of distilgpt2, against static caches: `python -m benchmarks.decoding`."""
 
 from __future__ import annotations
 

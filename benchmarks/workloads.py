@@ -1,11 +1,13 @@
 """ResNet-18 over mixed image sizes, and a training loop: `python -m benchmarks.workloads`.
 
+An argument, such as `ResNet`, picks a workload by the start of its title.
 Each side runs the stream once cold, and then they take turns on each request, warm.
 """
 
 from __future__ import annotations
 
 import functools
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -50,6 +52,8 @@ def workloads() -> Iterator[tuple[str, Sides, list[Any]]]:
 
 def main() -> None:
     for title, sides, requests in workloads():
+        if not title.startswith(tuple(sys.argv[1:]) or ""):
+            continue
         print(f"\n{title}\n\n| | compiles | cold | warm | ratio | error |\n" + "|---" * 6 + "|")
         rows = []
         for serve in sides.values():

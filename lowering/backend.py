@@ -93,6 +93,16 @@ def compile_function(
     return jitted.lower(*arguments).compile()
 
 
+def run(executable: Callable[..., list[Any]], *args: Any) -> list[Any]:
+    """Runs whatever JAX's debugging modes say: there is no Python to step through, and a NaN in
+    the padding is no fault.
+    """
+    if not compat.is_debugging():
+        return executable(*args)
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        return executable(*args)
+
+
 def missing_kernels(targets: Sequence[str], device: Any) -> list[str]:
     """The custom-call targets that are known not to be registered. Only the CPU can be asked."""
     if not targets or device.platform != "cpu":

@@ -66,6 +66,11 @@ def user_frames(traceback: Any) -> Iterator[tuple[str, int]]:
         yield frame.file_name, frame.start_line
 
 
+def is_debugging() -> bool:
+    """Whether JAX is set to run op by op, or to stop at a NaN or an infinity."""
+    return bool(_config.disable_jit.value or _config.debug_nans.value or _config.debug_infs.value)
+
+
 def is_tracing() -> bool:
     """Whether the caller runs under `jit`, `grad`, `vmap` or another transformation."""
     return not _core.trace_state_clean()

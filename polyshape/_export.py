@@ -18,7 +18,7 @@ from polyshape.exporting.backward import pullback
 from polyshape.exporting.defaults import default_policy
 from polyshape.exporting.explore import Explorer
 from polyshape.exporting.lower import Lowering, Settings
-from polyshape.exporting.partition import automatic, partition
+from polyshape.exporting.partition import automatic, context_mesh, partition
 from polyshape.exporting.weak_types import weak_matters
 from polyshape.inputs import options, trees
 from polyshape.inputs.arguments import Parameters, type_of
@@ -130,7 +130,7 @@ class _Export:
     strip_debug: bool
 
     def run(self, args: Any, kwargs: Any) -> Method:
-        with automatic(jax.sharding.get_mesh()):
+        with automatic(context_mesh()):
             return self._run(*jax.tree.map(cropped, (args, kwargs)))
 
     def _run(self, args: Any, kwargs: Any) -> Method:
@@ -163,7 +163,7 @@ class _Export:
         traces = [lowering.trace for lowering in lowerings]
         if isinstance(self.buckets, Mapping):
             chosen = self.buckets.keys() | bundle.built_in()
-            default = default_policy(traces)
+            default = default_policy(traces, example)
             policies = {name: p if name in chosen else default for name, p in policies.items()}
         bundle = dataclasses.replace(
             bundle,
@@ -177,13 +177,10 @@ class _Export:
             donated=[i for i, path in enumerate(signature.arrays) if path[0] in self.donated],
             partition=layout,
         )
-        reports = {name: report for v in bundle.variants for name, report in v.reports.items()}
-        for name, report in reports.items():
-            announce(bundle.name, name, report, strict=self.strict, warn=name not in explorer.fixed)
         for lowering in lowerings:
             lowering.add_fast_paths(batched=layout is None)
         placement = Placement(bundle, mesh)
-        context = jax.sharding.get_mesh()
+        context = context_mesh()
         backward = Backward(functools.partial(self._backward, function, bundle, placement, context))
         dispatcher = Dispatcher(bundle, constants, placement, backward=backward)
         method = Method(dispatcher, dispatcher.placed(arrays))
@@ -200,7 +197,7 @@ class _Export:
             constants.update((id(const), const) for const in lowering.constants)
             variant.constants = [list(constants).index(id(const)) for const in lowering.constants]
         bundle = Bundle(
-            name=function_name(self.fn),
+            name=function_name(function.fn),
             parameters=Parameters(function.call.keys),
             call=function.call,
             positional=len(function.call.keys),
@@ -213,6 +210,9 @@ class _Export:
             params=function.params,
             weights=function.weights,
         )
+        reports = {name: report for v in bundle.variants for name, report in v.reports.items()}
+        for name, report in reports.items():
+            announce(bundle.name, name, report, strict=self.strict, warn=name not in explorer.fixed)
         return bundle, list(constants.values()), [lowering for lowering, _ in lowered]
 
     def _backward(

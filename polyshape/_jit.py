@@ -147,6 +147,9 @@ class Jitted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if compat.is_tracing():
             return self._inline(args, kwargs)
+        if compat.is_debugging():  # Op by op, as JAX would, so that it can point at the line.
+            with jax.disable_jit():
+                return self._inline(args, kwargs)
         call = self._parameters.wrap(args, kwargs)
         leaves, treedef = jax.tree_util.tree_flatten(call)
         structure = (treedef, tuple(map(type, leaves)))

@@ -145,3 +145,8 @@ def test_backward_programs_for_derived_sizes(fn, reloaded, tmp_path):
     model = ps.load(tmp_path / "v", promote=False)
     for n in (5, 8):
         assert_same(*(jax.grad(lambda x, f=f: jnp.sin(f(x)).sum())(floats(n)) for f in (model, fn)))
+
+
+def test_a_first_call_under_jit_traces_the_model():
+    model = ps.export(jax.nn.softmax, dynamic_axes=("n",))
+    assert_same(jax.jit(model)(floats(5)), jax.nn.softmax(floats(5)))

@@ -121,7 +121,10 @@ WORKER = """
 import sys, jax, numpy as np
 jax.config.update("jax_num_cpu_devices", 2)
 address, rank = sys.argv[2], int(sys.argv[3])
-jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate", initialization_timeout=120)
+jax.distributed.initialize(
+    address, 2, rank, coordinator_bind_address=address,
+    cluster_detection_method="deactivate", initialization_timeout=120,
+)
 import polyshape as ps
 from tests.test_meshes import CALLS, assert_same, plain
 model = ps.load(sys.argv[1])

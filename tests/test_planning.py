@@ -142,6 +142,7 @@ def test_logs_as_people_save_them(log):
         (b'{"n": 1}\n\n{"n": \n', None, "Line 3 is not JSON"),
         (b"a,b\n1,2\n", None, "--column"),
         (b"a,b\n1,2\n", "c", "no column 'c'"),
+        (b"id,size\n1,3\nTotal,3\n", None, "Line 3 is a total"),
         (b"size\n\n", None, "no sizes"),
     ],
 )

@@ -237,3 +237,16 @@ def test_results_do_not_alias_each_other(encoder_file):
     kept = first.copy()
     model(ids(1, 4, seed=1))["mean"][:] = 0
     np.testing.assert_array_equal(first, kept)
+
+
+def test_debugging_modes_never_see_padding():
+    def fn(x):
+        return x / x
+
+    model, jitted = ps.export(fn, floats(2), dynamic_axes=("n",)), ps.jit(fn, dynamic_axes=("n",))
+    for mode in (jax.debug_nans, jax.disable_jit):
+        with mode(True):
+            results = [model(floats(3)), jitted(floats(3)), *model.map([(floats(3),)])]
+        assert_same(results, [fn(floats(3))] * 3)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        jitted(np.zeros(3, np.float32))

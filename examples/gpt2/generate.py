@@ -25,7 +25,7 @@ def greedy(decode: ps.Model, logits: Any, cache: Any) -> Iterator[tuple[int, Any
 
 
 def forget(cache: Any, count: int) -> Any:
-    """Drops the last entries, as speculative decoding does after a wrong guess. It copies nothing."""
+    """Drops the last entries, with no copy, as speculative decoding does after a wrong guess."""
     return jax.tree.map(lambda entries: entries[:, :, : entries.shape[2] - count], cache)
 
 

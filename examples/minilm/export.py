@@ -20,7 +20,7 @@ def export(
 ) -> ps.Model:
     exported = ps.export(
         model.embed,
-        np.zeros((2, 9), np.int32),
+        np.zeros((1, 1), np.int32),
         dynamic_axes={"ids": [ps.Dim("batch", max=max_batch), ps.Dim("seq", max=max_tokens)]},
         params=model.load_params(),
     )

@@ -59,7 +59,7 @@ def plan_command(f: Any, log: str) -> None:
     real = sum(sizes)
     waste = [1 - real / cost for _, cost in plans]
     edges = plans[:count][-1][0].values
-    print(f"{len(sizes)} sizes from {min(sizes)} to {max(sizes)}")
+    print(f"{len(sizes)} sizes from {min(sizes)} to {max(sizes)}, in column {name!r}")
     print(f"buckets: {list(edges)}\npadding: {waste[len(edges) - 1]:.1%}\n\ncompiles  padding")
     for i, share in enumerate(waste, 1):
         print(f"{i:8}  {share:7.1%}")

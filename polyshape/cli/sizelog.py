@@ -120,13 +120,16 @@ def _column(rows: Sequence[Row], asked: str | None) -> str:
 
 
 def read(data: bytes, column: str | None = None) -> tuple[str, list[int]]:
-    """The column's name, and its sizes. Blank lines and those that start with # are skipped."""
+    """The column's name, and its sizes. Blank lines, and comments after # or //, are skipped."""
     numbered = enumerate(re.split(r"\r\n|\r|\n", _decode(data).rstrip("\x1a")), 1)
-    lines = [(n, text) for n, text in numbered if text.strip() and not text.startswith("#")]
+    lines = [(n, text) for n, text in numbered if text.strip() and not text.startswith(("#", "//"))]
     is_json = lines and lines[0][1].lstrip().startswith(("{", "["))
     rows = list((_json_rows if is_json else _table_rows)(lines)) if lines else []
     if not rows:
         raise SpecError("The log holds no sizes.")
+    number, last = rows[-1]
+    if any(re.fullmatch(r"(grand )?total:?|sum", str(cell).lower()) for cell in last.values()):
+        raise SpecError(f"Line {number} is a total, not a size.", Suggestion("remove it."))
     key, sizes = _column(rows, column), []
     for number, cells in rows:
         size = _size(cells.get(key))

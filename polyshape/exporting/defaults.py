@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from polyshape.bucketing import survey
 from polyshape.bucketing.extents import from_jax
@@ -16,14 +16,16 @@ from polyshape.bucketing.policies import Policy, power_of_two, two_bit
 from polyshape.lowering.dims import evaluate
 from polyshape.tracing.trace import Trace
 
-# Multiply-adds in a call with each dimension at `_TYPICAL_SIZE`: some milliseconds of a CPU.
+# Multiply-adds at the example's sizes, each raised to `_TYPICAL_SIZE`: milliseconds of a CPU.
 HEAVY = 500_000_000
 _TYPICAL_SIZE = 32
 
 
-def _multiply_adds(trace: Trace) -> int:
+def _multiply_adds(trace: Trace, example: Mapping[str, int]) -> int:
     variables = trace.region.variables
-    sizes = {name: max(v.at(_TYPICAL_SIZE), v.low) for name, v in variables.items()}
+    sizes = {
+        name: max(v.at(max(example[v.dim], _TYPICAL_SIZE)), v.low) for name, v in variables.items()
+    }
     sizes |= dict.fromkeys(trace.observer.computed, _TYPICAL_SIZE)
     total = 0
     for eqn in survey.equations(trace.jaxpr):
@@ -39,5 +41,5 @@ def _multiply_adds(trace: Trace) -> int:
     return total
 
 
-def default_policy(traces: Sequence[Trace]) -> Policy:
-    return two_bit() if max(map(_multiply_adds, traces)) >= HEAVY else power_of_two()
+def default_policy(traces: Sequence[Trace], example: Mapping[str, int]) -> Policy:
+    return two_bit() if max(_multiply_adds(t, example) for t in traces) >= HEAVY else power_of_two()

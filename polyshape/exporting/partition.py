@@ -11,6 +11,7 @@ import jax
 from polyshape.inputs import shardings
 from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import label
+from polyshape.lowering import compat
 from polyshape.lowering.errors import SpecError, Suggestion
 from polyshape.runtime.bundle import Partition
 from polyshape.runtime.placement import spec_of
@@ -23,9 +24,18 @@ def automatic(mesh: Any) -> contextlib.AbstractContextManager[Any]:
 
     Explicit axes put shardings into JAX's types, which then demand sizes that the mesh divides.
     """
-    if mesh.empty:
+    if mesh is None:
         return contextlib.nullcontext()
-    return jax.set_mesh(jax.sharding.Mesh(mesh.devices, mesh.axis_names))  # type: ignore[no-any-return]
+    auto = jax.sharding.Mesh(mesh.devices, mesh.axis_names)
+    if compat.is_tracing():
+        return jax.sharding.use_abstract_mesh(auto.abstract_mesh)
+    return jax.set_mesh(auto)
+
+
+def context_mesh() -> Any:
+    """The mesh of `jax.set_mesh`, or None. JAX does not tell during a trace."""
+    mesh = None if compat.is_tracing() else jax.sharding.get_mesh()
+    return None if mesh is None or mesh.empty else mesh
 
 
 def _own(x: Any) -> Any:
@@ -36,8 +46,8 @@ def _own(x: Any) -> Any:
 
 def _named(sharding: Any, what: str, array: ArraySpec) -> Any:
     if isinstance(sharding, jax.P):
-        mesh = jax.sharding.get_mesh()
-        sharding = sharding if mesh.empty else jax.NamedSharding(mesh, sharding)
+        mesh = context_mesh()
+        sharding = sharding if mesh is None else jax.NamedSharding(mesh, sharding)
     if not isinstance(sharding, jax.NamedSharding):
         raise SpecError(
             f"The sharding of {what} must be a NamedSharding; got {sharding!r}.",

@@ -10,6 +10,7 @@ import numpy as np
 
 from polyshape.bucketing import host
 from polyshape.bucketing.arrays import is_key
+from polyshape.lowering import backend
 from polyshape.lowering.dims import INT32_MAX, evaluate, names
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes, past_int32
@@ -125,7 +126,7 @@ class Plan:
                 arrays[i] = host.pad(arrays[i], shape, dtype, fill)
         if self._place is not None:
             arrays = self._place(arrays)
-        outputs = executable(*self._leading, *weights, *arrays)
+        outputs = backend.run(executable, *self._leading, *weights, *arrays)
         if self._shapes is not None:
             return outputs, self._shapes
         count = len(self.variant.outputs)

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from polyshape.bucketing import host
+from polyshape.lowering import backend
 from polyshape.lowering.errors import Error, ShapeError, Suggestion
 from polyshape.runtime.dispatch import Method
 from polyshape.runtime.engine import OverBudget, Recipe
@@ -142,7 +143,7 @@ class Mapper:
         sizes = [np.stack([plan.vector for plan in _plans(lanes)])] if layout.padded else []
         executable = self._engine.for_call(recipe, real, padded)
         weights = self._dispatcher.weights(variant, self._params)
-        outputs = [*map(np.asarray, executable.call(*sizes, *weights, *stacks))]
+        outputs = [*map(np.asarray, backend.run(executable.call, *sizes, *weights, *stacks))]
         count = len(variant.outputs)
         for lane, ((request, row), plan) in enumerate(zip(lanes, _plans(lanes), strict=True)):
             try:

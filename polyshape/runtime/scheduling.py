@@ -99,7 +99,7 @@ class Scheduler:
             worker.submit((self, recipe), job, worth)
 
     def _lender(self, route: Route, plan: Plan) -> Recipe | None:
-        """The cheapest ready executable that can answer, unless getting the right one is quicker."""
+        """The cheapest ready executable that can answer, unless waiting would be quicker."""
         variant, engine = route.variant, self._engine
         stored = engine.is_ready(plan.key)
         if plan.key.program not in variant.padded or (

@@ -54,7 +54,7 @@ def run(server: Server, host: str, port: int) -> None:
             print("Ready", file=sys.stderr, flush=True)
 
     with _listen(host, port) as listener, concurrent.futures.ThreadPoolExecutor(1) as pool:
-        # uvicorn raises the signal again when it is done, which would turn a clean exit into a kill.
+        # uvicorn raises the signal again when it is done, which would make a clean exit a kill.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, stop)
         address = f"[{host}]" if ":" in host else host
