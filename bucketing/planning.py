@@ -23,7 +23,13 @@ def histogram(observed: Iterable[int] | Mapping[int, int]) -> tuple[Any, Any]:
     """The distinct sizes in order, and how often each occurs. 0 counts as 1, the least bucket."""
     if not isinstance(observed, Iterable) or isinstance(observed, str | bytes):
         raise SpecError(f"The observed sizes must be a list or a dict of counts; got {observed!r}.")
-    sizes = np.asarray(observed if hasattr(observed, "dtype") else list(observed))
+    try:
+        sizes = np.asarray(observed if hasattr(observed, "dtype") else list(observed))
+    except ValueError:
+        raise SpecError(
+            "The observed sizes must be a flat list; they hold lists.",
+            Suggestion("pass the length of each."),
+        ) from None
     if not sizes.size:
         raise SpecError("There are no observed sizes.", Suggestion("pass at least one."))
     if sizes.ndim != 1:
@@ -45,6 +51,8 @@ def histogram(observed: Iterable[int] | Mapping[int, int]) -> tuple[Any, Any]:
 
 
 def _costs(sizes: Any, cost: Cost | None) -> Any:
+    if cost is not None and not callable(cost):
+        raise SpecError(f"cost must be a function of a bucket's size; got {cost!r}.")
     costs = np.array(sizes if cost is None else [cost(size) for size in sizes.tolist()], np.float64)
     if costs.shape != sizes.shape or not np.isfinite(costs).all():
         raise SpecError("cost must return one finite number for each size.")

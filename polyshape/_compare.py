@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import numbers
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -93,10 +94,13 @@ def compare(
         fn: The function that it should equal.
         sizes: Sizes at which to draw arguments: normal floats, and integers from 0 to 7.
         inputs: Tuples of arguments of your own.
-        tolerance: For floats, relative to the result's largest magnitude. Default: 100 epsilons
-            of its dtype (4 for 16 bits or fewer). Integers, shapes and dtypes must be equal.
+        tolerance: For floats, relative to the result's largest magnitude, not counting mask values
+            such as -1e9. Default: 100 epsilons of its dtype (4 for 16 bits or fewer). Integers,
+            shapes and dtypes must be equal.
         seed: For the drawn arguments.
     """
+    if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
+        raise SpecError(f"tolerance must be a number, 0 or more; got {tolerance!r}.")
     calls: list[tuple[Any, Any]] = [(args, {}) for args in inputs]
     dispatcher, weights, _ = model._traced_for(*calls[0]) if calls else model._method
     bundle, rng = dispatcher.bundle, np.random.default_rng(seed)
@@ -169,6 +173,17 @@ def _arrays(tree: Any) -> dict[str, Any]:
     }
 
 
+def _scales(y: Any) -> Any:
+    """What each element's rounding error is relative to: the largest magnitude, or its own.
+
+    Mask values, which are large and lie far beyond all the others, would hide any error.
+    """
+    own = np.where(np.isfinite(y), abs(y), 0)
+    levels = np.unique(own[own > 0])
+    before_masks = levels[:-1][levels[1:] >= np.maximum(1e3 * levels[:-1], 5e3)]
+    return np.maximum(own, before_masks[0] if len(before_masks) else own.max(initial=0))
+
+
 def _difference(actual: Any, expected: Any, tolerance: float | None) -> tuple[float, str | None]:
     ours, theirs = _arrays(actual), _arrays(expected)
     if ours.keys() != theirs.keys():
@@ -181,16 +196,12 @@ def _difference(actual: Any, expected: Any, tolerance: float | None) -> tuple[fl
         same = (a == b) | ((a != a) & (b != b))
         x, y = a.astype(np.complex128), b.astype(np.complex128)
         with np.errstate(invalid="ignore"):
-            error = float(
-                np.nan_to_num(abs(x - y)[~same], nan=np.inf, posinf=np.inf).max(initial=0)
-            )
-        allowed = -1.0
+            errors = np.nan_to_num(abs(x - y)[~same], nan=np.inf, posinf=np.inf)
+        error, allowed = float(errors.max(initial=0)), -1.0
         if jnp.issubdtype(b.dtype, jnp.inexact):
             default = float(jnp.finfo(b.dtype).eps) * (100 if b.dtype.itemsize > 2 else 4)
-            allowed = (default if tolerance is None else tolerance) * abs(y[np.isfinite(y)]).max(
-                initial=0
-            )
+            allowed = (default if tolerance is None else tolerance) * _scales(y)[~same]
         worst = max(worst, error)
-        if not same.all() and error > allowed:
+        if np.any(errors > allowed):
             problem = problem or f"{name} differs by {error:.3g}"
     return worst, problem

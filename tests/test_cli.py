@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -21,6 +22,8 @@ def centre(x, y):
     return x - x.mean(0) + y
 def wrong(params, ids):
     return {"mean": params["words"][ids].sum(1), "tokens": params["words"][ids][..., :2]}
+def scaled(params, x):
+    return x * params["scale"]
 def measured(x):
     return x / len(x)
 """
@@ -110,6 +113,23 @@ def test_run_with_two_inputs(cli):
     pathlib.Path("y.json").write_text("2")
     cli("run c y=y.json x.npy --out y.npy")
     assert_same(np.load("y.npy"), floats(6, 3) - floats(6, 3).mean(0) + 2)
+    np.savez("mixed.npz", floats(6, 3), y=np.float32(2))
+    cli("run c mixed.npz --out mixed.npy")
+    assert_same(np.load("mixed.npy"), np.load("y.npy"))
+
+
+def test_repeated_limits_add_up(cli):
+    cli("export mine:centre --input x=f32[n,m] --input y=f32[] --max n=2 --max m=2 --out c")
+    assert ps.load("c").buckets() == [{"n": n, "m": m} for n in (1, 2) for m in (1, 2)]
+
+
+def test_bfloat16_files(cli):
+    x, scale = floats(3).astype(jnp.bfloat16), np.array([2], jnp.bfloat16)
+    safetensors.numpy.save_file({"scale": scale}, "w.safetensors")
+    cli("export mine:scaled --params w.safetensors --input x=bf16[n] --out c")
+    for stored in (x, x.astype(np.float32)):
+        np.save("x.npy", stored)
+        assert json.loads(cli("run c x.npy")) == {"output": (x * scale).tolist()}
 
 
 def test_compare(cli):
@@ -140,6 +160,11 @@ MISTAKES = {
     "export mine:centre --input x=f32[n]": "missing 1 required",
     "export mine:centre --input x=f32[n] --max m=3": "'m'",
     "export mine:measured --input x=f32[n]": "x.shape[0]",
+    "export mine:measured --input x=f32[-1]": "needs a name",
+    "export mine:measured --input x=f64[n]": "JAX_ENABLE_X64",
+    "export mine:measured --input x=f32[n] --input x=f32[m]": "more than one",
+    "export tests.harness:export_encoder --platforms cuda": "no effect without --input",
+    "compare m tests.harness:sentence --tolerance nan": "tolerance must be",
     "refine m batch=3": "Expected sizes for batch, seq",
     "refine m batch=three": "batch=3,seq=17",
     "refine m batch=1 seq=1 --platform cuda": "not for cuda",

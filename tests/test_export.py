@@ -346,3 +346,9 @@ def test_compare_reports_agreement_and_difference():
     ):
         report = ps.compare(model, wrong, inputs=[(floats(3, 5),)])
         assert not report.ok and "n=3, m=5" in report.failures[0] and "DIFFERENT" in str(report)
+
+
+def test_a_mask_value_hides_no_difference_from_compare():
+    model = ps.export(lambda x: jnp.where(x > 1, -1e9, x), floats(2), dynamic_axes=([0],))
+    assert ps.compare(model, lambda x: jnp.where(x > 1, -1e9 + 64, x), [{"x_0": 30}]).ok
+    assert not ps.compare(model, lambda x: jnp.where(x > 1, -1e9, -x), [{"x_0": 30}]).ok

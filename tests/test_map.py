@@ -149,3 +149,14 @@ def test_warming_up_for_map_leaves_nothing_to_compile():
     with count_compiles() as seen:
         model.map([(ids(1 + n % 2, n),) for n in range(1, 6)], max_batch=4)
     assert not seen and model.stats.compiles == 4
+
+
+@pytest.mark.parametrize("max_batch", [1, 4])
+def test_rows_without_a_max_need_only_the_batches(tmp_path, max_batch):
+    def fn(x, shift):
+        return (x - x.mean(0) + shift).T, shift + 1, x.sum(0)
+
+    model = ps.export(fn, floats(2, 3), floats(), dynamic_axes=("s, b", None), buckets={"s": [8]})
+    model.save(tmp_path / "m", precompile=True, max_batch=max_batch)
+    requests = [(floats(s, b), floats()) for s, b in [(3, 2), (8, 4), (5, 11), (1, 1)]]
+    check_map(ps.load(tmp_path / "m", on_miss="error"), fn, requests, 0, max_batch=max_batch)

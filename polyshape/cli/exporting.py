@@ -36,12 +36,18 @@ def _input(text: str) -> tuple[str, Any, list[Any]]:
     found = re.fullmatch(r"\s*(\w+)\s*[=:]\s*(\w+)\s*\[(.*)\]\s*", text)
     if found is None:
         raise SpecError(f"Cannot read the input {text!r}.", _EXAMPLE)
-    short = re.fullmatch(r"(f|bf|i|u)(8|16|32|64)", found[2])
-    kinds = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
-    dtype = getattr(jnp, kinds[short[1]] + short[2] if short else found[2], None)
+    dtype = getattr(jnp, files.dtype_name(found[2]), None)
     if not isinstance(dtype, type(jnp.float32)):
         raise SpecError(f"{found[2]!r} is not a dtype, in the input {text!r}.", _EXAMPLE)
-    return found[1], dtype, [parse(size) for size in split_commas(found[3]) if size]
+    if (narrow := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
+        raise SpecError(
+            f"JAX would make the input {text!r} {narrow}.",
+            Suggestion(f"write {narrow}, or set JAX_ENABLE_X64=1."),
+        )
+    shape = [parse(size) for size in split_commas(found[3]) if size]
+    if any(isinstance(size, int) and size < 0 for size in shape):
+        raise SpecError(f"A dynamic size needs a name, in the input {text!r}.", _EXAMPLE)
+    return found[1], dtype, shape
 
 
 def _params(source: str | None) -> Any:
@@ -56,6 +62,8 @@ def _params(source: str | None) -> Any:
 
 def _export(fn: Any, f: Any) -> Model:
     inputs = [*map(_input, f.input)]
+    if len({name for name, _, _ in inputs}) < len(inputs):
+        raise SpecError(f"An argument has more than one --input, in {f.input}.")
     used = sorted(names(*(size for _, _, shape in inputs for size in shape)))
     limits = {key: options.sizes(",".join(f[key].value)) for key in ("min", "max", "multiple_of")}
     for key, given in limits.items():
@@ -94,9 +102,9 @@ def _export(fn: Any, f: Any) -> Model:
     "MODULE:FUNCTION",
     flag("multi_string", "input", [], "An argument, as in 'ids=int32[batch, seq]'."),
     flag("string", "params", None, "The weights: MODULE:NAME, or a .safetensors or .npz file."),
-    flag("list", "min", [], "Least sizes, as in seq=2."),
-    flag("list", "max", [], "Greatest sizes, as in batch=8,seq=512."),
-    flag("list", "multiple_of", [], "Known multiples, as in seq=8."),
+    flag("multi_string", "min", [], "Least sizes, as in seq=2."),
+    flag("multi_string", "max", [], "Greatest sizes, as in batch=8,seq=512."),
+    flag("multi_string", "multiple_of", [], "Known multiples, as in seq=8."),
     flag("multi_string", "constraint", [], "A comparison that all sizes meet."),
     BUCKETS,
     flag("list", "platforms", [], "Where the model will run, as in cpu,cuda."),
@@ -111,6 +119,13 @@ def export_command(f: Any, function: str) -> None:
 
     Without --input, the name is a ps.Model, a dict of them, or a function that returns either.
     """
+    tracing = [name for name in f if f[name].present and name not in ("precompile", "vjp", "out")]
+    if tracing and not f.input:
+        raise SpecError(
+            f"--{tracing[0]} has no effect without --input.",
+            _EXAMPLE,
+            Suggestion(f"pass the option to ps.export in {function}."),
+        )
     found = options.target(function)
     if f.input:
         found = _export(found, f)

@@ -5,18 +5,33 @@ from __future__ import annotations
 import io
 import json
 import pathlib
+import re
 import sys
 import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from polyshape.inputs.signature import ArraySpec
 from polyshape.lowering.errors import SpecError, Suggestion
 from polyshape.runtime.storage import replacing
 from polyshape.serving import tensors
+
+_KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}
+_OTHER_TYPES = {"BOOL": "bool", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+
+
+def dtype_name(short: str) -> str:
+    """`float32` for `f32`, and likewise for safetensors' other names. The rest stay as they are."""
+    found = re.fullmatch(r"(B?F|I|U|C)([0-9]+)", short.upper())
+    return _KINDS[found[1]] + found[2] if found else _OTHER_TYPES.get(short, short)
+
+
+def _tensor(dtype: str, shape: Sequence[int], data: bytes) -> Any:
+    return np.frombuffer(data, jnp.dtype(dtype_name(dtype))).reshape(shape)
 
 
 def read(path: str) -> Any:
@@ -31,12 +46,12 @@ def read(path: str) -> Any:
                 else {k: np.asarray(loaded[k]) for k in loaded}
             )
         if path.endswith(".safetensors"):
-            return safetensors.numpy.load(data)
+            return {name: _tensor(**entry) for name, entry in safetensors.deserialize(data)}
         return json.loads(data)
     except Exception as error:
         raise SpecError(
             f"Cannot read {path!r}: {error}.",
-            Suggestion("give a .npy, .npz or JSON file of numbers."),
+            Suggestion("give a .npy, .npz, .safetensors or JSON file of numbers."),
         ) from None
 
 
@@ -48,21 +63,29 @@ def read_inputs(specs: Mapping[str, ArraySpec], sources: Sequence[str]) -> dict[
         name, _, path = source.partition("=")
         if path and not pathlib.Path(source).exists():
             named.append((name, read(path)))
-        elif isinstance(value := read(source), dict) and "arr_0" not in value:
+        elif isinstance(value := read(source), dict):
+            # `np.savez` calls the arrays that it is given by position arr_0, arr_1, ...
+            bare += [value.pop(f"arr_{i}") for i in range(len(value)) if f"arr_{i}" in value]
             named += value.items()
         else:
-            bare += value.values() if isinstance(value, dict) else [value]
+            bare.append(value)
     free = [name for name in specs if name not in dict(named)]
     if len(bare) > len(free):
         raise SpecError(f"There are more arrays than the model's inputs, {', '.join(specs)}.")
     named += zip(free, bare, strict=False)
     tensors.check_names([name for name, _ in named], specs, "input", True)
-    return {
-        name: value
-        if isinstance(value, np.ndarray)
-        else tensors.from_json(value, tensors.as_numbers(specs[name]).dtype, name)
-        for name, value in named
-    }
+    return {name: _typed(x, tensors.as_numbers(specs[name]).dtype, name) for name, x in named}
+
+
+def _typed(value: Any, dtype: Any, name: str) -> Any:
+    """NumPy's files lack bfloat16 and its kin: they hold those as raw bytes, or as wider floats."""
+    if not isinstance(value, np.ndarray):
+        return tensors.from_json(value, dtype, name)
+    if dtype.isbuiltin != 1 and value.dtype == np.dtype((np.void, dtype.itemsize)):
+        return value.view(dtype)
+    if dtype.isbuiltin != 1 and jnp.issubdtype(dtype, jnp.floating) and value.dtype.kind == "f":
+        return tensors.narrowed(value, dtype, name)
+    return value
 
 
 def check_output(path: str | None) -> None:

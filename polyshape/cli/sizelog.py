@@ -5,6 +5,8 @@ from __future__ import annotations
 import codecs
 import csv
 import decimal
+import functools
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -34,8 +36,13 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252", errors="replace")
 
 
+def _is_comment(text: str) -> bool:
+    return text.startswith(("#", "//"))
+
+
 def _json_rows(lines: Sequence[Line]) -> Iterator[Row]:
     """Values one after another, or one list of them."""
+    lines = [line for line in lines if not _is_comment(line[1])]
     text, decoder = "\n".join(line for _, line in lines), json.JSONDecoder()
     listed = text.lstrip().startswith("[") and not re.search(r"\]\s*\n\s*\[", text)
     gap = re.compile(r"[\s,]*")
@@ -66,13 +73,21 @@ def _table_rows(lines: Sequence[Line]) -> Iterator[Row]:
     else:
         unquoted = re.sub(r'"[^"]*"', "", first)
         delimiter = next((d for d in "\t;,|" if d in unquoted), "\t")
-        if delimiter not in unquoted and all(" " in text.strip() for _, text in lines[:9]):
+        if delimiter not in unquoted and all(
+            " " in text.strip() or _is_comment(text) for _, text in lines[:9]
+        ):
             delimiter, lines = " ", [(n, " ".join(text.split())) for n, text in lines]
-    reader = csv.reader((text for _, text in lines), delimiter=delimiter, skipinitialspace=True)
-    header, start = None, 0
+    split = functools.partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+    header: list[str] | None = None
+    pending, number = iter(lines), 0
     try:
-        for raw in reader:
-            number, start = lines[start][0], reader.line_num
+        for number, text in pending:
+            if _is_comment(text):  # Unless it is a whole row, such as `#hashtag,300`.
+                rest = next(split([text]))[1:]
+                if len(rest) + 1 != len(header or ()) or all(_size(c) is None for c in rest):
+                    continue
+            # A quoted cell may go on over the next lines.
+            raw = next(split(itertools.chain([text], (more for _, more in pending))))
             cells = [cell.strip() for cell in raw]
             if not any(cells):
                 continue
@@ -87,7 +102,7 @@ def _table_rows(lines: Sequence[Line]) -> Iterator[Row]:
                 raise SpecError(f"Line {number} has {len(cells)} columns, not {len(header)}.")
             yield number, dict(zip(header, cells, strict=False))
     except csv.Error as error:
-        raise SpecError(f"Line {lines[start][0]} cannot be read: {error}.") from None
+        raise SpecError(f"Line {number} cannot be read: {error}.") from None
 
 
 def _size(value: Any) -> int | None:
@@ -101,6 +116,14 @@ def _size(value: Any) -> int | None:
     return int(number) if 0 <= number <= INT32_MAX and number == int(number) else None
 
 
+def _counts_rows(key: str, cells: Sequence[Any]) -> bool:
+    """Whether a column names the rows, by its title or by going 0, 1, 2, ... or 1, 2, 3, ..."""
+    counting = len(cells) > 2 and any(
+        all(_size(cell) == i for i, cell in enumerate(cells, first)) for first in (0, 1)
+    )
+    return counting or bool(re.fullmatch(r"(.*[_ ])?(id|index|row)", key.lower()))
+
+
 def _column(rows: Sequence[Row], asked: str | None) -> str:
     keys = list(dict.fromkeys(key for _, cells in rows[:100] for key in cells))
     if asked is not None:
@@ -109,8 +132,10 @@ def _column(rows: Sequence[Row], asked: str | None) -> str:
         if found is None:
             raise SpecError(f"There is no column {asked!r}; the columns are {keys}.")
         return str(found)
-    numeric = [k for k in keys if any(_size(cells.get(k)) is not None for _, cells in rows[:100])]
-    for candidates in (keys, [key for key in keys if key.lower() in _LIKELY], numeric):
+    columns = {key: [cells.get(key) for _, cells in rows[:100]] for key in keys}
+    columns = {key: cells for key, cells in columns.items() if not _counts_rows(key, cells)}
+    whole = [key for key, cells in columns.items() if any(_size(c) is not None for c in cells)]
+    for candidates in (keys, [key for key in keys if key.lower() in _LIKELY], whole, [*columns]):
         if len(candidates) == 1:
             return candidates[0]
     raise SpecError(
@@ -122,7 +147,8 @@ def _column(rows: Sequence[Row], asked: str | None) -> str:
 def read(data: bytes, column: str | None = None) -> tuple[str, list[int]]:
     """The column's name, and its sizes. Blank lines, and comments after # or //, are skipped."""
     numbered = enumerate(re.split(r"\r\n|\r|\n", _decode(data).rstrip("\x1a")), 1)
-    lines = [(n, text) for n, text in numbered if text.strip() and not text.startswith(("#", "//"))]
+    filled = ((n, text) for n, text in numbered if text.strip())
+    lines = list(itertools.dropwhile(lambda line: _is_comment(line[1]), filled))
     is_json = lines and lines[0][1].lstrip().startswith(("{", "["))
     rows = list((_json_rows if is_json else _table_rows)(lines)) if lines else []
     if not rows:

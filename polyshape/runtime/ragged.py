@@ -6,8 +6,8 @@ import collections
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -29,15 +29,24 @@ _T = TypeVar("_T")
 
 @dataclasses.dataclass
 class _Request:
-    """`plan` is that of one lane. `parts` collects each lane's outputs, by its first row."""
+    """`plan` is that of one lane. `parts` collects the outputs of its runs, in order."""
 
     arrays: list[Any]
     route: Route
     plan: Plan | None = None
     rows: int = 1
     on_device: bool = False
-    parts: dict[int, list[Any]] = dataclasses.field(default_factory=dict)
+    rows_done: int = 0
+    parts: list[list[Any]] = dataclasses.field(default_factory=list)
     error: Error | None = None
+
+
+class _Run(NamedTuple):
+    """Consecutive rows of a request, and the lanes that they take in a batch."""
+
+    request: _Request
+    rows: range
+    lanes: slice
 
 
 def batched(recipe: Recipe, lanes: int) -> Recipe:
@@ -85,21 +94,24 @@ def recipes(router: Router, route: Route, max_batch: int) -> list[Recipe]:
 
 
 class Mapper:
-    def __init__(self, method: Method, max_batch: int) -> None:
+    """With `warm`, a large request is split into lanes rather than given a compile of its own."""
+
+    def __init__(self, method: Method, max_batch: int, warm: bool = False) -> None:
         self._dispatcher = method.dispatcher
         self._engine = method.dispatcher.engine
         self._params = method.params
         self._max_batch = max_batch
+        self._warm = warm or self._engine.options.on_miss == "error"
 
     def run(self, requests: Sequence[list[Any]]) -> list[tuple[Variant, list[Any]] | Error]:
         """For each request's arrays, its variant and its outputs, or else its error."""
         accepted = [caught(self._accept, arrays) for arrays in requests]
-        groups: dict[Recipe, list[tuple[_Request, int]]] = collections.defaultdict(list)
+        groups: dict[Recipe, collections.deque[_Request]] = {}
         for request in accepted:
             if not isinstance(request, Error) and request.plan is not None:
-                groups[batched(request.plan.key, 1)] += [(request, r) for r in range(request.rows)]
-        for lanes in groups.values():
-            self._run_group(lanes)
+                groups.setdefault(batched(request.plan.key, 1), collections.deque()).append(request)
+        for waiting in groups.values():
+            self._run_group(waiting)
         return [r if isinstance(r, Error) else caught(self._finish, r) for r in accepted]
 
     def _accept(self, arrays: list[Any]) -> _Request:
@@ -110,23 +122,29 @@ class Mapper:
         request = _Request(arrays, route)
         request.on_device = any(isinstance(x, jax.Array | Padded) for x in arrays)
         request.rows = lane_count(route)
-        if 0 < request.rows < self._max_batch:
+        if request.rows and (
+            request.rows < self._max_batch
+            or (self._warm and route.plan and not self._engine.is_ready(route.plan.key))
+        ):
             request.plan = lane_plan(dispatcher.router, route)
         return request
 
-    def _run_group(self, lanes: Sequence[tuple[_Request, int]]) -> None:
+    def _run_group(self, waiting: collections.deque[_Request]) -> None:
         """Runs the largest batches that the lanes fill. What is left runs as plain calls."""
-        options = recipes(self._dispatcher.router, lanes[0][0].route, self._max_batch)
+        options = recipes(self._dispatcher.router, waiting[0].route, self._max_batch)
         if self._engine.options.on_miss == "error":
             options = [recipe for recipe in options if self._engine.is_ready(recipe)]
+        left = sum(request.rows for request in waiting)
         for recipe in reversed(options):
             _, count = recipe.capacities[-1]
             with contextlib.suppress(OverBudget):
-                while count <= len(lanes):
-                    self._run_batch(recipe, lanes[:count])
-                    lanes = lanes[count:]
+                while count <= left:
+                    self._run_batch(recipe, list(_runs(waiting, count)))
+                    left -= count
+                    while waiting and waiting[0].rows_done == waiting[0].rows:
+                        waiting.popleft()
 
-    def _run_batch(self, recipe: Recipe, lanes: Sequence[tuple[_Request, int]]) -> None:
+    def _run_batch(self, recipe: Recipe, runs: Sequence[_Run]) -> None:
         variant, layout = recipe.variant, recipe.program.layout
         signature = self._engine.bundle.signature
         dim = _row_dim(variant) if recipe.program.baked else None
@@ -135,45 +153,61 @@ class Mapper:
         real = padded = 0
         for i, (stack, spec) in enumerate(zip(stacks, signature.arrays.values(), strict=True)):
             axis, dynamic = row_axis(spec, dim), not all(isinstance(d, int) for d in spec.shape)
-            for lane, (request, row) in enumerate(lanes):
-                x = rows_of(np.asarray(request.arrays[i]), axis, row, row + 1)
-                stack[(lane, *host.corner(x.shape))] = x
-                real += x.size * dynamic
+            for request, rows, lanes in runs:
+                x = rows_of(np.asarray(request.arrays[i]), axis, rows.start, rows.stop)[None]
+                x = x if axis is None else x.swapaxes(0, axis + 1)
+                stack[(lanes, *host.corner(x.shape[1:]))] = x
+                real += len(rows) * math.prod(x.shape[1:]) * dynamic
             padded += math.prod(stack.shape) * dynamic
-        sizes = [np.stack([plan.vector for plan in _plans(lanes)])] if layout.padded else []
+        plans = [run.request.plan for run in runs if run.request.plan is not None]
+        vectors = np.repeat([plan.vector for plan in plans], [len(run.rows) for run in runs], 0)
         executable = self._engine.for_call(recipe, real, padded)
         weights = self._dispatcher.weights(variant, self._params)
+        sizes = [vectors] * bool(layout.padded)
         outputs = [*map(np.asarray, backend.run(executable.call, *sizes, *weights, *stacks))]
         count = len(variant.outputs)
-        for lane, ((request, row), plan) in enumerate(zip(lanes, _plans(lanes), strict=True)):
+        axes = [row_axis(spec, dim and variant.rows) for spec in variant.outputs]
+        for (request, rows, lanes), plan in zip(runs, plans, strict=True):
+            request.rows_done = rows.stop
             try:
-                shapes = plan.shapes([x[lane] for x in outputs[count:]])
+                shapes = plan.shapes([x[lanes.start] for x in outputs[count:]])
             except ShapeError as error:
                 request.error = error
                 continue
-            pairs = zip(outputs, shapes, strict=False)
-            request.parts[row] = [x[(lane, *host.corner(shape))] for x, shape in pairs]
+            cut = (x[(lanes, *host.corner(s))] for x, s in zip(outputs, shapes, strict=False))
+            request.parts.append(
+                [
+                    (x if axis is None else x.swapaxes(0, axis + 1))[0, ...]
+                    for x, axis in zip(cut, axes, strict=True)
+                ]
+            )
 
     def _finish(self, request: _Request) -> tuple[Variant, list[Any]]:
         if request.error is not None:
             raise request.error
         variant = request.route.variant
-        if request.plan is None or len(request.parts) < request.rows:
+        if request.plan is None or request.rows_done < request.rows:
             _, outputs = self._dispatcher.run(self._params, request.arrays)
         else:
             request.route.calls += 1
             outputs = []
-            for i, spec in enumerate(variant.outputs):
-                parts = [request.parts[row][i] for row in range(request.rows)]
-                axis = row_axis(spec, variant.rows) if request.rows > 1 else None
+            for spec, parts in zip(variant.outputs, zip(*request.parts, strict=True), strict=True):
+                axis = row_axis(spec, variant.rows) if len(parts) > 1 else None
                 outputs.append(parts[0].copy() if axis is None else np.concatenate(parts, axis))
             if request.on_device:
                 outputs = self._dispatcher.scheduler.to_device(outputs, variant.outputs)
         return variant, outputs
 
 
-def _plans(lanes: Sequence[tuple[_Request, int]]) -> Iterator[Plan]:
-    return (request.plan for request, _ in lanes if request.plan is not None)
+def _runs(waiting: Iterable[_Request], count: int) -> Iterator[_Run]:
+    """The next `count` rows."""
+    lane = 0
+    for request in waiting:
+        rows = range(request.rows_done, request.rows)[: count - lane]
+        if not rows:
+            return
+        yield _Run(request, rows, slice(lane, lane + len(rows)))
+        lane += len(rows)
 
 
 def arguments_of(request: Any) -> tuple[Any, Any]:

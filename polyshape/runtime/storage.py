@@ -122,6 +122,7 @@ class DiskCache:
 
     def write(self, name: str, data: bytes) -> None:
         try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
             with replacing(self._folder / name) as temporary:
                 pathlib.Path(temporary).write_bytes(self._seal(name, data) + data)
         except OSError as error:

@@ -65,17 +65,18 @@ def recipes(
 ) -> list[Recipe]:
     """The executables of plain calls; of `map` up to `max_batch`; of `model.padded`.
 
-    `only_map` leaves out the plain calls that `map` never makes, and those past `max_batch`
-    independent rows where there is no end to them.
+    `only_map` leaves out the plain calls that `map` never makes. Independent rows with no `max`
+    have no end of plain calls, so they get the batches alone.
     """
     bundle, router = dispatcher.bundle, dispatcher.router
-    if max_batch is not None:
-        checked_int(max_batch, "max_batch", 1)
+    most = 0 if max_batch is None else checked_int(max_batch, "max_batch", 1)
     signature, limit = bundle.signature, dispatcher.engine.executables.limit
-    in_lanes = only_map and all(v.batched and v.batched.baked for v in bundle.variants)
+    in_lanes = most and all(v.batched and v.batched.baked for v in bundle.variants)
     rows = {v.variables[v.rows].dim for v in bundle.variants if in_lanes and v.rows}
+    unbounded = (name for name in rows - bundle.pinned.keys() if not signature.dims[name].bounded)
+    endless = {name for name in unbounded if bundle.policies[name].kind not in ("budget", "exact")}
     options = [
-        [1] if name in rows and not dim.bounded else _sizes(bundle, name, padded)
+        sorted({dim.low, 1}) if name in endless else _sizes(bundle, name, padded)
         for name, dim in signature.dims.items()
     ]
     if math.prod(map(len, options)) > _MAX_POINTS:
@@ -85,9 +86,10 @@ def recipes(
         with contextlib.suppress(ShapeError):  # Sizes that the function does not take.
             sizes = signature.check(dict(zip(signature.dims, point, strict=True)))
             route = router.route(sizes)
-            batches = [] if max_batch is None else ragged.recipes(router, route, max_batch)
+            batches = ragged.recipes(router, route, most) if most > 1 or endless else []
             found |= dict.fromkeys(batches)
-            if in_lanes and batches and 0 < ragged.lane_count(route) < (max_batch or 0):
+            lanes = ragged.lane_count(route)
+            if in_lanes and batches and lanes and (endless or (only_map and lanes < most)):
                 continue
             routes = [route, router.route(sizes, growing=True)] if padded else [route]
             found |= {r.plan.key: None for r in routes if r.plan is not None}

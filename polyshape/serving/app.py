@@ -102,9 +102,8 @@ class Server:
     def warm_up(self) -> None:
         """Compiles all that requests can need. Until it returns, the server is not ready."""
         dispatcher = self._model._dispatcher
-        batch = self._max_batch if self._max_batch > 1 else None
         try:
-            listed = warmup.recipes(dispatcher, batch, only_map=batch is not None)
+            listed = warmup.recipes(dispatcher, self._max_batch, only_map=True)
         except SpecError as error:
             if dispatcher.engine.options.on_miss == "error":
                 raise

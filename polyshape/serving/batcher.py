@@ -68,7 +68,8 @@ class Batcher:
     def _run(self, requests: list[list[Any]]) -> list[Any]:
         try:
             with self._method.dispatcher.precision():
-                return Mapper(self._method, self._max_batch).run([*map(list, requests)])
+                mapper = Mapper(self._method, self._max_batch, warm=True)
+                return mapper.run([*map(list, requests)])
         except Exception as error:
             if len(requests) > 1:  # Only the request that is to blame should fail.
                 return [answer for request in requests for answer in self._run([request])]
