@@ -28,7 +28,7 @@ _ON_DIMS: dict[str, Any] = {
     "max": jax.core.max_dim,
     "min": jax.core.min_dim,
 }
-_ON_ARRAYS: dict[str, Any] = {
+ON_ARRAYS: dict[str, Any] = {
     "floordiv": jnp.floor_divide,
     "mod": jnp.mod,
     "max": jnp.maximum,
@@ -151,7 +151,7 @@ class Extents:
     def _compute(self, size: Expr, dtype: Any) -> Any:
         self.require_defined(size)
         env = {n: jnp.asarray(self.variables.get(n, self._dims.get(n)), dtype) for n in size.names}
-        return fold(size, env, lambda op, a, b: _ON_ARRAYS[op](a, b))
+        return fold(size, env, lambda op, a, b: ON_ARRAYS[op](a, b))
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:

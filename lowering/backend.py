@@ -90,7 +90,8 @@ def compile_function(
         donate_argnums=tuple(donated),
         out_shardings=[result.sharding for result in results],
     )
-    return jitted.lower(*arguments).compile()
+    with compat.no_mesh():
+        return jitted.lower(*arguments).compile()
 
 
 def run(executable: Callable[..., list[Any]], *args: Any) -> list[Any]:

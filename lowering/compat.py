@@ -13,6 +13,7 @@ import jax
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import effects as _effects
+from jax._src import mesh as _mesh
 from jax._src import source_info_util as _source
 from jax._src import xla_bridge as _bridge
 from jax._src.export import shape_poly as _shape_poly
@@ -100,6 +101,34 @@ def with_weak_type(x: Any, weak: bool) -> Any:
     return _lax._convert_element_type(x, jax.typeof(x).dtype, weak_type=weak)
 
 
+def varying_alike(arrays: Sequence[Any]) -> list[Any]:
+    """Under `shard_map`, the arrays typed to differ between shards wherever one of them does."""
+    varies = any(jax.typeof(x).mat.varying for x in arrays)
+    return list(_core.auto_insert_reshard(*arrays) if varies else arrays)
+
+
+def varying_like(aval: Any, operands: Sequence[Any]) -> Any:
+    """Under `shard_map`, a result differs between shards wherever an operand does."""
+    found = max(operands, key=lambda operand: len(operand.mat.varying), default=None)
+    if found is None or not found.mat.varying:
+        return aval
+    sharding = jax.NamedSharding(found.sharding.mesh, jax.P())
+    return aval.update(sharding=sharding, manual_axis_type=found.mat)
+
+
+@contextlib.contextmanager
+def no_mesh() -> Iterator[None]:
+    """Suspends `jax.set_mesh`. Unlike that function, it may be used under a transformation."""
+    settings = _config.abstract_mesh_context_manager, _config.device_context
+    empty = _mesh.empty_abstract_mesh, _mesh.empty_concrete_mesh
+    saved = [setting.swap_local(value) for setting, value in zip(settings, empty, strict=True)]
+    try:
+        yield
+    finally:
+        for setting, value in zip(settings, saved, strict=True):
+            setting.set_local(value)
+
+
 def to_device(x: Any, weak: bool, like: jax.Array) -> jax.Array:
     """`jax.device_put` onto the device of `like`: faster, and it can keep a weak type."""
     aval = _core.ShapedArray(x.shape, x.dtype, weak_type=weak)
@@ -179,6 +208,8 @@ def homes(name: str) -> list[Any]:
         "_pad_wrap": ["numpy.lax_numpy"],
         "operator": ["lax.convolution", "numpy.setops"],
         "ragged_dot_general": ["lax.lax"],
+        "_reduce_jvp": ["lax.lax"],
+        "_get_window_mask": ["nn.functions"],
     }
     return [importlib.import_module(f"jax._src.{path}") for path in paths.get(name, ())]
 

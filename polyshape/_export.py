@@ -14,7 +14,7 @@ from polyshape._compare import compare
 from polyshape._model import Model
 from polyshape.bucketing.policies import Policy
 from polyshape.exporting import vouch
-from polyshape.exporting.backward import pullback
+from polyshape.exporting.backward import Witness, pullback
 from polyshape.exporting.defaults import default_policy
 from polyshape.exporting.explore import Explorer
 from polyshape.exporting.lower import Lowering, Settings
@@ -28,8 +28,9 @@ from polyshape.inputs.trees import Node
 from polyshape.lowering import backend
 from polyshape.lowering.dims import Condition
 from polyshape.lowering.errors import ExportError, ShapeError, SpecError, Suggestion
+from polyshape.runtime.backward import Backward, Group
 from polyshape.runtime.bundle import Bundle, Vouched
-from polyshape.runtime.dispatch import Backward, Dispatcher, Method
+from polyshape.runtime.dispatch import Dispatcher, Method
 from polyshape.runtime.explain import announce
 from polyshape.runtime.padded import cropped
 from polyshape.runtime.placement import Placement
@@ -157,10 +158,10 @@ class _Export:
             function, settings, example, vouch.vouchable(signature, policies, fills)
         )
         bundle, constants, lowerings = self._bundle(function, policies, explorer)
-        layout, mesh = partition(
-            function, wrapped, [*arrays, *given.values()], bundle.variants, *self.shardings
-        )
         traces = [lowering.trace for lowering in lowerings]
+        layout, mesh = partition(
+            function, wrapped, [*arrays, *given.values()], bundle.variants, traces, *self.shardings
+        )
         if isinstance(self.buckets, Mapping):
             chosen = self.buckets.keys() | bundle.built_in()
             default = default_policy(traces, example)
@@ -180,8 +181,8 @@ class _Export:
         for lowering in lowerings:
             lowering.add_fast_paths(batched=layout is None)
         placement = Placement(bundle, mesh)
-        context = context_mesh()
-        backward = Backward(functools.partial(self._backward, function, bundle, placement, context))
+        known = function, bundle, placement, context_mesh(), [*map(Witness, traces)]
+        backward = Backward(functools.partial(self._backward, *known))
         dispatcher = Dispatcher(bundle, constants, placement, backward=backward)
         method = Method(dispatcher, dispatcher.placed(arrays))
         vouched = [name for name, report in explorer.fixed.items() if report.strategy == "vouched"]
@@ -216,25 +217,30 @@ class _Export:
         return bundle, list(constants.values()), [lowering for lowering, _ in lowered]
 
     def _backward(
-        self, forward: Function, bundle: Bundle, placement: Placement, context: Any
-    ) -> list[Dispatcher]:
-        programs = []
+        self,
+        forward: Function,
+        bundle: Bundle,
+        placement: Placement,
+        context: Any,
+        witnesses: Sequence[Witness],
+        index: int,
+        group: Group,
+    ) -> Dispatcher:
         with jax.enable_x64(bundle.x64), automatic(context):
-            for variant in bundle.variants:
-                function = pullback(forward, variant)
-                signature = function.signature
-                settings = Settings(signature, bundle.policies, self.platforms, self.strip_debug)
-                example = uncovered(signature.dims, [[c.negated()] for c in signature.constraints])
-                explorer = Explorer(function, settings, example or {}, {})
-                backward, constants, _ = self._bundle(function, bundle.policies, explorer)
-                layout = bundle.partition
-                if layout is not None:
-                    extra = [()] * (len(signature.arrays) - len(layout.arguments))
-                    layout = dataclasses.replace(layout, arguments=[*layout.arguments, *extra])
-                backward = dataclasses.replace(backward, partition=layout)
-                device = placement.mesh or placement.devices[0]
-                programs.append(Dispatcher(backward, constants, Placement(backward, device)))
-        return programs
+            function = pullback(forward, bundle.variants[index], group)
+            witnesses[index].check(forward)
+            signature = function.signature
+            settings = Settings(signature, bundle.policies, self.platforms, self.strip_debug)
+            example = uncovered(signature.dims, [[c.negated()] for c in signature.constraints])
+            explorer = Explorer(function, settings, example or {}, {})
+            backward, constants, _ = self._bundle(function, bundle.policies, explorer)
+            layout = bundle.partition
+            if layout is not None:
+                extra = [()] * (len(signature.arrays) - len(layout.arguments))
+                layout = dataclasses.replace(layout, arguments=[*layout.arguments, *extra])
+            backward = dataclasses.replace(backward, partition=layout)
+            device = placement.mesh or placement.devices[0]
+            return Dispatcher(backward, constants, Placement(backward, device))
 
     def _signature(
         self, call: Node, avals: Mapping[Any, Any]

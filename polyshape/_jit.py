@@ -241,7 +241,9 @@ class Jitted:
             inner = functools.partial(
                 placement.inner_options, self._options, root, skeleton, self._donated
             )
-            family = Family(function, policies, inner, self._on_fallback, self._novelty(function))
+            shards = placement.shard_counts(self._options, root, skeleton, function.signature)
+            reason = self._novelty(function)
+            family = Family(function, policies, shards, inner, self._on_fallback, reason)
         self._captured = self._captured or Captured(self._fn)
         plan, constants, build = family.plan(list(shapes.values()))
         cache.remember(self._families, key, family)

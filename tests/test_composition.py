@@ -150,3 +150,30 @@ def test_backward_programs_for_derived_sizes(fn, reloaded, tmp_path):
 def test_a_first_call_under_jit_traces_the_model():
     model = ps.export(jax.nn.softmax, dynamic_axes=("n",))
     assert_same(jax.jit(model)(floats(5)), jax.nn.softmax(floats(5)))
+
+
+def test_a_result_that_is_not_differentiated_stays_out_of_the_gradient(tmp_path):
+    def fn(x):
+        return jnp.sin(x).sum(), jnp.sqrt(jnp.abs(x - x).sum()), x * x  # sqrt'(0) is infinite.
+
+    live = ps.export(fn, floats(2), dynamic_axes=("n",), buckets=[8])
+    live.save(tmp_path / "m", vjp=True)
+    x = floats(5)
+    for pick in (lambda y: y[0], lambda y: y[0] + y[2].sum()):
+        expected = jax.grad(lambda x, pick=pick: pick(fn(x)))(x)
+        assert np.isfinite(expected).all()
+        for model in (live, ps.load(tmp_path / "m")):
+            assert_same(jax.grad(lambda x, m=model, pick=pick: pick(m(x)))(x), expected)
+
+
+@pytest.mark.parametrize("values", [(2.0, 3.0), (floats(2000), floats(2000, seed=1))])
+def test_a_changed_closure_is_refused_a_gradient(values, tmp_path):
+    state = [values[0]]
+    model = ps.export(lambda x: x.sum() * jnp.max(state[0]), floats(2), dynamic_axes=("n",))
+    state[0] = values[1]
+    with pytest.raises(ps.ExportError, match="closes over has changed"):
+        jax.grad(model)(floats(3))
+    with pytest.raises(ps.ExportError, match="closes over has changed"):
+        model.save(tmp_path / "m", vjp=True)
+    state[0] = values[0]
+    assert_same(jax.grad(model)(floats(3)), jnp.full(3, jnp.max(values[0]), np.float32))

@@ -1,6 +1,7 @@
 """Sharded models, on virtual CPU devices and over two processes."""
 
 import concurrent.futures
+import functools
 import socket
 
 import jax
@@ -31,7 +32,8 @@ def mesh_of(*shape):
 
 
 def export(mesh, fn=layer, w=W, **options):
-    options = {"in_shardings": (NamedSharding(mesh, P("data")),), "buckets": [2, 6, 14], **options}
+    rows = None if mesh is None else (NamedSharding(mesh, P("data")),)
+    options = {"in_shardings": rows, "buckets": [2, 6, 14], **options}
     return ps.export(fn, floats(4, 6), dynamic_axes=("batch, 6",), params=w, **options)
 
 
@@ -166,3 +168,34 @@ def test_jit_takes_explicitly_sharded_arrays():
         calls = [(jax.device_put(floats(n, 2), P("data")),) for n in (4, 12, 4)]
         jitted = ps.jit(fn, dynamic_axes=([0],))
         assert_same([jitted(*c) for c in calls], [jax.jit(fn)(*c) for c in calls])
+
+
+def test_a_constraint_alone_over_two_mesh_axes(reloaded):
+    both = NamedSharding(mesh_of(2, 2), P("data", "model"))
+    model = export(None, lambda w, x: layer(w, jax.lax.with_sharding_constraint(x, both)))
+    check(reloaded(model), plain, CALLS[:2], compiles=2)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_gradients_under_shard_map(inside):
+    def fn(w, x):
+        return jnp.tanh(x @ w).sum()
+
+    def gradient(f):
+        def total(w, x):
+            return jax.lax.psum(f(w, x), "data")
+
+        shard = functools.partial(
+            jax.shard_map, mesh=mesh_of(4), in_specs=(P(), P("data")), out_specs=P()
+        )
+        return jax.jit(shard(jax.grad(total)) if inside else jax.grad(shard(total)))
+
+    model = ps.export(fn, W, floats(2, 6), dynamic_axes=(None, "n, 6"))
+    assert_same(gradient(model)(W, floats(12, 6)), jax.grad(fn)(W, floats(12, 6)))
+
+
+def test_jit_rounds_buckets_to_the_mesh():
+    rows = NamedSharding(mesh_of(4), P("data"))
+    axes = ({0: ps.Dim("n", max=30)},)
+    jitted = ps.jit(lambda x: x - x.mean(0), dynamic_axes=axes, buckets=[10, 50], in_shardings=rows)
+    check(jitted, lambda x: x - x.mean(0), [(floats(n, 2),) for n in (4, 8, 16, 28)], compiles=2)

@@ -70,6 +70,28 @@ def test_twins(name, reloaded):
         assert model.stats.compiles <= 1 + (name in ("convolve", "linspace"))
 
 
+def halving_loop(x):
+    return lax.fori_loop(1, x.shape[0], lambda i, total: total / 2 + jnp.sin(x[i]) * i, x[0]).sum()
+
+
+def local_attention(x):
+    heads = x[None, :, None]
+    return jax.nn.dot_product_attention(heads, heads, heads, local_window_size=(2, 1))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        jax.value_and_grad(halving_loop),
+        jax.grad(lambda x: x.prod() + x.at[0, 0].set(0).prod(0).sum()),
+        local_attention,
+    ],
+)
+def test_what_jax_itself_does_only_for_a_concrete_size(fn, reloaded):
+    model = ps.export(fn, floats(3, 2), dynamic_axes=("n, 2",), buckets=[8], strict=True)
+    check(reloaded(model), fn, [(floats(n, 2),) for n in (1, 2, 5, 8)], compiles=1)
+
+
 def test_a_long_permutation_takes_more_rounds():
     def fn(x):
         return jax.random.permutation(KEY, x)

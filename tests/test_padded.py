@@ -97,6 +97,12 @@ def test_a_data_dependent_size_stays_padded():
     assert_same(ps.export(jnp.mean, x, dynamic_axes=("n",))(select.padded(x)), x[x > 0].mean())
 
 
+def test_equality_is_elementwise():
+    padded = ps.Padded(jnp.arange(4), (3,))
+    assert (padded == np.array([0, 5, 2])).tolist() == [True, False, True]
+    assert (padded != 1).tolist() == [True, False, True]
+
+
 def test_indexing_is_numpys():
     x = floats(4, 5)
     padded = ps.Padded(np.pad(x, [(0, 4), (0, 3)]), x.shape)

@@ -16,7 +16,7 @@ ELEMENTWISE = """
     name ne neg nextafter not one_minus_square or polynomial population_count pow real
     reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
     sign sin sinh sinpi sqrt square stage stop_gradient sub tan tanh tanpi xor zeros_like
-    layout_constraint reshard sharding_constraint random_clone
+    layout_constraint reshard sharding_constraint random_clone size_float
 """.split()
 # These iterate until every element has converged, which garbage might never do.
 ITERATIVE = """

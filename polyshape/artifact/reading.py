@@ -20,14 +20,19 @@ from polyshape.bucketing.arrays import is_key
 from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import ArtifactError, FallbackWarning, Suggestion
 from polyshape.runtime import storage
+from polyshape.runtime.backward import Backward, Group, float_results
 from polyshape.runtime.bundle import Bundle
-from polyshape.runtime.dispatch import Backward, Dispatcher, Method
+from polyshape.runtime.dispatch import Dispatcher, Method
 from polyshape.runtime.engine import REGISTER, Options, Shelf
 from polyshape.runtime.placement import Placement
 from polyshape.runtime.weights import moved
 
 # Methods of one file share their weights in memory too.
 _loaded: weakref.WeakValueDictionary[Any, jax.Array] = weakref.WeakValueDictionary()
+
+
+def _backward_key(stored: Any) -> tuple[int, Group]:
+    return stored["variant"], tuple(stored["results"])
 
 
 class Artifact:
@@ -47,13 +52,15 @@ class Artifact:
                 raise ValueError("it has no method")
             self.bundles = {name: self._bundle(m, m["params"]) for name, m in self.methods.items()}
             self._backward = {
-                name: [self._bundle(part, m["params"]) for part in m["backward"] or ()]
+                name: [self._bundle(part, m["params"]) for part in m["backward"]]
                 for name, m in self.methods.items()
             }
-            for name, bundles in self._backward.items():
-                if len(bundles) not in (0, len(self.bundles[name].variants)):
-                    raise ValueError("it needs one backward program per variant")
-                for group in self.methods[name]["executables"]:
+            for name, method in self.methods.items():
+                stored = {*map(_backward_key, method["backward"])}
+                needed = enumerate(map(float_results, self.bundles[name].variants))
+                if stored and not stored.issuperset(needed):
+                    raise ValueError("each variant needs a backward program for all its results")
+                for group in method["executables"]:
                     for executable in group["list"]:
                         self.file.read(executable["entry"])
 
@@ -102,22 +109,22 @@ class Artifact:
                     *map(self._array, listed, shardings or [placement.replicated] * len(listed))
                 ]
 
-        backward = [
-            Dispatcher(
+        backward = {
+            _backward_key(stored): Dispatcher(
                 dataclasses.replace(b, policies=b.policies if b.built_in() else bundle.policies),
                 arrays(stored["constants"]),
                 Placement(b, placement.mesh or placement.devices[0]),
                 dataclasses.replace(options, promote=False),
             )
-            for b, stored in zip(self._backward[name], part["backward"] or (), strict=True)
-        ]
+            for b, stored in zip(self._backward[name], part["backward"], strict=True)
+        }
         dispatcher = Dispatcher(
             bundle,
             arrays(part["constants"]),
             placement,
             options,
             self._shelf(part["executables"], placement),
-            Backward(lambda: backward, stored=True) if backward else None,
+            Backward(None, backward) if backward else None,
         )
         return Method(dispatcher, arrays(part["params"], placement.params))
 

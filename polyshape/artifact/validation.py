@@ -100,7 +100,7 @@ _METHOD = {
     "model": _MODEL,
     "constants": _ARRAYS,
     "params": _ARRAYS,
-    "backward": _or(_NONE, [{"model": _MODEL, "constants": _ARRAYS}]),
+    "backward": [{"variant": int, "results": [int], "model": _MODEL, "constants": _ARRAYS}],
     "executables": [{"machine": {str: str}, "list": [_EXECUTABLE]}],
 }
 _MANIFEST = {"producer": {str: str}, "methods": {str: _METHOD}, "checksums": {str: str}}

@@ -86,10 +86,14 @@ def write(
                 "loaded without one, comes from jax.export, or has a vouched dimension.",
                 Suggestion("save with vjp=True the model that ps.export returns."),
             )
-        programs = backward.programs if backward and (vjp or backward.stored) else None
+        wanted = backward is not None and (vjp or backward.is_stored)
+        programs = backward.to_store(dispatcher.bundle.variants) if backward and wanted else {}
         described[name] = entries.program(dispatcher) | {
             "params": [*map(entries.array, params)],
-            "backward": [*map(entries.program, programs)] if programs else None,
+            "backward": [
+                {"variant": index, "results": group, **entries.program(program)}
+                for (index, group), program in programs.items()
+            ],
             "executables": [_executables(dispatcher, entries, max_batch, padded)]
             if precompile
             else [],

@@ -54,7 +54,7 @@ def _method(artifact: Artifact, name: str) -> dict[str, Any]:
         "weight_bytes": sum(map(artifact.file.size, entries)),
         "custom_calls": sorted({t for p in programs for ts in p.kernels.values() for t in ts}),
         "batched": any(v.batched for v in b.variants),
-        "vjp": part["backward"] is not None,
+        "vjp": bool(part["backward"]),
         "executables": [{**g["machine"], "count": len(g["list"])} for g in part["executables"]],
     }
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
+from polyshape.bucketing import survey
 from polyshape.inputs import shardings
 from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import label
@@ -17,6 +18,7 @@ from polyshape.runtime.bundle import Partition
 from polyshape.runtime.placement import spec_of
 from polyshape.runtime.variant import Variant
 from polyshape.tracing.function import Function
+from polyshape.tracing.trace import Trace
 
 
 def automatic(mesh: Any) -> contextlib.AbstractContextManager[Any]:
@@ -66,11 +68,21 @@ def _named(sharding: Any, what: str, array: ArraySpec) -> Any:
     return sharding
 
 
+def _meshes(traces: Sequence[Trace]) -> Iterator[Any]:
+    """Those that the function's own ops name."""
+    for eqn in (eqn for trace in traces for eqn in survey.equations(trace.jaxpr)):
+        for value in jax.tree.leaves(eqn.params):
+            mesh = value.mesh if isinstance(value, jax.NamedSharding) else value
+            if isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh):
+                yield mesh
+
+
 def partition(
     function: Function,
     wrapped: tuple[Any, Any],
     arrays: Sequence[Any],
     variants: Sequence[Variant],
+    traces: Sequence[Trace],
     in_shardings: Any,
     out_shardings: Any,
 ) -> tuple[Partition | None, Any]:
@@ -108,6 +120,8 @@ def partition(
             read(s, "a result", a) for s, a in zip(outputs, variant.outputs, strict=True)
         ]
     devices = max(program.devices for variant in variants for program in variant.programs())
+    if not found and devices > 1:
+        found = [jax.NamedSharding(m, jax.P()) for m in _meshes(traces) if m.size == devices][:1]
     if not found:
         return (
             Partition({"devices": devices}, inputs[:count], inputs[count:]) if devices > 1 else None

@@ -41,6 +41,7 @@ class Entry:
 
 class Family:
     """Args:
+    shards: Into how many pieces some dimensions are split.
     jit_options: Makes the options of the inner `jax.jit`, given the trace's result structure
         and how many arguments come before the user's.
     on_fallback: Told of each dimension that falls back.
@@ -51,6 +52,7 @@ class Family:
         self,
         function: Function,
         policies: Mapping[str, Policy],
+        shards: Mapping[str, int],
         jit_options: Callable[[Variant, int], Mapping[str, Any]],
         on_fallback: Callable[[str, Report], None],
         reason: str,
@@ -58,6 +60,7 @@ class Family:
         self.function = function
         self.policies = policies
         self.entries: list[Entry] = []
+        self._shards = shards
         self._jit_options = jit_options
         self._on_fallback = on_fallback
         self._reason = reason
@@ -72,6 +75,10 @@ class Family:
         signature = self.function.signature
         sizes = signature.bind(shapes)
         buckets = choose(self.policies, {n: d.high for n, d in signature.dims.items()}, sizes)
+        for name in buckets.keys() & self._shards.keys():
+            count, high = self._shards[name], signature.dims[name].high
+            even = min(buckets[name] + -buckets[name] % count, high - high % count)
+            buckets[name] = max(even, sizes[name])
         entry = next((e for e in self.entries if e.variant.applies(sizes)), None)
         entry = entry or self._trace(sizes, buckets)
         layout = entry.staged.layout

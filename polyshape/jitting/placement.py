@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from polyshape.inputs import shardings
+from polyshape.inputs.signature import Signature
 from polyshape.inputs.trees import Node
+from polyshape.runtime.placement import spec_of
 from polyshape.runtime.variant import Variant
 
 PASSED_ON = ("keep_unused", "device", "backend", "inline", "compiler_options")
@@ -35,3 +40,19 @@ def inner_options(
         given = shardings.of_tree("out_shardings", options["out_shardings"], variant.result, count)
         inner["out_shardings"] = [*given, *[None] * len(variant.computed)]
     return inner
+
+
+def shard_counts(
+    options: Mapping[str, Any], call: Node, args: tuple[Any, ...], signature: Signature
+) -> dict[str, int]:
+    """For each dimension that `in_shardings` splits, a number that must divide its buckets."""
+    counts: dict[str, int] = {}
+    if "in_shardings" in options:
+        given = shardings.of_arguments(options["in_shardings"], call, args)
+        for sharding, array in zip(given, signature.arrays.values(), strict=True):
+            if isinstance(sharding, jax.P):
+                sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), sharding)
+            for size, axes in zip(map(str, array.shape), spec_of(sharding), strict=False):
+                pieces = math.prod(sharding.mesh.shape[axis] for axis in axes)
+                counts[size] = math.lcm(counts.get(size, 1), pieces)
+    return counts

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
-import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +17,7 @@ from polyshape.lowering import compat
 from polyshape.lowering.errors import Error, ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes
 from polyshape.runtime import cache, inline
+from polyshape.runtime.backward import Backward
 from polyshape.runtime.bundle import Bundle
 from polyshape.runtime.engine import Engine, Options, Shelf
 from polyshape.runtime.padded import Padded, at_capacity, cropped
@@ -27,18 +26,6 @@ from polyshape.runtime.routing import Route, Router
 from polyshape.runtime.scheduling import Scheduler
 from polyshape.runtime.variant import Variant
 from polyshape.runtime.weights import moved, on_device
-
-
-@dataclasses.dataclass(frozen=True)
-class Backward:
-    """The backward program of each variant. `make` builds them, unless they were `stored`."""
-
-    make: Callable[[], Sequence[Dispatcher]]
-    stored: bool = False
-
-    @functools.cached_property
-    def programs(self) -> Sequence[Dispatcher]:
-        return self.make()
 
 
 class Dispatcher:

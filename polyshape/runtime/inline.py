@@ -7,6 +7,7 @@ the exact module; under the mask transform, the padded one.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching
 
@@ -27,6 +29,7 @@ from polyshape.inputs.trees import label
 from polyshape.lowering import compat
 from polyshape.lowering.dims import INT32_MAX, Condition, names, substitute, var
 from polyshape.lowering.errors import Error, ShapeError, Suggestion
+from polyshape.runtime.backward import float_results, is_differentiable
 from polyshape.runtime.program import Program
 from polyshape.runtime.variant import Variant
 
@@ -53,10 +56,6 @@ class _Target:
         """The constants and weights, and the arguments."""
         count = len(inputs) - len(self.dispatcher.bundle.signature.arrays)
         return inputs[:count], inputs[count:]
-
-
-def is_differentiable(spec: Any) -> bool:
-    return bool(jnp.issubdtype(spec.dtype, jnp.inexact))
 
 
 def meets(condition: Condition, sizes: Mapping[str, Any]) -> bool:
@@ -160,14 +159,29 @@ def call(
                 ),
             )
         params, args = inputs
+        index, floats = bundle.variants.index(chosen[0]), float_results(chosen[0])
+        used = tuple(i for i in floats if not isinstance(cotangents[i], SymbolicZero))
+        parts = []
         with dispatcher.precision():
-            program = dispatcher.backward.programs[bundle.variants.index(chosen[0])]
-            given = [*args, *filter(is_differentiable, cotangents)]
-            found = iter(_apply(program, params, given)[1])
-        return tuple([next(found) if is_differentiable(x) else None for x in xs] for xs in inputs)
+            for group in dispatcher.backward.groups(index, used, floats) if used else ():
+                given = [
+                    cotangents[i] if i in used else ad.zeros_like_aval(cotangents[i].aval)
+                    for i in group
+                ]
+                program = dispatcher.backward.program(index, group)
+                parts.append(_apply(program, params, [*args, *given])[1])
+            found = iter([functools.reduce(jnp.add, each) for each in zip(*parts, strict=True)])
+        return tuple(
+            [next(found, None) if is_differentiable(x) else None for x in xs] for xs in inputs
+        )
 
-    model.defvjp(lambda *inputs: (model(*inputs), inputs), backward)
-    outputs = model(list(params), [*map(jnp.asarray, args)])
+    def forward(*marked: Any) -> Any:
+        inputs = jax.custom_derivatives.custom_vjp_primal_tree_values(marked)
+        return model(*inputs), inputs
+
+    model.defvjp(forward, backward, symbolic_zeros=True)
+    inputs = compat.varying_alike([*params, *map(jnp.asarray, args)])
+    outputs = model(inputs[: len(params)], inputs[len(params) :])
     return chosen[0], outputs
 
 
@@ -186,14 +200,14 @@ def _run(*inputs: Any, target: _Target, sizes: Any) -> list[Any]:
         return dispatcher.run(params, args)[1]
 
 
-def _results(*_: Any, target: _Target, sizes: Any) -> list[Any]:
+def _results(*inputs: Any, target: _Target, sizes: Any) -> list[Any]:
     dispatcher, named = target.dispatcher, target.named(sizes)
     values = target.values(dispatcher.bundle.traced_sizes(named))
     shapes = [[to_jax(size, values) for size in spec.shape] for spec in target.variant.outputs]
     for i, crop in dispatcher.router.crops(named).items():
         shapes[i] = [d if cut is None else cut for d, cut in zip(shapes[i], crop, strict=True)]
     return [
-        jax.core.ShapedArray(tuple(shape), spec.dtype, spec.weak_type)
+        compat.varying_like(jax.core.ShapedArray(tuple(shape), spec.dtype, spec.weak_type), inputs)
         for shape, spec in zip(shapes, target.variant.outputs, strict=True)
     ]
 

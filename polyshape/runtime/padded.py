@@ -78,6 +78,12 @@ class Padded:
                 return Padded(self.data, [*map(len, kept)])
         return np.asarray(self)[index]
 
+    def __eq__(self, other: object) -> Any:
+        return np.asarray(self) == other
+
+    def __ne__(self, other: object) -> Any:
+        return np.asarray(self) != other
+
     def block_until_ready(self) -> Padded:
         self.data.block_until_ready()
         return self

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from polyshape.lowering import compat
+
 
 def on_device(x: Any, sharding: Any = None) -> jax.Array:
     """A device array that later changes to `x` do not reach."""
@@ -25,5 +27,6 @@ def moved(x: Any, sharding: Any) -> jax.Array:
     elif sharding is not None and not sharding.is_fully_addressable:
         values = np.asarray(x, jax.typeof(x).dtype)
         return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
-    array: jax.Array = jax.device_put(x, sharding)
+    with compat.no_mesh():
+        array: jax.Array = jax.device_put(x, sharding)
     return array

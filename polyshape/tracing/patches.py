@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 
 from polyshape.lowering import compat
-from polyshape.tracing import frames, observer, symbolic
+from polyshape.tracing import floats, frames, observer, symbolic
 
 _ABSENT = object()
 _lock = threading.Lock()
@@ -49,8 +49,9 @@ def _diverted(original: Callable[..., Any], twin: Callable[..., Any]) -> Callabl
 
 
 def _replacements() -> Iterator[tuple[Any, str, Any]]:
-    for name, method in observer.hooks().items():
-        yield compat.DimExpr, name, method
+    for cls, replaced in ((compat.DimExpr, observer.hooks()), (jax.core.Tracer, {})):
+        for name, method in floats.hooks(cls, replaced).items():
+            yield cls, name, method
     # `interp`, `digitize`, `convolve`, `histogram` and others fail only on a `len(x)`.
     for module in compat.homes("len"):
         yield module, "len", _len
@@ -63,6 +64,9 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
         ([jax.lax], "ragged_dot_general", symbolic.ragged_dot_general),
         ([jax.random], "permutation", symbolic.permutation),
         ([jax.lax], "scan", symbolic.scan),
+        ([jax.lax], "fori_loop", symbolic.fori_loop),
+        ([], "_reduce_jvp", symbolic.reduce_jvp),
+        ([], "_get_window_mask", symbolic.window_mask),
         ([], "_shuffle", symbolic.shuffle),
         ([], "_pad_wrap", symbolic.pad_wrap),
     ):

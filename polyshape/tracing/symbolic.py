@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -150,6 +151,55 @@ def scan(
         return original(f, init, xs, length, *args, **kwargs)
     rows = xs, jnp.zeros((length, 0))
     return original(lambda carry, row: f(carry, row[0]), init, rows, None, *args, **kwargs)
+
+
+def fori_loop(
+    original: Original, lower: Any, upper: Any, body_fun: Any, init_val: Any, **options: Any
+) -> Any:
+    """Bounds that are sizes make a `scan`, as plain ints do, and so a loop with a gradient."""
+    sized = all(type(end) is int or is_symbolic(end) for end in (lower, upper))
+    if not (sized and is_symbolic(lower, upper)):
+        return original(lower, upper, body_fun, init_val, **options)
+
+    def step(state: tuple[Any, Any], _: Any) -> tuple[tuple[Any, Any], None]:
+        return (state[0] + 1, body_fun(*state)), None
+
+    rows = jnp.zeros((jax.core.max_dim(upper - lower, 0), 0))
+    return lax.scan(step, (jnp.asarray(lower), init_val), rows)[0][1]
+
+
+def reduce_jvp(
+    original: Original, reducer: Any, initial: Any, primals: Any, tangents: Any, axes: Any
+) -> Any:
+    """The derivative of `prod` and `lax.reduce`. JAX's own halves the axes in a Python loop."""
+    shape = primals[0].shape
+    if not is_symbolic(*(shape[axis] for axis in axes)):
+        return original(reducer, initial, primals, tangents, axes)
+    kept = [size for axis, size in enumerate(shape) if axis not in axes]
+
+    def rows(x: Any, first: Any) -> Any:
+        moved = jnp.moveaxis(x, axes, range(len(axes)))
+        flat = moved.reshape(math.prod(moved.shape[: len(axes)]), *kept)
+        return jnp.concatenate([jnp.full((1, *kept), first, x.dtype), flat])
+
+    def combine(left: list[Any], right: list[Any]) -> list[Any]:
+        scalars: Any = reducer
+        for _ in range(left[0].ndim):
+            scalars = jax.vmap(scalars)
+        return list(scalars(*left, *right))
+
+    def reduce(*operands: Any) -> list[Any]:
+        return [x[-1] for x in lax.associative_scan(combine, [*map(rows, operands, initial)])]
+
+    return jax.jvp(reduce, tuple(primals), tuple(tangents))
+
+
+def window_mask(original: Original, queries: Any, keys: Any, window: Any) -> Any:
+    """The `local_window_size` of `jax.nn.dot_product_attention`. JAX's own calls `range`."""
+    if not is_symbolic(queries, keys):
+        return original(queries, keys, window)
+    ahead = jnp.arange(keys) - jnp.arange(queries)[:, None]
+    return ((-window[0] <= ahead) & (ahead <= window[1]))[None, None]
 
 
 def pad_wrap(original: Original, x: Any, widths: Any) -> Any:

@@ -130,6 +130,12 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Tree, list[ArrayS
     return jaxpr, results[-1], inputs
 
 
+def trace_again(function: Function, like: Observer) -> Any:
+    """The jaxpr that the function gives now, with the answers that an earlier trace was given."""
+    point = {name: size for name, size in like.point.items() if name not in like.computed}
+    return _run(function, Observer(like.region, list(like.facts), point))[0]
+
+
 def _guard_reshapes(jaxpr: Any, observer: Observer) -> Guard | None:
     """Adds the guards that JAX omits: it does not count a symbolic reshape's elements.
 
