@@ -83,6 +83,17 @@ def _read(x: Any, watching: observer.Observer) -> Formula | None:
     return found if found and found.variables <= watching.dims.keys() else None
 
 
+def _opaque(operand: Formula, values: Mapping[str, Any]) -> Any:
+    """An operand's value, hidden so that XLA rounds as Python does.
+
+    The barrier stops `n / 49` becoming `n * (1 / 49)`. Subtracting a zero that is known only at run
+    time keeps `0.1 * n - 3` from becoming one fused multiply-add.
+    """
+    barrier: Any = jax.lax.optimization_barrier
+    zero = (next(iter(values.values())) < 0).astype(np.float64)
+    return barrier(operand.compute(values) - zero)
+
+
 def _is_integer(x: Any) -> bool:
     return isinstance(x, int | np.integer | compat.DimExpr)
 
@@ -102,7 +113,7 @@ def _apply(name: str, operands: tuple[Any, ...]) -> Any:
         return None
     formula = Formula(
         f"{name}({', '.join(part.text for part in parts)})",
-        lambda values: getattr(operator, name)(*(part.compute(values) for part in parts)),
+        lambda values: getattr(operator, name)(*(_opaque(part, values) for part in parts)),
         variables,
         all(part.weak for part in parts),
         steps,
