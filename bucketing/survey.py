@@ -62,6 +62,18 @@ def int32_sizes(jaxpr: Any) -> set[Size]:
     return {size for size in found if not isinstance(size, int)}
 
 
+def multiply_adds(eqn: Any) -> Size:
+    """Those of a matrix product or a convolution. Any other op counts as none."""
+    if eqn.primitive.name == "dot_general":
+        summed = eqn.params["dimension_numbers"][0][1]
+    elif eqn.primitive.name == "conv_general_dilated":
+        summed = eqn.params["dimension_numbers"].rhs_spec[1:]
+    else:
+        return 0
+    dims = (*eqn.outvars[0].aval.shape, *(eqn.invars[1].aval.shape[axis] for axis in summed))
+    return product(map(from_jax, dims))
+
+
 def changes_under_vmap(jaxpr: Any) -> bool:
     """Whether `vmap` of the masked function could differ from running each lane by itself.
 

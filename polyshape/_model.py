@@ -27,7 +27,6 @@ from polyshape.lowering.errors import (
 from polyshape.runtime import ragged, warmup
 from polyshape.runtime.cache import Stats
 from polyshape.runtime.dispatch import Dispatcher, Method, aval_of
-from polyshape.runtime.engine import peak_bytes
 from polyshape.runtime.explain import Explanation, explain
 from polyshape.runtime.plan import check_int32
 from polyshape.runtime.program import Program
@@ -186,7 +185,7 @@ class Model:
         """Each bucket's peak memory by XLA's analysis, which takes a warm-up."""
         listed = warmup.recipes(self._dispatcher, max_batch, padded)
         made = warmup.compile_all(self._dispatcher.engine, listed, None)
-        return [Footprint(r.sizes(), peak_bytes(e.compiled)) for r, e in made.items()]
+        return [Footprint(r.sizes(), e.peak_bytes()) for r, e in made.items()]
 
     def explain(self) -> Explanation:
         """Each dimension's strategy, and what decided it. It prints well."""

@@ -3,11 +3,13 @@
 A long run: `python -m tests.fuzz --programs 2000`. One seed: `--first SEED --programs 1`.
 """
 
+import contextlib
 import functools
 import multiprocessing
 import os
 import traceback
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ from jax import lax
 
 import polyshape as ps
 from polyshape.bucketing import host
+from polyshape.exporting.rolling import loops
 from tests import harness
 
 OPS = {}
@@ -267,11 +270,44 @@ def check_growing(seed):
     harness.assert_same(jax.tree.map(np.asarray, results), jax.jit(fn)(*args), 1e-4)
 
 
-def _attempt(growing, seed):
+@contextlib.contextmanager
+def rolling_anything():
+    """Small stacks of layers are run by steps, as only large ones otherwise are."""
+    with mock.patch.multiple(loops, MIN_WEIGHTS=1, MULTIPLY_ADDS_PER_ELEMENT=0):
+        yield
+
+
+def check_stacked(seed):
+    """The same program in each of several layers. For odd seeds, one layer has another."""
+    rng = np.random.default_rng([seed, 3])
+    blocks = [program(seed)[0]] * int(rng.integers(3, 6))
+    if seed % 2:
+        blocks.insert(rng.integers(len(blocks) + 1), program(seed + 1)[0])
+    weights = [harness.floats(3, 3, seed=i) / 4 for i in range(len(blocks))]
+
+    def fn(weights, first):
+        x = jnp.cos(first)
+        for block, w in zip(blocks, weights, strict=True):
+            x = jnp.sin(x @ w + sum(jnp.sin(y).mean() for y in jax.tree.leaves(block(x)))) + first
+        return x.sum(1)
+
+    calls = [(harness.floats(*rng.integers(1, 7, 2), 3),) for _ in range(2)]
+    with rolling_anything():
+        model = ps.export(fn, *calls[0], dynamic_axes=("a, b, 3",), params=weights, buckets=[6])
+    expected = [jax.jit(fn)(weights, *args) for args in calls]
+    harness.assert_same([model(*args) for args in calls], expected, 1e-4)
+    harness.assert_same(model.map(calls), expected, 1e-4)
+    return harness.steps(model)
+
+
+CHECKS = {"plain": check_program, "growing": check_growing, "stacked": check_stacked}
+
+
+def _attempt(kind, seed):
     host.blank = harness.garbage
     warnings.simplefilter("error", ps.FallbackWarning)
     try:
-        (check_growing if growing else check_program)(seed)
+        CHECKS[kind](seed)
     except Exception:
         return f"seed {seed}: {program(seed)[1]}\n{traceback.format_exc(limit=-2)[-900:]}"
     return None
@@ -284,7 +320,7 @@ def main(_):
         flags.FLAGS.workers, maxtasksperchild=100
     ) as workers:
         for done, failure in enumerate(
-            workers.imap_unordered(functools.partial(_attempt, flags.FLAGS.growing), seeds), 1
+            workers.imap_unordered(functools.partial(_attempt, flags.FLAGS.kind), seeds), 1
         ):
             failures += failure is not None
             if failure or done % 100 == 0:
@@ -297,5 +333,5 @@ if __name__ == "__main__":
     flags.DEFINE_integer("programs", 2000, "How many programs to run.")
     flags.DEFINE_integer("first", 0, "The first seed.")
     flags.DEFINE_integer("workers", os.cpu_count(), "How many processes to use.")
-    flags.DEFINE_bool("growing", False, "Put each program after an axis that grows.")
+    flags.DEFINE_enum("kind", "plain", list(CHECKS), "Alone, after a growing axis, or in layers.")
     app.run(main)

@@ -93,6 +93,12 @@ def strategies(model):
     return {name: report.strategy for name, report in model.explain().dims.items()}
 
 
+def steps(model):
+    """In how many steps each variant's padded program runs."""
+    programs = (variant.padded[0] for variant in model._dispatcher.bundle.variants)
+    return [len(program.rolled.positions) if program.rolled else 1 for program in programs]
+
+
 def line_of(fn, text):
     """`file:line` of the line of `fn` that holds `text`."""
     lines, first = inspect.getsourcelines(fn)

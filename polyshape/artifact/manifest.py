@@ -23,6 +23,7 @@ from polyshape.lowering import compat
 from polyshape.lowering.dims import Size, parse, parse_condition
 from polyshape.runtime.bundle import Bundle, Partition, Vouched
 from polyshape.runtime.program import Program
+from polyshape.runtime.rolled import Rolled
 from polyshape.runtime.variant import Layout, Refusal, Variant
 from polyshape.tracing.region import Guard, Variable
 from polyshape.tracing.trace import Report
@@ -118,6 +119,11 @@ def _write_program(program: Program, store: Callable[[bytes], str]) -> Json:
         "lanes": program.layout.lanes,
         "grown": {name: _write_size(amount) for name, amount in program.grown.items()},
         "custom_calls": program.kernels,
+        "rolled": program.rolled
+        and {
+            "step": _write_program(program.rolled.step, store),
+            "positions": program.rolled.positions,
+        },
     }
 
 
@@ -133,6 +139,7 @@ def _read_program(p: Json, fetch: Callable[[str], bytes]) -> Program:
         p["devices"],
         {name: _read_size(amount) for name, amount in p["grown"].items()},
         p["custom_calls"],
+        p["rolled"] and Rolled(_read_program(p["rolled"]["step"], fetch), p["rolled"]["positions"]),
     )
 
 

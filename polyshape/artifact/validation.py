@@ -5,6 +5,7 @@ Checksums catch damage. This catches a file that was written wrongly, before nat
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -18,7 +19,8 @@ from polyshape.lowering.dims import names
 from polyshape.runtime.bundle import Bundle
 from polyshape.runtime.explain import STRATEGIES
 from polyshape.runtime.program import Program
-from polyshape.runtime.variant import Spec, Variant
+from polyshape.runtime.rolled import STEP_NUMBER, Rolled
+from polyshape.runtime.variant import Layout, Spec, Variant
 
 
 class _Either(tuple[Any, ...]):
@@ -37,7 +39,7 @@ _SPECS = [(str, [_SIZE], bool)]
 _GUARDS = [(str, _PLACE)]
 _SHARDING = [[str]]
 _ARRAYS = [{"entry": str, "dtype": str, "shape": [int]}]
-_PROGRAM = {
+_STEP = {
     "module": str,
     "platforms": [str],
     "padded": [str],
@@ -51,7 +53,9 @@ _PROGRAM = {
     "lanes": _PLACE,
     "grown": {str: _SIZE},
     "custom_calls": {str: [str]},
+    "rolled": _NONE,
 }
+_PROGRAM = {**_STEP, "rolled": _or(_NONE, {"step": _STEP, "positions": [[int]]})}
 _VARIANT = {
     "guards": _GUARDS,
     "variables": {str: (str, int, int, int, int)},
@@ -233,3 +237,17 @@ def _check_program(b: Bundle, v: Variant, p: Program, shared: Sequence[ArraySpec
     _require(set(p.kept or ()) <= set(range(len(layout.arguments))), "a program's inputs")
     count = math.prod(b.partition.axes.values()) if b.partition else 1
     _require(p.devices in (1, count), "the devices")
+    if p.rolled is not None:
+        _check_rolled(p, p.rolled)
+
+
+def _check_rolled(p: Program, rolled: Rolled) -> None:
+    step, arguments = rolled.step, dict(enumerate(p.layout.arguments))
+    carried = step.layout.outputs[: len(step.layout.outputs) - len(p.layout.outputs)]
+    expected = dataclasses.replace(p, platforms=("cpu",), kept=None, devices=1)
+    for field in ("platforms", "ranges", "baked", "carrier", "kept", "devices"):
+        _require(getattr(step, field) == getattr(expected, field), f"a step's {field}")
+    _require(_names(carried) <= p.ranges.keys() and rolled.positions, "the steps")
+    for row in rolled.positions:
+        inputs = [STEP_NUMBER, *(arguments[i] for i in row), *carried]
+        _require(step.layout == Layout((), inputs, [*carried, *p.layout.outputs]), "the steps")

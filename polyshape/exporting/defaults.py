@@ -7,11 +7,9 @@ padding to matter.
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Mapping, Sequence
 
 from polyshape.bucketing import survey
-from polyshape.bucketing.extents import from_jax
 from polyshape.bucketing.policies import Policy, power_of_two, two_bit
 from polyshape.lowering.dims import evaluate
 from polyshape.tracing.trace import Trace
@@ -29,15 +27,8 @@ def _multiply_adds(trace: Trace, example: Mapping[str, int]) -> int:
     sizes |= dict.fromkeys(trace.observer.computed, _TYPICAL_SIZE)
     total = 0
     for eqn in survey.equations(trace.jaxpr):
-        if eqn.primitive.name == "dot_general":
-            summed = eqn.params["dimension_numbers"][0][1]
-        elif eqn.primitive.name == "conv_general_dilated":
-            summed = eqn.params["dimension_numbers"].rhs_spec[1:]
-        else:
-            continue
-        dims = (*eqn.outvars[0].aval.shape, *(eqn.invars[1].aval.shape[axis] for axis in summed))
         with contextlib.suppress(ZeroDivisionError):
-            total += math.prod(evaluate(from_jax(dim), sizes) for dim in dims)
+            total += evaluate(survey.multiply_adds(eqn), sizes)
     return total
 
 

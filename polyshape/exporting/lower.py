@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,7 @@ from polyshape.bucketing.policies import Policy
 from polyshape.bucketing.rows import Rows
 from polyshape.bucketing.site import Unpaddable
 from polyshape.exporting.growth import growing_axes
+from polyshape.exporting.rolling.step import find_step
 from polyshape.inputs.signature import Signature
 from polyshape.lowering import compat
 from polyshape.lowering.dims import INT32_MAX, Condition, Size, names, product, var
@@ -32,6 +33,7 @@ from polyshape.runtime.cache import logger
 from polyshape.runtime.explain import BY_POLICY
 from polyshape.runtime.plan import capacities_at
 from polyshape.runtime.program import Program
+from polyshape.runtime.rolled import Rolled
 from polyshape.runtime.variant import Variant
 from polyshape.tracing import frames, staging
 from polyshape.tracing.observer import make_scope
@@ -66,8 +68,7 @@ def failure_location(error: Exception) -> str | None:
     return error.location if isinstance(error, Error) else frames.error_location(error)
 
 
-def _export(fn: Any, specs: Sequence[Any], platforms: Sequence[str]) -> jax.export.Exported:
-    jitted = jax.jit(fn, keep_unused=True)
+def _export(jitted: Any, specs: Sequence[Any], platforms: Sequence[str]) -> jax.export.Exported:
     with compat.short_locations():
         try:
             return jax.export.export(jitted, platforms=platforms)(*specs)
@@ -78,6 +79,28 @@ def _export(fn: Any, specs: Sequence[Any], platforms: Sequence[str]) -> jax.expo
                 raise
         allowed = [jax.export.DisabledSafetyCheck.custom_call(a or b) for a, b in targets]
         return jax.export.export(jitted, platforms=platforms, disabled_checks=allowed)(*specs)
+
+
+def _lower(
+    program: Program, fn: Any, specs: Sequence[Any], dims: Mapping[str, Any]
+) -> Callable[[], Any]:
+    """Gives a program its module. Returns a function that gives the jaxpr behind it."""
+    carrier = jax.ShapeDtypeStruct((0, *(dims[name] for name in program.ranges)), np.int8)
+    specs = [*[carrier] * program.carrier, *specs]
+    jitted = jax.jit(lambda *args: fn(*args[program.carrier :]), keep_unused=True)
+    exported = _export(jitted, specs, program.platforms)
+    program.module, program.devices = bytes(exported.mlir_module_serialized), exported.nr_devices
+    return lambda: compat.plain_jaxpr(jitted.trace(*specs))
+
+
+def _rolled(whole: Program, traced: Callable[[], Any], dims: Mapping[str, Any]) -> Rolled | None:
+    step = find_step(traced, whole.carrier, whole.layout, whole.ranges)
+    if step is None:
+        return None
+    program = Program(b"", ("cpu",), step.layout, whole.ranges, whole.baked, whole.carrier)
+    _lower(program, step, step.specs, dims)
+    program.prepare({name: low for name, (low, _) in whole.ranges.items()})
+    return Rolled(program, step.positions)
 
 
 @contextlib.contextmanager
@@ -236,24 +259,19 @@ class Lowering:
         program.grown = {name: amount for name, (_, amount) in growing.items()}
         with trace.active():
             specs = [
-                jax.ShapeDtypeStruct((0, *(dims[n] for n in ranges)), np.int8)
-            ] * program.carrier
-            specs += [
                 jax.ShapeDtypeStruct(staged.shape(s, dims), s.dtype, weak_type=s.weak_type)
                 for s in layout.arguments
             ]
-            exported = _export(
-                lambda *args: run(*args[program.carrier :]), specs, settings.platforms
-            )
-        program.module, program.devices = (
-            bytes(exported.mlir_module_serialized),
-            exported.nr_devices,
-        )
+            traced = _lower(program, run, specs, dims)
         try:
             program.prepare(capacities)
         except ShapeError as error:
             if "int32" not in error.reason:  # Smaller sizes may well fit.
                 raise RefinementError(error.reason, location=error.location) from None
+        ordinary = padded and not growing and (lanes or not baked)
+        if ordinary and "cpu" in settings.platforms and program.devices == 1:
+            with _optional("rolled"), trace.active():
+                program.rolled = _rolled(program, traced, dims)
         return program
 
     def _buckets(self) -> dict[str, int]:

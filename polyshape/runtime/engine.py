@@ -64,15 +64,17 @@ class OverBudget(ShapeError):
 
 
 class Executable(NamedTuple):
+    """If `compiled` is one step of a call, `waiting` is the bytes of the other steps' weights."""
+
     compiled: Any
     call: Callable[..., list[Any]]
+    waiting: int = 0
 
-
-def peak_bytes(compiled: Any) -> int:
-    """XLA's count of one device's arguments, weights, results and scratch space."""
-    m = compiled.memory_analysis()
-    held = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes
-    return int(held + m.temp_size_in_bytes)
+    def peak_bytes(self) -> int:
+        """XLA's count of one device's arguments, weights, results and scratch space."""
+        m = self.compiled.memory_analysis()
+        held = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes
+        return int(held + m.temp_size_in_bytes + self.waiting)
 
 
 class Engine:
@@ -107,7 +109,7 @@ class Engine:
             dict(b.partition.axes),
             [*b.partition.params, *b.partition.arguments],
         )
-        facts = (program.digest, list(b.donated), mesh, list(variant.shardings))
+        facts = (self._built(program).digest, list(b.donated), mesh, list(variant.shardings))
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
     def is_ready(self, recipe: Recipe) -> bool:
@@ -142,7 +144,23 @@ class Engine:
         return self._stored(recipe) or storage.serialize(executable, *self._ports(recipe))
 
     def _ports(self, recipe: Recipe) -> tuple[Structs, Structs]:
-        return self.placement.ports(recipe.variant, recipe.program, dict(recipe.capacities))
+        program = self._built(recipe.program)
+        return self.placement.ports(recipe.variant, program, dict(recipe.capacities))
+
+    def _built(self, program: Program) -> Program:
+        """What is compiled for a program: itself, or its step."""
+        one_cpu = self.placement.mesh is None and self.placement.platform == "cpu"
+        rolls = one_cpu and not self.bundle.donated
+        return program.rolled.step if program.rolled and rolls else program
+
+    def _executable(self, recipe: Recipe, compiled: Any) -> Executable:
+        call, program = compat.dispatcher_of(compiled), recipe.program
+        if program.rolled is None or self._built(program) is program:
+            return Executable(compiled, call)
+        whole, _ = self.placement.ports(recipe.variant, program, dict(recipe.capacities))
+        others = (s for i, s in enumerate(whole) if i not in program.rolled.positions[0])
+        waiting = sum(s.size * s.dtype.itemsize for s in others)
+        return Executable(compiled, program.rolled.caller(call, self._ports(recipe)[0]), waiting)
 
     def _file_name(self, recipe: Recipe) -> str:
         machine, flags = storage.machine(self.placement.devices), os.environ.get("XLA_FLAGS", "")
@@ -167,13 +185,13 @@ class Engine:
                         f"No executable is ready for {where}, and on_miss is 'error'.",
                         Suggestion("call model.warmup() before serving, or save with precompile."),
                     )
-                executable = executable or self._compile(recipe, where)
+                executable = self._executable(recipe, executable or self._compile(recipe, where))
             budget = self.options.memory_budget
-            if budget is None or peak_bytes(executable) <= budget:
-                return Executable(executable, compat.dispatcher_of(executable))
+            if budget is None or executable.peak_bytes() <= budget:
+                return executable
             refusal = (
-                f"The bucket {where} needs {peak_bytes(executable)} bytes, past the memory budget "
-                f"of {budget}."
+                f"The bucket {where} needs {executable.peak_bytes()} bytes, past the memory "
+                f"budget of {budget}."
             )
             cache.remember(self.failed, recipe, refusal)
         raise OverBudget(refusal, Suggestion("send smaller requests, or raise memory_budget."))
@@ -194,7 +212,7 @@ class Engine:
         return executable
 
     def _compile(self, recipe: Recipe, where: str) -> Any:
-        program, capacities = recipe.program, dict(recipe.capacities)
+        program, capacities = self._built(recipe.program), dict(recipe.capacities)
         cache.log_compile(self.bundle.name, f"first use of {where}")
         start = time.perf_counter()
         arguments, results = self._ports(recipe)

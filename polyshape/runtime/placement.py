@@ -119,7 +119,7 @@ class Placement:
     ) -> tuple[Structs, Structs]:
         """What an executable takes and returns."""
         layout = program.layout
-        specs = [spec for part in self._specs() for spec in part]
+        specs = [spec for part in self._specs() for spec in part] if self.mesh else []
         inputs = [*[()] * (len(layout.arguments) - len(specs)), *specs]
         outputs = [*variant.shardings, *[None] * (len(layout.outputs) - len(variant.shardings))]
         return (

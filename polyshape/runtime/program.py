@@ -17,6 +17,7 @@ from polyshape.lowering import backend
 from polyshape.lowering.dims import Ranges, Shape, Size, substitute, var
 from polyshape.lowering.errors import ArtifactError, Suggestion
 from polyshape.lowering.lifted import Lifted, read_module
+from polyshape.runtime.rolled import Rolled
 from polyshape.runtime.variant import Layout
 
 # MLIR keeps every type that it has seen, so the module moves to a fresh context this often.
@@ -35,6 +36,7 @@ class Program:
     devices: How many devices it is partitioned over.
     grown: The variables whose axes the function extends, and by how much.
     kernels: For each platform, the custom-call targets that a serving process must have.
+    rolled: The same as a sequence of steps, which one CPU device runs instead.
     """
 
     module: bytes
@@ -47,6 +49,7 @@ class Program:
     devices: int = 1
     grown: Mapping[str, Size] = dataclasses.field(default_factory=dict)
     kernels: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    rolled: Rolled | None = None
 
     def __post_init__(self) -> None:
         self._lifted: dict[str, Lifted] = {}
