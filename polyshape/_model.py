@@ -30,6 +30,7 @@ from polyshape.runtime.dispatch import Dispatcher, Method, aval_of
 from polyshape.runtime.explain import Explanation, explain
 from polyshape.runtime.plan import check_int32
 from polyshape.runtime.program import Program
+from polyshape.runtime.shortcut import DECLINED
 from polyshape.runtime.view import View
 
 
@@ -52,8 +53,17 @@ class Model:
         self._lock = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        method = self._traced_for(args, kwargs)
-        return method.dispatcher.call(method, args, kwargs)
+        method = self._source
+        if not isinstance(method, Method):
+            method = self._traced_for(args, kwargs)
+        dispatcher, params, traced = method
+        shapes: tuple[Any, ...] = ()
+        for x in args:
+            shapes += (x.shape if type(x) is np.ndarray else None,)
+        found = None if kwargs or traced else dispatcher.shortcuts.get(shapes)
+        if found is not None and (result := found(params, args)) is not DECLINED:
+            return result
+        return dispatcher.call(method, args, kwargs)
 
     def padded(self, /, *args: Any, **kwargs: Any) -> Any:
         """A call whose results stay on the device, those with a dynamic axis as `ps.Padded`.

@@ -46,6 +46,7 @@ class Executables:
         self.limit = limit
         self._lock = threading.Lock()
         self._entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+        self._newest: tuple[Any, Any] = None, None
         self._building: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self._counts: dict[str, int] = collections.defaultdict(int)
 
@@ -64,14 +65,17 @@ class Executables:
     def hit(self, key: Hashable, real: int, padded: int) -> Any:
         """The executable, or None, for a call whose dynamic arguments have these element counts."""
         with self._lock:
-            found = self._entries.get(key)
-            if found is not None:
+            if key is not self._newest[0]:  # Hashing a key is most of the cost.
+                found = self._entries.get(key)
+                if found is None:
+                    return None
                 self._entries.move_to_end(key)
-                counts = self._counts
-                counts["hits"] += 1
-                counts["real"] += real
-                counts["padded"] += padded
-            return found
+                self._newest = key, found
+            counts = self._counts
+            counts["hits"] += 1
+            counts["real"] += real
+            counts["padded"] += padded
+            return self._newest[1]
 
     def for_call(self, key: Hashable, build: Callable[[], Any], real: int, padded: int) -> Any:
         found = self.hit(key, real, padded)
@@ -90,6 +94,7 @@ class Executables:
                 found = build()
                 with self._lock:
                     self._entries[key] = found
+                    self._newest = key, found
                     while len(self._entries) > self.limit:
                         self._entries.popitem(last=False)
                         self._counts["evictions"] += 1
@@ -105,6 +110,7 @@ class Executables:
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
+            self._newest = None, None
 
 
 def remember(table: dict[Any, Any], key: Any, value: Any) -> Any:

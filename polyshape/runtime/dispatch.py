@@ -24,6 +24,7 @@ from polyshape.runtime.padded import Padded, at_capacity, cropped
 from polyshape.runtime.placement import Placement
 from polyshape.runtime.routing import Route, Router
 from polyshape.runtime.scheduling import Scheduler
+from polyshape.runtime.shortcut import Shortcut, shortcut
 from polyshape.runtime.variant import Variant
 from polyshape.runtime.weights import moved, on_device
 
@@ -51,7 +52,7 @@ class Dispatcher:
             self.constants = [on_device(x, self.placement.replicated) for x in constants]
         self._matches: dict[Any, Match] = {}
         self._routes: dict[Any, Route] = {}
-        self._shortcuts: dict[Any, tuple[Match, Route]] = {}
+        self.shortcuts: dict[Any, Shortcut | None] = {}
         self._recorders: dict[str, Recorder] = collections.defaultdict(Recorder)
         self._recording = threading.Lock()
 
@@ -89,18 +90,6 @@ class Dispatcher:
         keep_padding: bool = False,
     ) -> Any:
         """`only` pins the sizes and runs without padding. `keep_padding` returns `Padded`s."""
-        # The commonest call, NumPy arrays by position, needs no walk over its arguments.
-        key = None
-        if not (kwargs or only or keep_padding or method.traced or self.bundle.parameters.static):
-            key = tuple([(x.shape, x.dtype) for x in args if type(x) is np.ndarray])
-            key = key if len(key) == len(args) else None
-        found = self._shortcuts.get(key)
-        if found is not None and self.bundle.x64 == compat.x64_mode.value:
-            match, route = found
-            route.calls += 1
-            weights = self.weights(route.variant, method.params)
-            outputs = self.scheduler.run(route, weights, [args[i] for i in match.arrays], False)
-            return route.variant.result.unflatten(outputs, match.donors)
         with self.precision():
             match, arrays = self.flatten(args, kwargs)
             if method.traced or any(isinstance(x, jax.core.Tracer) for x in arrays):
@@ -109,8 +98,10 @@ class Dispatcher:
             else:
                 route, outputs = self.run(method.params, arrays, only, keep_padding)
                 variant = route.variant
-                if key is not None:
-                    cache.remember(self._shortcuts, key, (match, route))
+                plain = not (kwargs or only or keep_padding) and {*map(type, args)} == {np.ndarray}
+                if plain and self.scheduler.is_settled(route):
+                    found = shortcut(self.engine, route, match, self.weights(variant, ()), args)
+                    cache.remember(self.shortcuts, tuple(x.shape for x in args), found)
             return variant.result.unflatten(outputs, match.donors)
 
     def run(
@@ -172,7 +163,7 @@ class Dispatcher:
             )
             if len(self._routes) >= cache.MAX_PLANS:
                 self._record()
-                self._shortcuts.clear()
+                self.shortcuts.clear()
             cache.remember(self._routes, key, route)
         return route
 

@@ -60,6 +60,8 @@ class Plan:
         real: The elements of the dynamic arguments.
         padded: Their elements with the padding.
         vector: The true sizes, as the executable takes them.
+        leading: What it takes before the weights.
+        corners: The index of each output's real part, if NumPy alone can crop them all.
     """
 
     def __init__(
@@ -89,7 +91,7 @@ class Plan:
             {**sizes, **{f"{n}'s bucket": capacities[n] for n in layout.padded}},
         )
         self.vector = np.array([values[n] for n in layout.padded], np.int32)
-        self._leading = [self.vector] * bool(layout.padded)
+        self.leading = [self.vector] * bool(layout.padded)
         self._pads = []
         self.real = self.padded = 0
         specs = layout.inputs[len(layout.inputs) - len(shapes) :]
@@ -102,7 +104,7 @@ class Plan:
                 self.padded += math.prod(target)
         self._shapes = None if variant.computed else self._true_shapes(values)
         plain = place is None and not any(is_key(spec.dtype) for spec in variant.outputs)
-        self._corners = [*map(host.corner, self._shapes)] if plain and self._shapes else None
+        self.corners = [*map(host.corner, self._shapes)] if plain and self._shapes else None
         self.dynamic = [
             i
             for i, spec in enumerate(variant.outputs)
@@ -126,7 +128,7 @@ class Plan:
                 arrays[i] = host.pad(arrays[i], shape, dtype, fill)
         if self._place is not None:
             arrays = self._place(arrays)
-        outputs = backend.run(executable, *self._leading, *weights, *arrays)
+        outputs = backend.run(executable, *self.leading, *weights, *arrays)
         if self._shapes is not None:
             return outputs, self._shapes
         count = len(self.variant.outputs)
@@ -136,8 +138,8 @@ class Plan:
         self, executable: Any, weights: Sequence[Any], arrays: list[Any], on_device: bool
     ) -> list[Any]:
         outputs, shapes = self.execute(executable, weights, arrays)
-        if self._corners and not on_device:  # `host.crop`, with its questions answered in advance.
-            return [np.asarray(x)[at].copy() for x, at in zip(outputs, self._corners)]  # noqa: B905
+        if self.corners and not on_device:  # `host.crop`, with its questions answered in advance.
+            return [np.asarray(x)[at].copy() for x, at in zip(outputs, self.corners)]  # noqa: B905
         for i in self.dynamic if on_device else range(len(outputs)):
             outputs[i] = host.crop(outputs[i], shapes[i], on_device)
         return outputs

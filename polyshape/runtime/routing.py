@@ -23,6 +23,7 @@ class Route:
         plan: None if no bucket holds the call, which then runs `step` rows at a time.
         promoted: The plan without padding, once that has been judged worth a compile.
         wasted: The seconds that padding is estimated to have cost.
+        is_quick: Whether its last call took no longer than any call does.
     """
 
     sizes: Mapping[str, int]
@@ -31,6 +32,7 @@ class Route:
     step: int = 0
     promoted: Plan | None = None
     wasted: float = 0.0
+    is_quick: bool = False
     calls: int = 0
 
 

@@ -65,11 +65,16 @@ class Scheduler:
         if not self._flexible:
             return plan.run(executable.call, weights, arrays, on_device)
         outputs, seconds = self._timed(plan, executable.call, weights, arrays, on_device)
+        route.is_quick = seconds <= 0
         if seconds > 0 and plan.real < plan.padded and self._promotes:
             route.wasted += seconds * (1 - plan.real / plan.padded)
             if route.wasted > self._engine.compile_seconds:
                 self.promote(route)
         return outputs
+
+    def is_settled(self, route: Route) -> bool:
+        """Whether nothing is gained by timing a route's calls."""
+        return not self._flexible or (route.is_quick and route.promoted is None)
 
     def _timed(self, plan: Plan, *arguments: Any) -> tuple[list[Any], float]:
         """The outputs, and the seconds that went into computing them."""
