@@ -13,7 +13,6 @@ import numpy as np
 from polyshape.bucketing.planning import Recorder
 from polyshape.inputs.arguments import type_of
 from polyshape.inputs.matching import Match, check_type
-from polyshape.lowering import compat
 from polyshape.lowering.errors import Error, ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes
 from polyshape.runtime import cache, inline
