@@ -151,6 +151,7 @@ PEERS: dict[str, Callable[[str], Any]] = {
     "polyshape, powers of two": functools.partial(polyshape, policy="power_of_two"),
     "by hand, powers of two": functools.partial(by_hand, "power_of_two"),
     "by hand, two-bit": functools.partial(by_hand, "two_bit"),
+    "by hand, three-bit": functools.partial(by_hand, "three_bit"),
     "jax.jit": per_shape_jit,
     "jax.export": jax_export,
     "ONNX Runtime": onnx_runtime,

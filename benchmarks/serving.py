@@ -34,7 +34,7 @@ RATIOS = [
     ("cold", "jax.jit", "polyshape"),
     ("warm", "polyshape", "jax.jit"),
     ("warm", "polyshape", "by hand, powers of two"),
-    ("warm", "polyshape", "by hand, two-bit"),
+    ("warm", "polyshape", "by hand, three-bit"),
     ("warm", "polyshape, powers of two", "by hand, powers of two"),
     ("warm", "polyshape", "torch.compile"),
     ("warm", "polyshape", "ONNX Runtime"),

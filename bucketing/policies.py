@@ -59,7 +59,8 @@ class Policy:
         if size <= least:
             return least
         top = 1 << (size - 1).bit_length()
-        step = {"linear": least, "power_of_two": top, "two_bit": max(top // 4, 1)}[self.kind]
+        steps = {"linear": least, "power_of_two": top, "two_bit": top // 4, "three_bit": top // 8}
+        step = max(steps[self.kind], 1)
         return -(-size // step) * step
 
     @property
@@ -97,6 +98,11 @@ def power_of_two(min: int = 1) -> Policy:
 def two_bit(min: int = 1) -> Policy:
     """1, 2, 3, 4, 6, 8, 12, 16, ...: under a third of a bucket is padding."""
     return Policy("two_bit", (checked_int(min, "two_bit's min", 1),))
+
+
+def three_bit(min: int = 1) -> Policy:
+    """1 to 8, 10, 12, 14, 16, 20, ...: under a fifth of a bucket is padding."""
+    return Policy("three_bit", (checked_int(min, "three_bit's min", 1),))
 
 
 def linear(step: int) -> Policy:
@@ -182,7 +188,8 @@ def as_policy(value: Any) -> Policy:
     raise SpecError(
         f"{value!r} is not a bucket policy.",
         Suggestion(
-            "use ps.buckets.power_of_two(), two_bit(), linear(step), exact(), or a list of sizes."
+            "use ps.buckets.power_of_two(), two_bit(), three_bit(), linear(step), exact(), or a "
+            "list of sizes."
         ),
     )
 
@@ -193,6 +200,8 @@ def restore(kind: str, values: list[int], per: str | None) -> Policy:
         return joint({"": value} for value in values)[""]
     if kind == "budget":
         return budget(values[0], per)  # type: ignore[arg-type]
-    makers: dict[str, Any] = {f.__name__: f for f in (power_of_two, two_bit, linear, exact)}
+    makers: dict[str, Any] = {
+        f.__name__: f for f in (power_of_two, two_bit, three_bit, linear, exact)
+    }
     policy: Policy = as_policy(values) if kind == "list" else makers[kind](*values)
     return policy

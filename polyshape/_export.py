@@ -68,7 +68,7 @@ def export(
         params: A pytree of weights. `fn` is called as `fn(params, *args)`, the model as
             `model(*args)`, and positions in other options do not count `params`.
         buckets: A policy or a list of sizes, or a dict of these by dimension.
-            Default: `two_bit()` for a function heavy in arithmetic, else `power_of_two()`.
+            Default: `power_of_two()`, or a finer one for a function heavy in arithmetic.
         constraints: Comparisons that all sizes meet, such as `"seq >= 2"`.
         platforms: Where the model will run. Default: the current platform.
         static_argnums: As in `jax.jit`. A call must pass the same values.
@@ -164,7 +164,7 @@ class _Export:
         )
         if isinstance(self.buckets, Mapping):
             chosen = self.buckets.keys() | bundle.built_in()
-            default = default_policy(traces, example)
+            default = default_policy(bundle, chosen, traces, example)
             policies = {name: p if name in chosen else default for name, p in policies.items()}
         bundle = dataclasses.replace(
             bundle,

@@ -2,6 +2,24 @@
 
 from polyshape.bucketing.packing import pack
 from polyshape.bucketing.planning import plan
-from polyshape.bucketing.policies import budget, exact, joint, linear, power_of_two, two_bit
+from polyshape.bucketing.policies import (
+    budget,
+    exact,
+    joint,
+    linear,
+    power_of_two,
+    three_bit,
+    two_bit,
+)
 
-__all__ = ["budget", "exact", "joint", "linear", "pack", "plan", "power_of_two", "two_bit"]
+__all__ = [
+    "budget",
+    "exact",
+    "joint",
+    "linear",
+    "pack",
+    "plan",
+    "power_of_two",
+    "three_bit",
+    "two_bit",
+]

@@ -12,6 +12,7 @@ from tests.harness import check, floats, strategies
         (ps.buckets.power_of_two(min=12), [12, 16, 32, 64]),
         (ps.buckets.two_bit(), [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64]),
         (ps.buckets.two_bit(min=16), [16, 24, 32, 48, 64]),
+        (ps.buckets.three_bit(7), [7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64]),
         (ps.buckets.linear(16), [16, 32, 48, 64]),
         (ps.buckets.exact(), range(1, 65)),
     ],

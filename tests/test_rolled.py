@@ -8,6 +8,7 @@ import pytest
 from jax import lax
 
 import polyshape as ps
+from polyshape.exporting import defaults
 from tests import fuzz
 from tests.harness import assert_same, check, floats, ids, steps
 
@@ -34,7 +35,7 @@ def export_encoder(params, **options):
 
 
 def test_an_encoder_is_saved_precompiled_mapped_and_given_other_weights(tmp_path):
-    params, calls = encoder_params(256), [(ids(1, 1),), (ids(3, 7),), (ids(4, 8),)]
+    params, calls = encoder_params(416), [(ids(1, 1),), (ids(3, 7),), (ids(4, 8),)]
     fn = functools.partial(encoder, params)
     live = export_encoder(params, platforms=["cuda", "cpu"])
     assert steps(live) == [4]
@@ -44,7 +45,7 @@ def test_an_encoder_is_saved_precompiled_mapped_and_given_other_weights(tmp_path
     check(model, fn, calls, compiles=0)
     assert_same(model.map(calls), [fn(*call) for call in calls])
     assert_same(model(jnp.asarray(ids(3, 7))), fn(ids(3, 7)))
-    other = encoder_params(256, seed=9)
+    other = encoder_params(416, seed=9)
     check(model.with_params(other), functools.partial(encoder, other), calls[1:2], compiles=0)
     check(ps.load(tmp_path / "m", device=jax.devices()[0]), fn, calls[1:2], compiles=0)
     with pytest.warns(ps.FallbackWarning):
@@ -54,6 +55,15 @@ def test_an_encoder_is_saved_precompiled_mapped_and_given_other_weights(tmp_path
     engine = model._dispatcher.engine
     text = engine.get(model._dispatcher.routes()[0].plan.key).compiled.as_text()
     assert text.count(" dot(") == 5
+
+
+@pytest.mark.parametrize(("most", "policy"), [(16, "three_bit"), (4096, "two_bit")])
+def test_the_default_buckets_are_finer_if_that_makes_few(most, policy, monkeypatch, reloaded):
+    monkeypatch.setattr(defaults, "HEAVY", 1)
+    axes = ([ps.Dim("b", max=most), ps.Dim("s", max=512)],)
+    with fuzz.rolling_anything():
+        model = ps.export(encoder, ids(2, 3), dynamic_axes=axes, params=encoder_params(2))
+    assert reloaded(model).explain().dims["s"].buckets == getattr(ps.buckets, policy)()
 
 
 def test_layers_too_small_to_pay_for_a_dispatch_stay_together():

@@ -27,7 +27,8 @@ BUCKETS = flag(
     "multi_string",
     "buckets",
     [],
-    "[NAME=]POLICY, one of power_of_two[:MIN], two_bit[:MIN], linear:STEP, exact, or 1,2,4.",
+    "[NAME=]POLICY, one of power_of_two[:MIN], two_bit[:MIN], three_bit[:MIN], linear:STEP, exact, "
+    "or 1,2,4.",
 )
 _EXAMPLE = Suggestion("give each argument as in --input 'ids=int32[batch, seq]'.")
 

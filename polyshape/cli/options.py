@@ -57,12 +57,15 @@ def _policy(text: str) -> Any:
     if re.fullmatch(r"[0-9]{1,12}(\s*,\s*[0-9]{1,12})*", text):
         return [*map(int, text.split(","))]
     known = re.fullmatch(
-        r"(power_of_two|two_bit)(?::([0-9]{1,12}))?|(linear):([0-9]{1,12})|exact", text
+        r"(power_of_two|two_bit|three_bit)(?::([0-9]{1,12}))?|(linear):([0-9]{1,12})|exact", text
     )
     if known is None:
         raise SpecError(
             f"{text!r} is not a bucket policy.",
-            Suggestion("write power_of_two[:MIN], two_bit[:MIN], linear:STEP, exact, or 1,2,4."),
+            Suggestion(
+                "write power_of_two[:MIN], two_bit[:MIN], three_bit[:MIN], linear:STEP, exact, "
+                "or 1,2,4."
+            ),
         )
     number = known[2] or known[4]
     return getattr(policies, known[1] or known[3] or "exact")(*[int(number)] if number else [])

@@ -17,8 +17,8 @@ from polyshape.exporting.rolling.graph import CONSTANT, INPUT, Graph, Value
 from polyshape.lowering.dims import evaluate, names
 
 MIN_REPEATS = 3
-# A step costs a dispatch, so it must multiply by this many weights, which takes far longer.
-MIN_WEIGHTS = 500_000
+# A step costs about 0.15 ms, so it must multiply by this many weights, which takes far longer.
+MIN_WEIGHTS = 1_500_000
 # It also copies what it is handed and what it hands on. Each element must buy this much arithmetic.
 MULTIPLY_ADDS_PER_ELEMENT = 1_000
 _MAX_ATTEMPTS = 16
