@@ -14,6 +14,7 @@ from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import effects as _effects
 from jax._src import mesh as _mesh
+from jax._src import sharding_impls as _shardings
 from jax._src import source_info_util as _source
 from jax._src import xla_bridge as _bridge
 from jax._src.export import shape_poly as _shape_poly
@@ -119,14 +120,11 @@ def varying_like(aval: Any, operands: Sequence[Any]) -> Any:
 @contextlib.contextmanager
 def no_mesh() -> Iterator[None]:
     """Suspends `jax.set_mesh`. Unlike that function, it may be used under a transformation."""
-    settings = _config.abstract_mesh_context_manager, _config.device_context
-    empty = _mesh.empty_abstract_mesh, _mesh.empty_concrete_mesh
-    saved = [setting.swap_local(value) for setting, value in zip(settings, empty, strict=True)]
-    try:
+    with (
+        jax.sharding.use_abstract_mesh(_mesh.empty_abstract_mesh),
+        _shardings._internal_use_concrete_mesh(_mesh.empty_concrete_mesh),
+    ):
         yield
-    finally:
-        for setting, value in zip(settings, saved, strict=True):
-            setting.set_local(value)
 
 
 def to_device(x: Any, weak: bool, like: jax.Array) -> jax.Array:
