@@ -105,7 +105,8 @@ class Placement:
     def sharding(self, spec: Spec | None) -> Any:
         """None leaves the choice to JAX."""
         if self.mesh is None:
-            return jax.sharding.SingleDeviceSharding(self.devices[0]) if self.explicit else None
+            only = self.devices[0]
+            return jax.sharding.make_single_device_sharding(only) if self.explicit else None
         if spec is None:
             return None
         return jax.NamedSharding(self.mesh, jax.P(*(axes or None for axes in spec)))

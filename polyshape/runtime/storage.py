@@ -66,7 +66,7 @@ def deserialize(data: bytes, placement: Placement, arguments: Structs, results: 
     head = json.loads(line)
     if head["types"] != _types(arguments, results):
         raise ValueError("it takes or returns other types than the model does")
-    default = jax.sharding.SingleDeviceSharding(placement.devices[0])
+    default = jax.sharding.make_single_device_sharding(placement.devices[0])
     results = [
         result.update(sharding=placement.sharding(tuple(map(tuple, spec))) or default)
         for result, spec in zip(results, head["shardings"], strict=True)

@@ -21,7 +21,7 @@ def moved(x: Any, sharding: Any) -> jax.Array:
     """`x` with a sharding, or, given None, on the default device. It may share `x`'s memory."""
     if isinstance(x, jax.Array):
         if sharding is None and x.committed:
-            sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+            sharding = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
         if sharding is None or x.sharding == sharding:
             return x
     elif sharding is not None and not sharding.is_fully_addressable:

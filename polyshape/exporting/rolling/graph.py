@@ -56,8 +56,7 @@ def _key(x: Any) -> Any:
 
 def _equation_key(eqn: Any) -> Hashable:
     types = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-    context = eqn.ctx.compute_type, eqn.ctx.threefry_partitionable, repr(eqn.ctx.xla_metadata)
-    return eqn.primitive, _key(sorted(eqn.params.items())), _key(types), context
+    return eqn.primitive, _key(sorted(eqn.params.items())), _key(types), eqn.ctx
 
 
 def _jaxpr_key(jaxpr: Any, consts: Sequence[Any]) -> Hashable:
