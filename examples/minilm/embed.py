@@ -29,10 +29,10 @@ def main(argv: Sequence[str]) -> None:
     sentences = list(argv[1:]) or SENTENCES
     tokenizer = Tokenizer.from_file(
         hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "tokenizer.json")
-    )
-    tokenizer.no_padding()
+    ).compile()
     model = ps.load(MODEL.value)
-    vectors = np.concatenate([model(np.array([tokenizer.encode(s).ids])) for s in sentences])
+    tokens = [tokenizer.encode(sentence, padding=None).ids for sentence in sentences]
+    vectors = np.concatenate([model(np.array([ids])) for ids in tokens])
     similarity = vectors @ vectors.T - 2 * np.eye(len(sentences))
     for sentence, vector, row in zip(sentences, vectors, similarity, strict=True):
         print(f"{sentence}\n  embedding: {np.round(vector[:4], 4)} ...")
