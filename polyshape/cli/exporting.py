@@ -27,8 +27,7 @@ BUCKETS = flag(
     "multi_string",
     "buckets",
     [],
-    "[NAME=]POLICY, one of power_of_two[:MIN], two_bit[:MIN], three_bit[:MIN], linear:STEP, exact, "
-    "or 1,2,4.",
+    f"[NAME=]POLICY, one of {options.POLICIES}.",
 )
 _EXAMPLE = Suggestion("give each argument as in --input 'ids=int32[batch, seq]'.")
 

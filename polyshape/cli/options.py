@@ -18,6 +18,7 @@ from polyshape.lowering.errors import SpecError, Suggestion
 from polyshape.tracing import frames
 
 Flag = Callable[[Any], Any]
+POLICIES = "power_of_two[:MIN], two_bit[:MIN], three_bit[:MIN], linear:STEP, exact, or 1,2,4"
 
 
 class Command(NamedTuple):
@@ -62,10 +63,7 @@ def _policy(text: str) -> Any:
     if known is None:
         raise SpecError(
             f"{text!r} is not a bucket policy.",
-            Suggestion(
-                "write power_of_two[:MIN], two_bit[:MIN], three_bit[:MIN], linear:STEP, exact, "
-                "or 1,2,4."
-            ),
+            Suggestion(f"write {POLICIES}."),
         )
     number = known[2] or known[4]
     return getattr(policies, known[1] or known[3] or "exact")(*[int(number)] if number else [])
