@@ -17,6 +17,7 @@ from jax.interpreters.mlir import module_to_bytecode
 import polyshape as ps
 from benchmarks.timing import medians
 from examples.minilm import model
+from polyshape._model import method_of
 from polyshape.lowering.dims import var
 from polyshape.lowering.lifted import Lifted, read_module
 
@@ -83,11 +84,11 @@ def main() -> None:
         refined = ps.from_exported(jax.export.export(jax.jit(fn))(spec))
         pairs[name] = (_compiled(fn, x), refined, x)
     for name, (jitted, refined, x) in pairs.items():
-        dispatcher = refined._dispatcher
+        runner = method_of(refined).runner
         # Executable against executable: a model's call adds a fixed cost, reported below.
-        recipe = dispatcher.router.route(refined.bind(x), unpadded=True).plan.key
+        instance = runner.decide(refined.bind(x), unpadded=True).instance
         weights = refined.specialize(**refined.bind(x)).weights
-        executable = functools.partial(dispatcher.engine.get(recipe).compiled, *weights, x)
+        executable = functools.partial(runner.store.get(instance).compiled, *weights, x)
         theirs, ours = medians(jitted, executable, rounds=100 if name == "MiniLM" else 1000)
         print(f"| `{name}` | {theirs * 1e6:.0f} us | {ours * 1e6:.0f} us | {ours / theirs:.2f} |")
 

@@ -66,13 +66,14 @@ def _timed(start: int, stop: int) -> tuple[list[Any], list[float]]:
 
 def _settle(name: str) -> None:
     """Lets background compiles end. Promotion is forced: the stream is too short to earn it."""
-    from polyshape.runtime.background import worker
+    from polyshape._model import method_of
+    from polyshape.runtime import background
 
     if name == "polyshape, promoted":
-        dispatcher = _peer["serve"]._dispatcher
-        for route in dispatcher.routes():
-            dispatcher.scheduler.promote(route)
-    worker.wait()
+        runner = method_of(_peer["serve"]).runner
+        for usage in list(runner.usages.values()):
+            runner.promote(usage)
+    background.wait()
 
 
 def cold(name: str, folder: str) -> dict[str, Any]:

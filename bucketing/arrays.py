@@ -17,6 +17,10 @@ def is_key(dtype: Any) -> bool:
     return not isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
+def is_differentiable(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
 def at_least(a: Any, b: Any) -> Any:
     return jax.core.max_dim(a, b)
 

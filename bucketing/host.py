@@ -31,8 +31,8 @@ def fetch(x: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def corner(shape: tuple[int, ...]) -> Any:
-    """The index of an array's leading corner."""
-    return (*map(slice, shape), ...)
+    """The index of the leading corner of an array's last axes."""
+    return (..., *map(slice, shape))
 
 
 def pad(x: Any, shape: Sequence[int], dtype: Any, fill: Any = None) -> Any:
@@ -46,16 +46,17 @@ def pad(x: Any, shape: Sequence[int], dtype: Any, fill: Any = None) -> Any:
         out[corner(x.shape)] = x
         return out
     out[corner(x.shape)] = fetch(x)
-    return _placed_like(out, x) if getattr(x, "committed", False) else out
+    is_plain = not isinstance(x, jax.Array) or not (x.committed or x.weak_type)
+    return out if is_plain else _placed_like(out, x)
 
 
 def crop(x: Any, shape: Sequence[int], on_device: bool) -> Any:
     """The leading corner of `x`, as a `jax.Array` or a NumPy array."""
     if is_key(x.dtype):
-        words = crop(jax.random.key_data(x), shape, True)
+        words = jax.random.key_data(x)
+        words = crop(words, (*shape, *words.shape[len(shape) :]), True)
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(x))
-    whole = x.shape[: len(shape)] == tuple(shape)
-    if whole and on_device:
+    if on_device and x.shape == tuple(shape):
         return x
     values = fetch(x)[corner(tuple(shape))]
     if not on_device:

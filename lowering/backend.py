@@ -6,6 +6,7 @@ ordinary `jax.stages.Compiled`, with JAX's fast dispatch, donation and compilati
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 from collections.abc import Callable, Sequence
@@ -92,6 +93,11 @@ def compile_function(
     )
     with compat.no_mesh():
         return jitted.lower(*arguments).compile()
+
+
+def precision(x64: bool) -> contextlib.AbstractContextManager[Any]:
+    """Puts JAX in or out of x64 mode."""
+    return contextlib.nullcontext() if x64 == compat.x64_mode.value else jax.enable_x64(x64)
 
 
 def run(executable: Callable[..., list[Any]], *args: Any) -> list[Any]:

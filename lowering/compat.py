@@ -6,16 +6,21 @@ import contextlib
 import functools
 import importlib
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax._src import array as _array
 from jax._src import config as _config
 from jax._src import core as _core
+from jax._src import dispatch as _dispatch
 from jax._src import effects as _effects
 from jax._src import mesh as _mesh
+from jax._src import monitoring as _monitoring
 from jax._src import sharding_impls as _shardings
 from jax._src import source_info_util as _source
+from jax._src import util as _util
 from jax._src import xla_bridge as _bridge
 from jax._src.export import shape_poly as _shape_poly
 from jax._src.interpreters import mlir as _mlir
@@ -31,6 +36,11 @@ DimExpr: Any = _shape_poly._DimExpr
 # Hashable snapshot of the settings that change a trace, such as x64 mode.
 trace_context: Callable[[], Any] = _config.trace_context
 x64_mode: Any = _config.enable_x64
+default_generator: Any = _config.default_prng_impl
+# The class of every `jax.Array` that is neither a tracer nor a PRNG key.
+ArrayImpl: Any = _array.ArrayImpl
+# Has `jax.clear_caches()` call an object's `cache_clear()`, for as long as the object lives.
+register_cache: Callable[[Any, str], None] = _util.register_cache
 ir_context: Callable[[], Any] = _mlir.make_ir_context
 ir_type: Callable[..., Any] = _mlir.aval_to_ir_type
 custom_call_targets: Callable[[str], Any] = _client.custom_call_targets
@@ -40,10 +50,14 @@ lower_fun: Callable[..., Any] = _mlir.lower_fun
 # A module that calls LAPACK crashes the process unless this ran first.
 initialize_kernels: Callable[[], None] = _linalg.initialize_lapack
 
+COMPILE_EVENT: str = _dispatch.BACKEND_COMPILE_EVENT
+# The kinds of node in a pickled `PyTreeDef`.
+_NAMED_TUPLE, _CUSTOM = 3, 6
 JAXLIB_VERSION: str = _version.__version__
 JAX_ROOT = os.path.dirname(jax.__file__) + os.sep
 PACKAGE_ROOT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _source.register_exclusion(PACKAGE_ROOT)
+_listening = threading.Lock()
 
 
 def merge_module(ctx: Any, module: Any) -> str:
@@ -78,6 +92,67 @@ def is_tracing() -> bool:
     return not _core.trace_state_clean()
 
 
+def trace_settings() -> dict[Any, Any]:
+    """The value of each of JAX's options that can change what a trace computes."""
+    names = {*_config.trace_context_names(), "jax_default_prng_impl"}
+    names -= {"jax_default_device", "jax_disable_jit"}
+    options = _config.config._value_holders
+    return {options[n]: options[n].value for n in names & options.keys() if n.startswith("jax_")}
+
+
+@contextlib.contextmanager
+def with_settings(settings: Mapping[Any, Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for option, value in settings.items():
+            if option.value != value:
+                stack.enter_context(option(value))
+        yield
+
+
+def no_persistent_cache_writes() -> contextlib.AbstractContextManager[Any]:
+    """Keeps what this thread compiles out of JAX's persistent cache."""
+    return _config.persistent_cache_min_compile_time_secs(float("inf"))  # type: ignore[no-any-return]
+
+
+def node_data(treedef: Any) -> list[Any]:
+    """For each node of a pytree: a dict's keys, a class's auxiliary data, or None."""
+    nodes = treedef.__getstate__()[1]
+    return [
+        tuple(data) if cls is None and data.__class__ is list else data
+        for _, _, data, cls, _, _ in nodes
+    ]
+
+
+def is_named_tuple(treedef: Any) -> bool:
+    """Whether JAX flattens the root as a named tuple, and not by a registered function."""
+    return bool(treedef.__getstate__()[1][-1][0] == _NAMED_TUPLE)
+
+
+def registered_node(cls: type, data: Any, count: int) -> Any:
+    """The structure of a registered class with `count` leaves, or None if it is not registered."""
+    trees: Any = jax.tree_util
+    plain: Any = jax.tree.structure([0] * count)
+    try:
+        treedef = trees.PyTreeDef.from_node_data_and_children(
+            trees.default_registry, (cls, data), plain.children()
+        )
+        if is_named_tuple(treedef):  # That function takes any tuple with `_fields` for one.
+            registry, (*leaves, root) = plain.__getstate__()
+            treedef = trees.PyTreeDef.__new__(trees.PyTreeDef)
+            treedef.__setstate__((registry, [*leaves, (_CUSTOM, count, data, cls, *root[4:])]))
+    except (RuntimeError, ValueError):
+        return None
+    return treedef
+
+
+def listen_to_durations(listener: Callable[..., None]) -> None:
+    """Registers with `jax.monitoring`, also after a user has cleared its listeners."""
+    if listener not in _monitoring._event_duration_secs_listeners:
+        with _listening:
+            if listener not in _monitoring._event_duration_secs_listeners:
+                jax.monitoring.register_event_duration_secs_listener(listener)
+
+
 def plain_jaxpr(traced: Any) -> Any:
     """The closed jaxpr of `jit(f).trace(...)`, with high-level primitives expanded."""
     return traced.lojax.jaxpr if traced.jaxpr.is_high else traced.jaxpr
@@ -86,6 +161,12 @@ def plain_jaxpr(traced: Any) -> Any:
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr's equations and its constants; 0.10 has separate open and closed classes."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def rebuild_jaxpr(like: Any, consts: Sequence[Any], eqns: Any, outvars: Any) -> Any:
+    """A jaxpr, open or closed as `like` is, with other constants, equations and results."""
+    changed = open_jaxpr(like)[0].replace(eqns=eqns, outvars=outvars)
+    return like.replace(jaxpr=changed, consts=consts) if hasattr(like, "consts") else changed
 
 
 def scan_counts(params: Mapping[str, Any], operands: Sequence[Any]) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from polyshape._load import load
 from polyshape._model import Model
 from polyshape._save import save
 from polyshape.bucketing.custom import register_padding, with_padding
+from polyshape.bucketing.policies import Policy
 from polyshape.inputs.dim import Dim
 from polyshape.lowering.backend import capabilities
 from polyshape.lowering.errors import (
@@ -19,6 +20,7 @@ from polyshape.lowering.errors import (
     RefinementError,
     ShapeError,
     SpecError,
+    Suggestion,
 )
 from polyshape.lowering.rules.custom_calls import register_shape_function
 from polyshape.runtime.padded import Padded
@@ -34,9 +36,11 @@ __all__ = [
     "FallbackWarning",
     "Model",
     "Padded",
+    "Policy",
     "RefinementError",
     "ShapeError",
     "SpecError",
+    "Suggestion",
     "buckets",
     "capabilities",
     "compare",

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from polyshape._model import Model
+from polyshape._model import Model, method_of
 from polyshape.bucketing.arrays import is_key
 from polyshape.inputs import trees
 from polyshape.inputs.signature import ArraySpec
-from polyshape.lowering import compat
+from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import SpecError, Suggestion
 from polyshape.lowering.lifted import format_sizes
 from polyshape.ops.selection import StaticSizeError
@@ -36,6 +36,8 @@ class Case:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
+    """What `ps.compare` found. It is true if every case agrees, and it prints well."""
+
     cases: Sequence[Case]
 
     @property
@@ -102,16 +104,16 @@ def compare(
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
         raise SpecError(f"tolerance must be a number, 0 or more; got {tolerance!r}.")
     calls: list[tuple[Any, Any]] = [(args, {}) for args in inputs]
-    dispatcher, weights, _ = model._traced_for(*calls[0]) if calls else model._method
-    bundle, rng = dispatcher.bundle, np.random.default_rng(seed)
-    params = [] if bundle.params is None else [bundle.params.unflatten(weights)]
-    with dispatcher.precision():
+    method = method_of(model, calls[0] if calls else None)
+    package, rng = method.package, np.random.default_rng(seed)
+    params = [] if package.params is None else [package.params.unflatten(method.weights.params)]
+    with backend.precision(package.x64):
         for entry in sizes:
-            chosen = dispatcher.read_sizes(entry, complete=True)
-            named = bundle.call.build(
-                _draw(rng, spec, chosen) for spec in bundle.signature.arrays.values()
+            chosen = package.read_sizes(entry, complete=True)
+            named = package.call.build(
+                (_draw(rng, spec, chosen) for spec in package.signature.arrays.values()), {}
             )
-            args = tuple(named.pop(name) for name in bundle.call.keys[: bundle.positional])
+            args = tuple(named.pop(name) for name in package.call.keys[: package.positional])
             calls.append((args, named))
         if not calls:
             raise SpecError("There is nothing to compare.", Suggestion("give sizes= or inputs=."))
@@ -119,7 +121,7 @@ def compare(
         cases = []
         for args, kwargs in calls:
             start = time.perf_counter()
-            expected = _reference(fn, params, *bundle.parameters.wrap(args, kwargs))
+            expected = _reference(fn, params, *package.parameters.wrap(args, kwargs))
             middle, before = time.perf_counter(), model.stats.compiles
             bound = model.bind(*args, **kwargs)
             actual = jax.block_until_ready(model(*args, **kwargs))
@@ -166,10 +168,9 @@ def _reference(fn: Callable[..., Any], params: list[Any], args: Any, kwargs: Any
 
 def _arrays(tree: Any) -> dict[str, Any]:
     structure, arrays = trees.split(tree)
-    paths = [path for path, node in structure.root.leaves() if node.kind == "array"]
     return {
         trees.label(("result", *path)): np.asarray(jax.random.key_data(x) if is_key(x.dtype) else x)
-        for path, x in zip(paths, arrays, strict=True)
+        for path, x in zip(structure.root.array_paths(), arrays, strict=True)
     }
 
 

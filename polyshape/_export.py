@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,29 +12,32 @@ import jax
 from polyshape._compare import compare
 from polyshape._model import Model
 from polyshape.bucketing.policies import Policy
-from polyshape.exporting import vouch
-from polyshape.exporting.backward import Witness, pullback
-from polyshape.exporting.defaults import default_policy
-from polyshape.exporting.explore import Explorer
-from polyshape.exporting.lower import Lowering, Settings
-from polyshape.exporting.partition import automatic, context_mesh, partition
-from polyshape.exporting.weak_types import weak_matters
+from polyshape.compiler import backward, pipeline, vouch
+from polyshape.compiler.defaults import default_policy
+from polyshape.compiler.explore import Explorer
+from polyshape.compiler.masking import large_constants
+from polyshape.compiler.partition import automatic, context_mesh, partition
+from polyshape.compiler.weak_types import weak_matters
+from polyshape.frontend.function import Function, function_name
+from polyshape.frontend.search import typical
 from polyshape.inputs import options, trees
 from polyshape.inputs.arguments import Parameters, type_of
 from polyshape.inputs.axes import Axes, by_path
 from polyshape.inputs.signature import ArraySpec, Signature
 from polyshape.inputs.trees import Node
-from polyshape.lowering import backend
+from polyshape.ir.package import Package, Vouched
+from polyshape.ir.trace import Trace
+from polyshape.ir.variant import Group
+from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import Condition
 from polyshape.lowering.errors import ExportError, ShapeError, SpecError, Suggestion
-from polyshape.runtime.backward import Backward, Group
-from polyshape.runtime.bundle import Bundle, Vouched
-from polyshape.runtime.dispatch import Dispatcher, Method
+from polyshape.runtime.backward import Backward, Pullback
 from polyshape.runtime.explain import announce
+from polyshape.runtime.method import Method
 from polyshape.runtime.padded import cropped
 from polyshape.runtime.placement import Placement
-from polyshape.tracing.function import Function, function_name
-from polyshape.tracing.search import uncovered
+from polyshape.runtime.runner import Runner
+from polyshape.runtime.store import Store
 
 
 def export(
@@ -116,7 +118,21 @@ def export(
 
 
 @dataclasses.dataclass(frozen=True)
+class _Forward:
+    """What is kept of an export, to make its backward programs from."""
+
+    function: Function
+    runner: Runner
+    traces: Sequence[Trace]
+    checksums: Sequence[int]
+    mesh: Any
+    settings: Mapping[Any, Any]
+
+
+@dataclasses.dataclass(frozen=True)
 class _Export:
+    """The arguments of `export`, checked. `run` traces for an example call."""
+
     fn: Callable[..., Any]
     parameters: Parameters
     entries: Mapping[str, Any]
@@ -153,105 +169,93 @@ class _Export:
         ]
         function = Function(self.fn, signature, call, treedef, params, weights)
         fills = vouch.read_fills(self.pad_values, call, signature)
-        settings = Settings(signature, policies, self.platforms, self.strip_debug)
-        explorer = Explorer(
-            function, settings, example, vouch.vouchable(signature, policies, fills)
-        )
-        bundle, constants, lowerings = self._bundle(function, policies, explorer)
-        traces = [lowering.trace for lowering in lowerings]
-        layout, mesh = partition(
-            function, wrapped, [*arrays, *given.values()], bundle.variants, traces, *self.shardings
+        vouchable = vouch.vouchable(signature, policies, fills)
+        explorer = self._explorer(function, policies, pipeline.EXPORT, example, vouchable)
+        package, constants, traces = self._package(explorer)
+        package, mesh = partition(
+            function, wrapped, [*arrays, *given.values()], package, traces, *self.shardings
         )
         if isinstance(self.buckets, Mapping):
-            chosen = self.buckets.keys() | bundle.built_in()
-            default = default_policy(bundle, chosen, traces, example)
+            chosen = self.buckets.keys() | package.built_in
+            default = default_policy(package, chosen, traces, example)
             policies = {name: p if name in chosen else default for name, p in policies.items()}
-        bundle = dataclasses.replace(
-            bundle,
+        package = dataclasses.replace(
+            package,
             policies=policies,
-            parameters=self.parameters,
+            parameters=self.parameters.exported_with(self.fn, call),
             positional=len(args),
-            weak_matters=weak_matters(
-                function, [t.jaxpr for t in traces], [t.observer.point for t in traces]
-            ),
-            optional=self._at_defaults(call),
+            weak_matters=weak_matters(function, traces),
             donated=[i for i, path in enumerate(signature.arrays) if path[0] in self.donated],
-            partition=layout,
         )
-        for lowering in lowerings:
-            lowering.add_fast_paths(batched=layout is None)
-        placement = Placement(bundle, mesh)
-        known = function, bundle, placement, context_mesh(), [*map(Witness, traces)]
-        backward = Backward(functools.partial(self._backward, *known))
-        dispatcher = Dispatcher(bundle, constants, placement, backward=backward)
-        method = Method(dispatcher, dispatcher.placed(arrays))
+        runner = Runner(package, Placement(package, mesh), Store())
+        method = Method.of(runner, runner.placement.weights(constants, arrays))
         vouched = [name for name, report in explorer.fixed.items() if report.strategy == "vouched"]
-        return self._vouch(method, function, vouched, fills, example) if vouched else method
+        if vouched:  # The padded function has other gradients, so the model has none.
+            return self._vouch(method, function, vouched, fills, example)
+        checksums = [backward.checksum(trace.jaxpr) for trace in traces]
+        forward = _Forward(
+            function, runner, traces, checksums, context_mesh(), compat.trace_settings()
+        )
+        pullbacks = Backward(functools.partial(self._pullback, forward))
+        return dataclasses.replace(method, backward=pullbacks)
 
-    def _bundle(
-        self, function: Function, policies: Mapping[str, Policy], explorer: Explorer
-    ) -> tuple[Bundle, list[Any], list[Lowering]]:
-        """The programs of a function of flat arrays, and its closed-over constants."""
-        lowered, refusals = explorer.run()
-        constants: dict[int, Any] = {}
-        for lowering, variant in lowered:
-            constants.update((id(const), const) for const in lowering.constants)
-            variant.constants = [list(constants).index(id(const)) for const in lowering.constants]
-        bundle = Bundle(
+    def _explorer(self, function: Function, policies: Mapping[str, Policy], *more: Any) -> Explorer:
+        return Explorer(function, policies, self.platforms, self.strip_debug, *more)
+
+    def _package(self, explorer: Explorer) -> tuple[Package, list[Any], list[Trace]]:
+        """The programs of a function of flat arrays, its closed-over constants, and its traces."""
+        traces, variants, refusals = explorer.run()
+        taken = [*map(large_constants, traces)]
+        constants = {id(x): x for each in taken for x in each}
+        positions = {key: i for i, key in enumerate(constants)}
+        function = explorer.function
+        package = Package(
             name=function_name(function.fn),
-            parameters=Parameters(function.call.keys),
+            parameters=Parameters(function.call.keys, empty_defaults={}),
             call=function.call,
             positional=len(function.call.keys),
             signature=function.signature,
-            policies=policies,
-            variants=[variant for _, variant in lowered],
-            x64=bool(jax.config.jax_enable_x64),  # type: ignore[attr-defined]
+            policies=explorer.policies,
+            variants=[
+                dataclasses.replace(variant, constants=[positions[id(x)] for x in each])
+                for variant, each in zip(variants, taken, strict=True)
+            ],
+            x64=compat.x64_mode.value,
             weak_matters=[False] * len(function.signature.arrays),
             refusals=refusals,
             params=function.params,
             weights=function.weights,
         )
-        reports = {name: report for v in bundle.variants for name, report in v.reports.items()}
-        for name, report in reports.items():
-            announce(bundle.name, name, report, strict=self.strict, warn=name not in explorer.fixed)
-        return bundle, list(constants.values()), [lowering for lowering, _ in lowered]
+        reports = {name: report for v in variants for name, report in v.reports.items()}
+        for dim, report in reports.items():
+            announce(package.name, dim, report, strict=self.strict, warn=dim not in explorer.fixed)
+        return package, list(constants.values()), traces
 
-    def _backward(
-        self,
-        forward: Function,
-        bundle: Bundle,
-        placement: Placement,
-        context: Any,
-        witnesses: Sequence[Witness],
-        index: int,
-        group: Group,
-    ) -> Dispatcher:
-        with jax.enable_x64(bundle.x64), automatic(context):
-            function = pullback(forward, bundle.variants[index], group)
-            witnesses[index].check(forward)
-            signature = function.signature
-            settings = Settings(signature, bundle.policies, self.platforms, self.strip_debug)
-            example = uncovered(signature.dims, [[c.negated()] for c in signature.constraints])
-            explorer = Explorer(function, settings, example or {}, {})
-            backward, constants, _ = self._bundle(function, bundle.policies, explorer)
-            layout = bundle.partition
+    def _pullback(self, forward: _Forward, index: int, group: Group) -> Pullback:
+        """The backward program of one variant, traced under the settings of the export."""
+        runner, layout = forward.runner, forward.runner.package.partition
+        with compat.with_settings(forward.settings), automatic(forward.mesh):
+            function = backward.pullback(forward.function, runner.package.variants[index], group)
+            backward.check_unchanged(
+                forward.function, forward.traces[index], forward.checksums[index]
+            )
+            signature, policies = function.signature, runner.package.policies
+            example = typical(signature.dims, signature.constraints)
+            explorer = self._explorer(function, policies, pipeline.PLAIN_EXPORT, example)
+            package, constants, _ = self._package(explorer)
             if layout is not None:
                 extra = [()] * (len(signature.arrays) - len(layout.arguments))
                 layout = dataclasses.replace(layout, arguments=[*layout.arguments, *extra])
-            backward = dataclasses.replace(backward, partition=layout)
-            device = placement.mesh or placement.devices[0]
-            return Dispatcher(backward, constants, Placement(backward, device))
+            package = dataclasses.replace(package, partition=layout)
+            placement = Placement(package, runner.placement.mesh or runner.placement.devices[0])
+            held = list(placement.weights(constants).constants)
+            return Pullback(Runner(package, placement, runner.store), held)
 
     def _signature(
         self, call: Node, avals: Mapping[Any, Any]
     ) -> tuple[Signature, dict[str, Policy]]:
         axes = Axes(self.entries, call, {path: aval.shape for path, aval in avals.items()})
-        options.check_names(
-            "buckets", self.buckets if isinstance(self.buckets, Mapping) else (), axes.dims
-        )
-        options.check_names(
-            "A constraint", (n for c in self.constraints for n in sorted(c.names)), axes.dims
-        )
+        options.check_dimensions(self.buckets, self.constraints, axes.dims)
         policies, dims = options.assign_policies(self.buckets, axes.dims)
         specs = {
             path: ArraySpec(axes.shapes[path], a.dtype, a.weak_type) for path, a in avals.items()
@@ -261,29 +265,14 @@ class _Export:
     @staticmethod
     def _example(signature: Signature, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
         """The sizes of the example, once it is clear that shapes determine sizes."""
-        typical = uncovered(signature.dims, [[c.negated()] for c in signature.constraints])
-        if typical is None:
-            raise SpecError(
-                f"No sizes meet the constraints {list(map(str, signature.constraints))}."
-            )
+        sizes = typical(signature.dims, signature.constraints)
         try:
-            signature.bind([spec.at(typical) for spec in signature.arrays.values()])
+            signature.bind([spec.at(sizes) for spec in signature.arrays.values()])
         except ShapeError as error:
             raise SpecError(
                 f"dynamic_axes cannot be solved. {error.reason}", *error.suggestions
             ) from None
         return signature.bind(shapes)
-
-    def _at_defaults(self, call: Node) -> list[str]:
-        try:
-            declared = inspect.signature(self.fn).parameters
-        except (TypeError, ValueError):
-            return []
-        return [
-            name
-            for name, node in zip(call.keys, call.children, strict=True)
-            if node.kind == "static" and name in declared and node.holds(declared[name].default)
-        ]
 
     def _vouch(
         self,
@@ -293,21 +282,21 @@ class _Export:
         fills: Sequence[Any],
         example: Mapping[str, int],
     ) -> Method:
-        dispatcher = method.dispatcher
-        bundle = dispatcher.bundle
-        points = list(vouch.samples(bundle.signature, bundle.policies, dims, example))
+        package, placement = method.package, method.runner.placement
+        points = list(vouch.samples(package.signature, package.policies, dims, example))
         vouched = Vouched(dims, fills, vouch.infer_crops(function, dims, points))
-        bundle = dataclasses.replace(bundle, vouched=vouched)
-        report = compare(
-            Model(Method(dispatcher.with_bundle(bundle), method.params)), self.fn, sizes=points
-        )
+        package = dataclasses.replace(package, vouched=vouched)
+
+        def fresh() -> Method:
+            return Method.of(Runner(package, placement, Store()), method.weights)
+
+        report = compare(Model(fresh()), self.fn, sizes=points)
         if not report.ok:
             raise ExportError(
                 f"Padding with {dict(self.pad_values)} changes the result: {report.failures[0]}",
                 Suggestion(
                     "mask the padding in the function, or list sizes with ps.Dim(sizes=...)."
                 ),
-                location=bundle.variants[0].reports[dims[0]].location,
+                location=package.variants[0].reports[dims[0]].location,
             )
-        dispatcher.backward = None  # The padded function has other gradients.
-        return Method(dispatcher.with_bundle(bundle), method.params)
+        return fresh()

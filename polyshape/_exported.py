@@ -13,15 +13,19 @@ from polyshape.inputs import trees
 from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.dim import Dim
 from polyshape.inputs.signature import ArraySpec, Signature
+from polyshape.ir.module import Module
+from polyshape.ir.package import Package, Partition
+from polyshape.ir.program import Layout, Program
+from polyshape.ir.sizes import Report, Variable
+from polyshape.ir.variant import Variant
 from polyshape.lowering import compat
 from polyshape.lowering.dims import names, parse_condition
 from polyshape.lowering.errors import ArtifactError, Suggestion
-from polyshape.runtime.bundle import Bundle, Partition
-from polyshape.runtime.dispatch import Dispatcher, Method
-from polyshape.runtime.program import Program
-from polyshape.runtime.variant import Layout, Variant
-from polyshape.tracing.region import Variable
-from polyshape.tracing.trace import Report
+from polyshape.runtime.method import Method
+from polyshape.runtime.placement import Placement
+from polyshape.runtime.runner import Runner
+from polyshape.runtime.store import Store
+from polyshape.runtime.weights import Weights
 
 _X64_DTYPES = ("int64", "uint64", "float64", "complex128")
 
@@ -38,7 +42,7 @@ def from_exported(exported: jax.export.Exported | bytes | bytearray) -> Model:
     if isinstance(exported, bytes | bytearray | memoryview):
         try:
             exported = jax.export.deserialize(bytearray(exported))
-        except Exception as error:
+        except Exception as error:  # JAX checks nothing, so bad bytes may raise anything.
             raise ArtifactError(
                 f"The bytes are not a jax.export artifact that this JAX can read: {error!r}",
                 Suggestion(
@@ -51,7 +55,7 @@ def from_exported(exported: jax.export.Exported | bytes | bytearray) -> Model:
         )
 
     args, kwargs = jax.tree.unflatten(exported.in_tree, exported.in_avals)
-    parameters = Parameters(())
+    parameters = Parameters((), empty_defaults={})
     call = parameters.describe((args, kwargs))
     inputs, outputs = [*map(_spec, exported.in_avals)], [*map(_spec, exported.out_avals)]
     arrays = dict(zip((path for path, _ in call.leaves()), inputs, strict=True))
@@ -65,21 +69,22 @@ def from_exported(exported: jax.export.Exported | bytes | bytearray) -> Model:
         if condition.names <= dims.keys()
     )
     variables = {name: Variable(name, 1, 0, dim.low, dim.high) for name, dim in dims.items()}
-    program = Program(
+    layout = Layout((), (), tuple(inputs), tuple(outputs))
+    module = Module(
         bytes(exported.mlir_module_serialized),
         tuple(exported.platforms),
-        Layout((), inputs, outputs),
+        layout,
         {name: (dim.low, dim.high) for name, dim in dims.items()},
         kept=tuple(exported.module_kept_var_idx),
         devices=exported.nr_devices,
-    )
-    program.prepare()
+    ).with_custom_calls()
+    program = Program(module, layout)
     result, _ = trees.split(jax.tree.unflatten(exported.out_tree, exported.out_avals))
     report = Report("exact", "a jax.export artifact has no jaxpr to mask")
     variant = Variant(
         (), variables, result, outputs, reports=dict.fromkeys(dims, report), exact=program
     )
-    bundle = Bundle(
+    package = Package(
         name=exported.fun_name,
         parameters=parameters,
         call=call,
@@ -89,8 +94,8 @@ def from_exported(exported: jax.export.Exported | bytes | bytearray) -> Model:
         variants=[variant],
         x64=any(str(spec.dtype) in _X64_DTYPES for spec in (*inputs, *outputs)),
         weak_matters=[False] * len(inputs),
-        partition=Partition({"devices": program.devices}, (), [()] * len(inputs))
-        if program.devices > 1
+        partition=Partition({"devices": module.devices}, (), [()] * len(inputs))
+        if module.devices > 1
         else None,
     )
-    return Model(Method(Dispatcher(bundle, ()), ()))
+    return Model(Method.of(Runner(package, Placement(package), Store()), Weights()))

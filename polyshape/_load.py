@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import numbers
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from polyshape._model import Model
@@ -13,9 +12,8 @@ from polyshape.artifact.reading import Artifact
 from polyshape.bucketing.policies import checked_int
 from polyshape.inputs import options
 from polyshape.lowering.errors import SpecError, Suggestion
-from polyshape.runtime.cache import MAX_EXECUTABLES
-from polyshape.runtime.engine import Options
 from polyshape.runtime.storage import DiskCache
+from polyshape.runtime.store import MAX_EXECUTABLES, Options
 
 
 def load(
@@ -54,24 +52,23 @@ def load(
     ):
         raise SpecError(f"memory_budget must be a number of bytes; got {memory_budget!r}.")
     settings = Options(
-        on_miss,
-        bool(promote),
+        on_miss == "compile",
         None if cache_dir is None else DiskCache(cache_dir),
         checked_int(max_executables, "max_executables", 1),
         memory_budget,
     )
     artifact = Artifact(path)
     name = artifact.choose(method)
-    bundle = artifact.bundles[name]
-    signature = bundle.signature
-    options.check_names("buckets", chosen if isinstance(chosen, Mapping) else (), signature.dims)
-    policies, dims = options.assign_policies(chosen, signature.dims, bundle.policies)
-    for dim in sorted(bundle.built_in()):
-        if policies[dim] != bundle.policies[dim]:
+    package = artifact.packages[name]
+    signature = package.signature
+    options.check_dimensions(chosen, (), signature.dims)
+    policies, dims = options.assign_policies(chosen, signature.dims, package.policies)
+    for dim in sorted(package.built_in):
+        if policies[dim] != package.policies[dim]:
             raise SpecError(
-                f"The buckets of {dim!r}, {bundle.policies[dim]}, are built into the file.",
+                f"The buckets of {dim!r}, {package.policies[dim]}, are built into the file.",
                 Suggestion("leave that dimension out of buckets=, or export again."),
             )
     signature = dataclasses.replace(signature, dims=dims)
-    bundle = dataclasses.replace(bundle, signature=signature, policies=policies)
-    return Model(artifact.load(name, bundle, device, settings))
+    package = dataclasses.replace(package, signature=signature, policies=policies)
+    return Model(artifact.load(name, package, device, settings, bool(promote)))

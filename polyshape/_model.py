@@ -14,9 +14,12 @@ import numpy as np
 from polyshape.artifact import writing
 from polyshape.bucketing.policies import checked_int
 from polyshape.inputs import trees
-from polyshape.inputs.arguments import type_of
-from polyshape.inputs.matching import Match, check_type
-from polyshape.lowering.dims import evaluate
+from polyshape.inputs.arguments import Parameters, type_of
+from polyshape.inputs.matching import Match, check_not_narrowed, check_type
+from polyshape.ir.module import Module
+from polyshape.ir.package import Package
+from polyshape.ir.variant import Variant
+from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import (
     ExportError,
     RefinementError,
@@ -25,13 +28,14 @@ from polyshape.lowering.errors import (
     Suggestion,
 )
 from polyshape.runtime import ragged, warmup
-from polyshape.runtime.cache import Stats
-from polyshape.runtime.dispatch import Dispatcher, Method, aval_of
 from polyshape.runtime.explain import Explanation, explain
-from polyshape.runtime.plan import check_int32
-from polyshape.runtime.program import Program
-from polyshape.runtime.shortcut import DECLINED
+from polyshape.runtime.method import Method
+from polyshape.runtime.padded import aval_of
+from polyshape.runtime.runner import Runner
+from polyshape.runtime.store import Stats, Store
 from polyshape.runtime.view import View
+
+_ONLY_PARAMS = Parameters(("params",), empty_defaults={})
 
 
 class Footprint(NamedTuple):
@@ -54,24 +58,16 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         method = self._source
-        if not isinstance(method, Method):
-            method = self._traced_for(args, kwargs)
-        dispatcher, params, traced = method
-        shapes: tuple[Any, ...] = ()
-        for x in args:
-            shapes += (x.shape if type(x) is np.ndarray else None,)
-        found = None if kwargs or traced else dispatcher.shortcuts.get(shapes)
-        if found is not None and (result := found(params, args)) is not DECLINED:
-            return result
-        return dispatcher.call(method, args, kwargs)
+        if type(method) is not Method:
+            method = method_of(self, (args, kwargs))
+        return method.call(args, kwargs)
 
     def padded(self, /, *args: Any, **kwargs: Any) -> Any:
         """A call whose results stay on the device, those with a dynamic axis as `ps.Padded`.
 
         An axis that the function appends to keeps its capacity until the bucket is full.
         """
-        method = self._traced_for(args, kwargs)
-        return method.dispatcher.call(method, args, kwargs, keep_padding=True)
+        return method_of(self, (args, kwargs)).call(args, kwargs, keep_padding=True)
 
     def map(
         self,
@@ -93,7 +89,7 @@ class Model:
             return []
         method = self._source
         if not isinstance(method, Method):
-            method = self._traced_for(*ragged.arguments_of(listed[0]))
+            method = method_of(self, ragged.arguments_of(listed[0]))
         return ragged.map_calls(method, listed, max_batch, return_exceptions)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> dict[str, int]:
@@ -101,40 +97,34 @@ class Model:
 
         An array may be given as a `jax.ShapeDtypeStruct`, or as an int: its number of elements.
         """
-        bundle = self._traced_for(args, kwargs).dispatcher.bundle
-        with self._dispatcher.precision():
-            _, arrays = self._dispatcher.flatten(args, kwargs)
-            shapes: list[Any] = []
-            for i, ((path, spec), x) in enumerate(
-                zip(bundle.signature.arrays.items(), arrays, strict=True)
-            ):
+        method = method_of(self, (args, kwargs))
+        package = method.package
+        _, arrays = method.flatten(args, kwargs)
+        shapes: list[Any] = []
+        specs = package.signature.arrays.items()
+        with backend.precision(package.x64):
+            for (path, spec), x, matters in zip(specs, arrays, package.weak_matters, strict=True):
                 if spec.shape and isinstance(x, int | np.integer):
                     shapes.append(int(x))
                 else:
-                    check_type(path, spec, aval_of(x, path), bundle.weak_matters[i])
+                    check_type(path, spec, aval_of(x, path), matters)
                     shapes.append(aval_of(x, path).shape)
-        sizes = self._dispatcher.check_pinned(bundle.signature.bind(shapes))
-        bundle.variant(bundle.traced_sizes(sizes))
+        sizes = package.check_pinned(package.signature.bind(shapes))
+        package.variant(sizes)
         return sizes
 
     def output_shapes(self, /, **sizes: int) -> Any:
         """The results as `jax.ShapeDtypeStruct`s. A data-dependent size is at its upper limit."""
-        bundle = self._dispatcher.bundle
-        chosen = self._dispatcher.read_sizes(sizes, complete=True)
-        traced = bundle.traced_sizes(chosen)
-        variant = bundle.variant(traced)
-        values = variant.values(traced)
-        check_int32(variant, values, chosen)
-        for name, limit in variant.computed.items():
-            values[name] = evaluate(limit, values)
-        shapes = [list(spec.at(values)) for spec in variant.outputs]
-        for i, crop in self._dispatcher.router.crops(chosen).items():
-            shapes[i] = [d if cut is None else cut for d, cut in zip(shapes[i], crop, strict=True)]
-        pairs = zip(shapes, variant.outputs, strict=True)
-        with self._dispatcher.precision():
-            return variant.result.unflatten(
-                [jax.ShapeDtypeStruct(s, spec.dtype) for s, spec in pairs]
-            )
+        package = self._package
+        chosen = package.read_sizes(sizes, complete=True)
+        variant = package.variant(chosen)
+        values = variant.values(package.traced_sizes(chosen))
+        variant.check_int32(values, chosen)
+        largest = variant.largest(values)
+        shapes = package.vouched.crop((spec.at(largest) for spec in variant.outputs), chosen)
+        dtypes = (spec.dtype for spec in variant.outputs)
+        with backend.precision(package.x64):
+            return variant.result.unflatten([*map(jax.ShapeDtypeStruct, shapes, dtypes)])
 
     def specialize(self, /, **sizes: int) -> Any:
         """Binds dimensions.
@@ -143,40 +133,43 @@ class Model:
             With all bound, a `Specialized`: the unpadded program for exactly these sizes.
             Otherwise a model in which the other dimensions stay dynamic.
         """
-        chosen = self._dispatcher.read_sizes(sizes, complete=False)
-        if len(chosen) == len(self._dispatcher.bundle.signature.dims):
-            return Specialized(self._method, chosen)
-        bundle = dataclasses.replace(self._dispatcher.bundle, pinned=chosen)
-        return Model(self._method._replace(dispatcher=self._dispatcher.with_bundle(bundle)))
+        method, runner = method_of(self), self._runner
+        chosen = method.package.read_sizes(sizes, complete=False)
+        if len(chosen) == len(method.package.signature.dims):
+            return Specialized(method, chosen)
+        pinned = Runner(
+            dataclasses.replace(method.package, pinned=chosen),
+            runner.placement,
+            Store(runner.store.options, runner.store.embedded),
+            promote=runner.promoter is not None,
+        )
+        return Model(dataclasses.replace(method, runner=pinned))
 
     def with_params(self, params: Any) -> Model:
         """A model with other weights, of the same structure, that shares the executables."""
-        bundle = self._dispatcher.bundle
-        if bundle.params is None:
+        method, package = method_of(self), self._package
+        if package.params is None:
             raise SpecError("The model has no weights to replace: it was exported without params=.")
-        match = Match(_as_params(bundle.params.root), _as_params(trees.describe(params)))
-        leaves = jax.tree.leaves(params)
-        match.check_statics(leaves)
+        exported, leaves = _as_params(package.params.root), jax.tree.leaves(params)
+        match = Match(exported, _as_params(trees.describe(params)), leaves, _ONLY_PARAMS)
         arrays = [leaves[i] for i in match.arrays]
-        paths = [
-            path for path, node in _as_params(bundle.params.root).leaves() if node.kind == "array"
-        ]
-        with self._dispatcher.precision():
-            for path, spec, x in zip(paths, bundle.weights, arrays, strict=True):
+        for path, spec, x in zip(exported.array_paths(), package.weights, arrays, strict=True):
+            if compat.x64_mode.value and not package.x64:
+                check_not_narrowed(path, spec, x)
+            with backend.precision(package.x64):
                 aval = type_of(x, path)
-                check_type(path, spec, aval, True)
-                if aval.shape != spec.shape:
-                    raise ShapeError(
-                        f"{trees.label(path)} must be {spec}; it has shape {aval.shape}."
-                    )
-        traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
-        return Model(Method(self._dispatcher, self._dispatcher.placed(arrays), traced))
+            check_type(path, spec, aval, True)
+            if aval.shape != spec.shape:
+                raise ShapeError(f"{trees.label(path)} must be {spec}; it has shape {aval.shape}.")
+        weights = self._runner.placement.weights((), arrays)
+        weights = weights._replace(constants=method.weights.constants)
+        return Model(dataclasses.replace(method, weights=weights))
 
     def buckets(
         self, *, max_batch: int | None = None, padded: bool = False
     ) -> list[dict[str, int]]:
         """The sizes of each executable that `warmup` would compile. It compiles nothing."""
-        return [r.sizes() for r in warmup.recipes(self._dispatcher, max_batch, padded)]
+        return [i.sizes() for i in warmup.instances(self._runner, max_batch, padded)]
 
     def warmup(
         self, *, max_batch: int | None = None, padded: bool = False, progress: bool | None = None
@@ -188,35 +181,35 @@ class Model:
             padded: Also compile what `model.padded` needs for axes that grow.
             progress: Whether to show the count and a bar on stderr. Default: on a terminal.
         """
-        listed = warmup.recipes(self._dispatcher, max_batch, padded)
-        warmup.compile_all(self._dispatcher.engine, listed, progress)
+        listed = warmup.instances(self._runner, max_batch, padded)
+        warmup.compile_all(self._runner, listed, progress)
 
     def memory_plan(self, *, max_batch: int | None = None, padded: bool = False) -> list[Footprint]:
         """Each bucket's peak memory by XLA's analysis, which takes a warm-up."""
-        listed = warmup.recipes(self._dispatcher, max_batch, padded)
-        made = warmup.compile_all(self._dispatcher.engine, listed, None)
-        return [Footprint(r.sizes(), e.peak_bytes()) for r, e in made.items()]
+        listed = warmup.instances(self._runner, max_batch, padded)
+        made = warmup.compile_all(self._runner, listed, None)
+        return [Footprint(i.sizes(), e.peak_bytes()) for i, e in made.items()]
 
     def explain(self) -> Explanation:
         """Each dimension's strategy, and what decided it. It prints well."""
-        b = self._dispatcher.bundle
-        return explain(b.name, b.signature.dims, b.policies, b.variants, b.refusals)
+        return explain(self._package)
 
     def lifted(self, platform: str | None = None) -> View:
         """The unpadded module, with each value's symbolic shape. Of several variants, the first."""
-        variant = self._dispatcher.bundle.variants[0]
-        return View(_exact_program(variant.exact).lifted(platform), variant.variables)
+        variant = self._package.variants[0]
+        return View(_exact_module(variant).lifted(platform), variant.variables)
 
     @property
     def stats(self) -> Stats:
-        if not isinstance(self._source, Method):
-            return Stats()
-        return self._dispatcher.engine.executables.stats
+        """Counts of compiles, hits and misses."""
+        return self._runner.store.stats if isinstance(self._source, Method) else Stats()
 
     @property
     def observed(self) -> dict[str, dict[int, int]]:
         """For each dimension, how many calls had each size: what `ps.buckets.plan` takes."""
-        return self._dispatcher.observed() if isinstance(self._source, Method) else {}
+        if not isinstance(self._source, Method):
+            return {}
+        return self._runner.usages.observed(self._package.signature.dims)
 
     def save(
         self,
@@ -236,34 +229,36 @@ class Model:
             max_batch: With `precompile`, as in `warmup`.
             padded: With `precompile`, as in `warmup`.
         """
-        writing.write(path, {"main": self._method}, precompile, vjp, max_batch, padded)
+        writing.write(path, {"main": method_of(self)}, precompile, vjp, max_batch, padded)
 
     def __repr__(self) -> str:
         if not isinstance(self._source, Method):
             return "<polyshape.Model, to be traced at its first call>"
-        arrays = self._dispatcher.bundle.signature.arrays.items()
+        arrays = self._package.signature.arrays.items()
         listed = ", ".join(f"{trees.label(path)}: {spec}" for path, spec in arrays)
-        return f"<polyshape.Model {self._dispatcher.bundle.name}({listed})>"
+        return f"<polyshape.Model {self._package.name}({listed})>"
 
     @property
-    def _dispatcher(self) -> Dispatcher:
-        return self._method.dispatcher
+    def _runner(self) -> Runner:
+        return method_of(self).runner
 
     @property
-    def _method(self) -> Method:
-        if not isinstance(self._source, Method):
-            raise ExportError(
-                "The model has not been traced: it does not know its arguments' dtypes and ranks.",
-                Suggestion("call it once first, or give ps.export example arguments."),
-            )
-        return self._source
+    def _package(self) -> Package:
+        return method_of(self).package
 
-    def _traced_for(self, args: Any, kwargs: Any) -> Method:
-        if not isinstance(self._source, Method):
-            with self._lock:
-                if not isinstance(self._source, Method):
-                    self._source = self._source(args, kwargs)
-        return self._source
+
+def method_of(model: Model, example: tuple[Any, Any] | None = None) -> Method:
+    """What a model consists of. One that was exported without examples is traced for `example`."""
+    if example is not None and not isinstance(model._source, Method):
+        with model._lock:
+            if not isinstance(model._source, Method):
+                model._source = model._source(*example)
+    if not isinstance(model._source, Method):
+        raise ExportError(
+            "The model has not been traced: it does not know its arguments' dtypes and ranks.",
+            Suggestion("call it once first, or give ps.export example arguments."),
+        )
+    return model._source
 
 
 class Specialized:
@@ -275,28 +270,31 @@ class Specialized:
 
     def __init__(self, method: Method, sizes: dict[str, int]) -> None:
         self.sizes = sizes
-        self._method = method
-        self._variant = method.dispatcher.router.route(sizes, unpadded=True).variant
+        package = dataclasses.replace(method.package, pinned=dict(sizes))
+        runner = Runner(package, method.runner.placement, method.runner.store, unpadded=True)
+        self._method = dataclasses.replace(method, runner=runner)
+        self._variant = runner.decide(sizes).variant
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._method.dispatcher.call(self._method, args, kwargs, self.sizes)
+        return self._method.call(args, kwargs)
 
     @property
     def weights(self) -> list[jax.Array]:
         """The arrays that the StableHLO's `main` takes before the arguments."""
-        return list(self._method.dispatcher.weights(self._variant, self._method.params))
+        return list(self._method.weights.of(self._variant))
 
     def stablehlo(self, platform: str | None = None) -> str:
         """The static StableHLO, as text. `platform` picks one of those exported for."""
-        if self._method.dispatcher.bundle.traced_sizes(self.sizes) != self.sizes:
+        if self._method.package.traced_sizes(self.sizes) != self.sizes:
             raise RefinementError("A vouched dimension has a program at its buckets only.")
-        return _exact_program(self._variant.exact).text(self._variant.values(self.sizes), platform)
+        return _exact_module(self._variant).text(self._variant.values(self.sizes), platform)
 
 
-def _exact_program(program: Program | str) -> Program:
-    if isinstance(program, str):
-        raise RefinementError(f"The model has no unpadded module: {program}")
-    return program
+def _exact_module(variant: Variant) -> Module:
+    if variant.exact is None:
+        raise RefinementError(f"The model has no unpadded module: {variant.why_no_exact}")
+    module: Module = variant.exact.body
+    return module
 
 
 def _as_params(root: trees.Node) -> trees.Node:

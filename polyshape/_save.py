@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from polyshape._model import Model
+from polyshape._model import Model, method_of
 from polyshape.artifact import writing
 from polyshape.lowering.errors import SpecError, Suggestion
 
@@ -30,5 +30,5 @@ def save(
             f"ps.save takes models by name; got {methods!r}.",
             Suggestion('write ps.save(path, {"prefill": a, "decode": b}).'),
         )
-    sources = {name: model._method for name, model in named.items()}
+    sources = {name: method_of(model) for name, model in named.items()}
     writing.write(path, sources, precompile, vjp, max_batch, padded)

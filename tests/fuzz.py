@@ -19,7 +19,7 @@ from jax import lax
 
 import polyshape as ps
 from polyshape.bucketing import host
-from polyshape.exporting.rolling import loops
+from polyshape.compiler.rolling import loops
 from tests import harness
 
 OPS = {}

@@ -13,6 +13,7 @@ import numpy as np
 
 import polyshape as ps
 from examples.counting import count_compiles
+from polyshape._model import method_of
 
 ROOT = pathlib.Path(__file__).parent.parent
 _turn = itertools.count()
@@ -95,7 +96,7 @@ def strategies(model):
 
 def steps(model):
     """In how many steps each variant's padded program runs."""
-    programs = (variant.padded[0] for variant in model._dispatcher.bundle.variants)
+    programs = (variant.padded[0] for variant in method_of(model).package.variants)
     return [len(program.rolled.positions) if program.rolled else 1 for program in programs]
 
 

@@ -145,8 +145,8 @@ DAMAGE = {
     "manifest.*checksum": lambda path: rewrite(
         path, lambda e, meta, m: m["methods"]["main"]["model"].update(x64=True), False
     ),
-    "format '2'.*reads format 1": lambda path: rewrite(
-        path, lambda e, meta, m: meta.update({"polyshape.format": "2"})
+    "format '3'.*reads up to 2": lambda path: rewrite(
+        path, lambda e, meta, m: meta.update({"polyshape.format": "3"})
     ),
     "malformed.*variants": lambda path: rewrite(
         path, lambda e, meta, m: m["methods"]["main"]["model"].pop("variants")

@@ -7,9 +7,9 @@ import random
 import pytest
 
 import polyshape as ps
+from polyshape.frontend.search import uncovered
 from polyshape.lowering import dims
 from polyshape.lowering.dims import Bounds, Condition, Undetermined, evaluate, parse, solve, var
-from polyshape.tracing.search import uncovered
 
 RANGES = {"a": (1, 9), "b": (0, 5), "c": (2, 4)}
 POINTS = [

@@ -33,7 +33,8 @@ def test_decorator_with_static_keyword_and_none_arguments():
             result = fn(*args, **kwargs)
             assert isinstance(result, jax.Array)
             assert_same(result, reference(*args, **kwargs))
-    assert (fn.stats.compiles, fn.stats.hits, fn.__name__) == (4, 4, "plain")
+    # With and without `None`, it is the same program.
+    assert (fn.stats.compiles, fn.stats.hits, fn.__name__) == (3, 5, "plain")
 
 
 def test_dtypes_trees_and_weak_types_retrace():
@@ -48,7 +49,7 @@ def test_dtypes_trees_and_weak_types_retrace():
         (half, 2.0),
         (half, np.float32(2)),
     ]
-    check(ps.jit(fn, dynamic_axes=(["n"],)), fn, calls * 2, compiles=5)
+    check(ps.jit(fn, dynamic_axes=(["n"],)), fn, calls * 2, compiles=4)  # The dict's is shared.
 
 
 def test_results_keep_their_weak_type():

@@ -12,6 +12,7 @@ from jax import lax
 from jaxlib.mlir import ir
 
 import polyshape as ps
+from polyshape._model import method_of
 from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import var
 from polyshape.lowering.lifted import Lifted, read_module
@@ -53,14 +54,11 @@ def assert_static(text):
 
 def assert_refines_for_cuda(model, sizes):
     """The exact and the padded module, and those for `map` and for growing axes if they exist."""
-    router = model._dispatcher.router
-    routes = [
-        router.route(sizes, unpadded=True),
-        router.route(sizes),
-        router.route(sizes, growing=True),
-    ]
-    for recipe in {*(route.plan.key for route in routes), *ragged.recipes(router, routes[1], 2)}:
-        text = recipe.program.text(dict(recipe.capacities), "cuda")
+    runner = method_of(model).runner
+    padded = runner.decide(sizes)
+    launches = [padded, runner.decide(sizes, unpadded=True), runner.decide(sizes, grows=True)]
+    for instance in {*(x.instance for x in launches), *ragged.batches(runner, padded, 2).values()}:
+        text = instance.program.body.text(instance.capacities, "cuda")
         assert_static(text)
         assert "lapack" not in text
 

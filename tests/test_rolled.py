@@ -8,7 +8,8 @@ import pytest
 from jax import lax
 
 import polyshape as ps
-from polyshape.exporting import defaults
+from polyshape._model import method_of
+from polyshape.compiler import defaults
 from tests import fuzz
 from tests.harness import assert_same, check, floats, ids, steps
 
@@ -52,8 +53,8 @@ def test_an_encoder_is_saved_precompiled_mapped_and_given_other_weights(tmp_path
         check(ps.load(tmp_path / "m", device=jax.devices()[1]), fn, calls[1:2], compiles=1)
     ((_, peak),) = model.memory_plan()
     assert 1 < peak / sum(x.nbytes for x in jax.tree.leaves(params)) < 1.2
-    engine = model._dispatcher.engine
-    text = engine.get(model._dispatcher.routes()[0].plan.key).compiled.as_text()
+    runner = method_of(model).runner
+    text = runner.store.get(runner.decide(model.bind(*calls[0])).instance).compiled.as_text()
     assert text.count(" dot(") == 5
 
 

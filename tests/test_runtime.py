@@ -12,8 +12,7 @@ import pytest
 
 import polyshape as ps
 from polyshape.lowering import backend
-from polyshape.runtime import scheduling
-from polyshape.runtime.background import worker
+from polyshape.runtime import background, promotion
 from tests.harness import (
     assert_same,
     check,
@@ -39,7 +38,7 @@ def gate(monkeypatch):
     monkeypatch.setattr(backend, "compile_function", held)
     yield opened
     opened.set()
-    worker.wait()
+    background.wait()
 
 
 def test_many_callers_of_one_missing_bucket_cause_one_compile(encoder_file):
@@ -70,7 +69,7 @@ def test_a_larger_bucket_answers_while_a_tighter_one_compiles(encoder_file, gate
         assert_same(model(ids(*shape)), encode(ids(*shape)))
     assert model.stats.compiles == 1
     gate.set()
-    worker.wait()
+    background.wait()
     assert model.stats.compiles == 3
     hits = model.stats.hits
     check(model, encode, [(ids(1, 3),), (ids(3, 5),)], compiles=0)
@@ -80,11 +79,11 @@ def test_a_larger_bucket_answers_while_a_tighter_one_compiles(encoder_file, gate
 def test_a_shape_is_promoted_once_padding_has_cost_a_compile(encoder_file, monkeypatch):
     model, x = ps.load(encoder_file), ids(3, 5)
     check(model, encode, [(x,)] * 3, compiles=1)
-    worker.wait()
+    background.wait()
     assert model.stats.compiles == 1
-    monkeypatch.setattr(scheduling, "_OVERHEAD_SECONDS", -1000)  # As if each call were that slow.
+    monkeypatch.setattr(promotion, "_OVERHEAD_SECONDS", -1000)  # As if each call were that slow.
     model(x)
-    worker.wait()
+    background.wait()
     waste = model.stats.padding_waste
     check(model, encode, [(x,)], compiles=0)
     assert model.stats.compiles == 2 and model.stats.padding_waste < waste
@@ -94,7 +93,7 @@ def test_on_miss_error_never_compiles_but_takes_a_larger_bucket(tmp_path):
     export_encoder(buckets=[8]).save(tmp_path / "m", precompile=True)
     model = ps.load(tmp_path / "m", on_miss="error", buckets=[2, 8])
     check(model, encode, [(ids(1, 2),), (ids(8, 8),)], compiles=0)
-    worker.wait()
+    background.wait()
     assert (model.stats.compiles, model.stats.loads) == (0, 1)
     strict = ps.load(tmp_path / "m", on_miss="error", buckets=[2, 8], promote=False)
     with pytest.raises(ps.ShapeError, match="No executable is ready for batch=2, seq=2"):
@@ -104,11 +103,15 @@ def test_on_miss_error_never_compiles_but_takes_a_larger_bucket(tmp_path):
 def test_a_failure_in_the_background_costs_no_answer(encoder_file, monkeypatch, caplog):
     model = ps.load(encoder_file)
     model(ids(4, 8))
-    monkeypatch.setattr(backend, "compile_function", lambda *_: 1 / 0)
+
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+    monkeypatch.setattr(backend, "compile_function", exhausted)
     for _ in range(2):
         assert_same(model(ids(1, 3)), encode(ids(1, 3)))
-        worker.wait()
-    assert caplog.text.count("ZeroDivisionError") == 1
+        background.wait()
+    assert caplog.text.count("RESOURCE_EXHAUSTED") == 1
 
 
 def test_the_exit_drops_waiting_compiles(encoder_file):
@@ -159,8 +162,8 @@ def test_an_element_budget_makes_one_executable_per_length(reloaded, capsys):
     assert model.buckets() == [{"batch": 4, "seq": 4}, {"batch": 2, "seq": 8}]
     assert model.stats.compiles == 0
     model.warmup(progress=True)
-    first, last = capsys.readouterr().err.splitlines()
-    assert "2 executables" in first and "2/2" in last
+    bar = capsys.readouterr().err.splitlines()[-1]
+    assert "2 executables" in bar and "2/2" in bar
     check(model, encode, [(ids(*s),) for s in [(1, 1), (4, 4), (2, 5), (9, 7)]], compiles=0)
 
 

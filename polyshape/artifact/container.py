@@ -18,7 +18,7 @@ import safetensors.numpy
 from polyshape.lowering.errors import ArtifactError, ExportError, Suggestion
 from polyshape.runtime.storage import replacing
 
-FORMAT = 1
+FORMAT = 2
 MAX_HEADER_BYTES = 32 * 2**20
 MAX_NESTING = 200
 DAMAGED = Suggestion("copy the file again, or export the model again.")
@@ -41,9 +41,8 @@ def _nesting(text: bytes) -> int:
 
 
 def write(path: str | os.PathLike[str], contents: Any, entries: Mapping[str, Any]) -> None:
-    """`entries` are flat uint8 arrays."""
-    checksums = {name: checksum(data) for name, data in entries.items()}
-    text = json.dumps({**contents, "checksums": checksums}, separators=(",", ":"))
+    """`entries` are flat uint8 arrays, whose checksums `contents` lists."""
+    text = json.dumps(contents, separators=(",", ":"))
     size = len(json.dumps(text)) + sum(len(name) + 96 for name in entries) + 256
     if size > MAX_HEADER_BYTES or _nesting(text.encode()) > MAX_NESTING:
         raise ExportError(
@@ -74,6 +73,7 @@ class Container:
 
     Attributes:
         contents: The manifest.
+        format: Its version.
         identity: Tells this version of this file from all others.
     """
 
@@ -127,11 +127,12 @@ class Container:
             raise ArtifactError(
                 f"{self.name} is a safetensors file, but not a polyshape artifact.", _SAVED
             )
-        if version != str(FORMAT):
+        if version not in map(str, range(1, FORMAT + 1)):
             raise ArtifactError(
-                f"{self.name} has format {version[:20]!r}; this release reads format {FORMAT}.",
+                f"{self.name} has format {version[:20]!r}; this release reads up to {FORMAT}.",
                 Suggestion("upgrade polyshape."),
             )
+        self.format = int(version)
         text = metadata.get("polyshape.manifest", "").encode(errors="replace")
         if checksum(text) != metadata.get("polyshape.checksum"):
             raise ArtifactError(

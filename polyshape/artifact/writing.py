@@ -4,47 +4,54 @@ from __future__ import annotations
 
 import collections
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import msgspec
 import numpy as np
 
-from polyshape.artifact import container, manifest
+from polyshape.artifact import container, schema
+from polyshape.artifact.dtypes import write_dtype
 from polyshape.bucketing import host
 from polyshape.bucketing.arrays import is_key
+from polyshape.ir.package import Package
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
 from polyshape.runtime import storage, warmup
-from polyshape.runtime.dispatch import Dispatcher, Method
+from polyshape.runtime.instance import ModuleInstance
+from polyshape.runtime.method import Method
+from polyshape.runtime.runner import Runner
 from polyshape.version import VERSION
 
 
 class _Entries:
     def __init__(self) -> None:
         self.data: dict[str, Any] = {}
+        self.checksums: dict[str, str] = {}
         self._by_checksum: dict[Any, list[str]] = collections.defaultdict(list)
 
     def add(self, kind: str, data: Any) -> str:
         flat = np.frombuffer(data, np.uint8)
-        candidates = self._by_checksum[kind, len(flat), container.checksum(flat)]
+        checksum = container.checksum(flat)
+        candidates = self._by_checksum[kind, len(flat), checksum]
         name = next((n for n in candidates if _equal(self.data[n], flat)), None)
         if name is None:
             name = f"{kind}/{len(self.data)}"
-            self.data[name] = flat
+            self.data[name], self.checksums[name] = flat, checksum
             candidates.append(name)
         return name
 
-    def array(self, x: jax.Array) -> dict[str, Any]:
-        words = host.fetch(jax.random.key_data(x) if is_key(x.dtype) else x)
-        entry = self.add("weights", np.ascontiguousarray(words).reshape(-1).view(np.uint8))
-        return {"entry": entry, "dtype": manifest.write_dtype(x.dtype), "shape": words.shape}
+    def arrays(self, arrays: Iterable[Any]) -> list[schema.ArrayRecord]:
+        records = []
+        for x in arrays:
+            words = host.fetch(jax.random.key_data(x) if is_key(x.dtype) else x)
+            entry = self.add("weights", np.ascontiguousarray(words).reshape(-1).view(np.uint8))
+            records.append(schema.ArrayRecord(entry, write_dtype(x.dtype), words.shape))
+        return records
 
-    def program(self, dispatcher: Dispatcher) -> dict[str, Any]:
-        return {
-            "model": manifest.write(dispatcher.bundle, lambda module: self.add("modules", module)),
-            "constants": [*map(self.array, dispatcher.constants)],
-        }
+    def model(self, package: Package) -> schema.ModelRecord:
+        return schema.ModelRecord.of(package, lambda module: self.add("modules", module))
 
 
 def _equal(a: Any, b: Any, step: int = 2**24) -> bool:
@@ -52,19 +59,32 @@ def _equal(a: Any, b: Any, step: int = 2**24) -> bool:
 
 
 def _executables(
-    dispatcher: Dispatcher, entries: _Entries, max_batch: int | None, padded: bool
-) -> dict[str, Any]:
-    engine = dispatcher.engine
-    made = warmup.compile_all(engine, warmup.recipes(dispatcher, max_batch, padded), None)
-    listed = [
-        {
-            "program": engine.label(recipe.variant, recipe.program),
-            "capacities": dict(recipe.capacities),
-            "entry": entries.add("executables", engine.serialized(recipe)),
-        }
-        for recipe in made
+    runner: Runner, entries: _Entries, max_batch: int | None, padded: bool
+) -> schema.MachineRecord:
+    listed = []
+    for instance in warmup.compile_all(runner, warmup.instances(runner, max_batch, padded), None):
+        assert isinstance(instance, ModuleInstance)
+        label, capacities = instance.address
+        entry = entries.add("executables", runner.store.serialized(instance))
+        listed.append(schema.ExecutableRecord(label, dict(capacities), entry))
+    return schema.MachineRecord(storage.machine(runner.placement.devices), listed)
+
+
+def _backward(method: Method, entries: _Entries, vjp: bool) -> list[schema.BackwardRecord]:
+    """Those that were asked for, or that a loaded model came with."""
+    backward = method.backward
+    if vjp and backward is None:
+        raise ExportError(
+            f"The backward program of {method.package.name!r} cannot be made: the model was "
+            "loaded without one, comes from jax.export, or has a vouched dimension.",
+            Suggestion("save with vjp=True the model that ps.export returns."),
+        )
+    if backward is None or not (vjp or backward.is_stored):
+        return []
+    return [
+        schema.BackwardRecord(*key, entries.model(runner.package), entries.arrays(constants))
+        for key, (runner, constants) in backward.to_store(method.package.variants).items()
     ]
-    return {"machine": storage.machine(dispatcher.placement.devices), "list": listed}
 
 
 def write(
@@ -76,27 +96,18 @@ def write(
     padded: bool,
 ) -> None:
     entries, described = _Entries(), {}
-    for name, (dispatcher, params, traced) in methods.items():
-        backward = dispatcher.backward
-        if traced:
+    for name, method in methods.items():
+        if method.weights.traced:
             raise ExportError("A model whose weights are tracers cannot be saved.")
-        if vjp and backward is None:
-            raise ExportError(
-                f"The backward program of {dispatcher.bundle.name!r} cannot be made: the model was "
-                "loaded without one, comes from jax.export, or has a vouched dimension.",
-                Suggestion("save with vjp=True the model that ps.export returns."),
-            )
-        wanted = backward is not None and (vjp or backward.is_stored)
-        programs = backward.to_store(dispatcher.bundle.variants) if backward and wanted else {}
-        described[name] = entries.program(dispatcher) | {
-            "params": [*map(entries.array, params)],
-            "backward": [
-                {"variant": index, "results": group, **entries.program(program)}
-                for (index, group), program in programs.items()
-            ],
-            "executables": [_executables(dispatcher, entries, max_batch, padded)]
-            if precompile
-            else [],
-        }
+        described[name] = record = schema.MethodRecord(
+            model=entries.model(method.package),
+            constants=entries.arrays(method.weights.constants),
+            params=entries.arrays(method.weights.params),
+            backward=_backward(method, entries, vjp),
+            executables=[],
+        )
+        if precompile:
+            record.executables.append(_executables(method.runner, entries, max_batch, padded))
     producer = {"polyshape": VERSION, "jax": jax.__version__, "jaxlib": compat.JAXLIB_VERSION}
-    container.write(path, {"producer": producer, "methods": described}, entries.data)
+    manifest = schema.Manifest(producer, described, entries.checksums)
+    container.write(path, msgspec.to_builtins(manifest), entries.data)

@@ -15,13 +15,13 @@ from polyshape._model import Model
 from polyshape._save import save
 from polyshape.cli import files, options
 from polyshape.cli.options import command, flag
+from polyshape.frontend.search import typical
 from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.axes import split_commas
 from polyshape.inputs.dim import Dim
 from polyshape.inputs.options import assign_policies, check_names, read_buckets, read_constraints
 from polyshape.lowering.dims import evaluate, names, parse
 from polyshape.lowering.errors import SpecError, Suggestion
-from polyshape.tracing.search import uncovered
 
 BUCKETS = flag(
     "multi_string",
@@ -72,9 +72,7 @@ def _export(fn: Any, f: Any) -> Model:
     buckets, constraints = options.buckets(f.buckets), read_constraints(f.constraint)
     check_names("--constraint", (name for c in constraints for name in c.names), used)
     _, limited = assign_policies(read_buckets(buckets), dims)
-    sizes = uncovered(limited, [[constraint.negated()] for constraint in constraints])
-    if sizes is None:
-        raise SpecError(f"No sizes meet the constraints {f.constraint}.")
+    sizes = typical(limited, constraints)
     params = _params(f.params)
     examples: dict[str, Any] = {}
     axes = {}

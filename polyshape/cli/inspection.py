@@ -5,10 +5,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from polyshape.artifact.container import FORMAT
 from polyshape.artifact.reading import Artifact
 from polyshape.cli.options import command, flag
-from polyshape.lowering.dims import substitute, var
+from polyshape.ir.sizes import in_dimensions
 from polyshape.runtime.explain import explain
 from polyshape.serving import tensors
 
@@ -22,17 +21,17 @@ def _tensor(name: str, dtype: Any, shape: Any) -> dict[str, Any]:
 
 
 def _method(artifact: Artifact, name: str) -> dict[str, Any]:
-    b, part = artifact.bundles[name], artifact.methods[name]
-    report = explain(b.name, b.signature.dims, b.policies, b.variants, b.refusals)
-    first, programs = b.variants[0], [p for v in b.variants for p in v.programs()]
-    dims = {n: (var(v.dim) - v.offset) // v.step for n, v in first.variables.items()}
-    entries = {array["entry"] for array in (*part["params"], *part["constants"])}
+    b, part = artifact.packages[name], artifact.manifest.methods[name]
+    report = explain(b)
+    first = b.variants[0]
+    targets = (listed for module in b.modules() for listed in module.custom_calls.values())
+    entries = {array.entry for array in (*part.params, *part.constants)}
     return {
         "function": b.name,
         "platforms": b.platforms,
         "inputs": [_tensor(n, s.dtype, s.shape) for n, s in tensors.inputs(b).items()],
         "outputs": [
-            _tensor(n, s.dtype, [substitute(d, dims) for d in s.shape])
+            _tensor(n, s.dtype, [in_dimensions(d, first.variables) for d in s.shape])
             for n, s in tensors.outputs(first).items()
         ],
         "dims": {
@@ -52,10 +51,10 @@ def _method(artifact: Artifact, name: str) -> dict[str, Any]:
         "refused": report.refused,
         "mesh": b.partition and dict(b.partition.axes),
         "weight_bytes": sum(map(artifact.file.size, entries)),
-        "custom_calls": sorted({t for p in programs for ts in p.kernels.values() for t in ts}),
+        "custom_calls": sorted({target for listed in targets for target in listed}),
         "batched": any(v.batched for v in b.variants),
-        "vjp": bool(part["backward"]),
-        "executables": [{**g["machine"], "count": len(g["list"])} for g in part["executables"]],
+        "vjp": bool(part.backward),
+        "executables": [{**g.machine, "count": len(g.listed)} for g in part.executables],
     }
 
 
@@ -73,14 +72,14 @@ def _text(value: Any) -> str:
 def inspect_command(f: Any, file: str) -> None:
     """Checks and describes an artifact. It runs nothing from the file."""
     artifact = Artifact(file)
-    for entry in artifact.file.contents["checksums"]:
+    for entry in artifact.manifest.checksums:
         artifact.file.read(entry)
-    producer = artifact.file.contents["producer"]
-    methods = {name: _method(artifact, name) for name in artifact.methods}
+    version, producer = artifact.file.format, artifact.manifest.producer
+    methods = {name: _method(artifact, name) for name in artifact.packages}
     if f.json:
-        print(json.dumps({"format": FORMAT, "producer": producer, "methods": methods}, indent=2))
+        print(json.dumps({"format": version, "producer": producer, "methods": methods}, indent=2))
         return
-    lines = [f"format {FORMAT}, written by {_text(producer)}"]
+    lines = [f"format {version}, written by {_text(producer)}"]
     for name, method in methods.items():
         rows = method | {f"dimension {n}": dim for n, dim in method.pop("dims").items()}
         lines.append(f"method {name}")

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from absl import flags
 
 from polyshape.bucketing import policies
+from polyshape.frontend import frames
 from polyshape.lowering.errors import SpecError, Suggestion
-from polyshape.tracing import frames
 
 Flag = Callable[[Any], Any]
 POLICIES = "power_of_two[:MIN], two_bit[:MIN], three_bit[:MIN], linear:STEP, exact, or 1,2,4"

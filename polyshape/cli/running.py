@@ -7,13 +7,14 @@ from typing import Any
 
 from polyshape._compare import compare
 from polyshape._load import load
-from polyshape._model import Model, Specialized
+from polyshape._model import Model, Specialized, method_of
 from polyshape._save import save
 from polyshape.artifact.reading import Artifact
 from polyshape.cli import files, options
 from polyshape.cli.exporting import BUCKETS
 from polyshape.cli.options import command, flag
 from polyshape.inputs.options import check_names
+from polyshape.lowering import backend
 from polyshape.lowering.errors import Error, SpecError, Suggestion
 from polyshape.runtime.ragged import MAX_BATCH, caught
 from polyshape.serving import tensors
@@ -37,9 +38,9 @@ def _load(f: Any, file: str) -> Model:
 )
 def refine_command(f: Any, file: str, *sizes: str) -> None:
     """Prints static StableHLO for the given sizes."""
-    method = load(file, method=f.method)._method
+    method = method_of(load(file, method=f.method))
     chosen = options.sizes(",".join([*f.sizes, *sizes]))
-    exact = Specialized(method, method.dispatcher.read_sizes(chosen, complete=True))
+    exact = Specialized(method, method.package.read_sizes(chosen, complete=True))
     files.write(f.out, exact.stablehlo(f.platform).encode())
 
 
@@ -54,16 +55,17 @@ def refine_command(f: Any, file: str, *sizes: str) -> None:
 def run_command(f: Any, file: str, *inputs: str) -> None:
     """Runs a model on .npy, .npz or JSON input."""
     files.check_output(f.out)
-    dispatcher, params, _ = _load(f, file)._method
-    specs = tensors.inputs(dispatcher.bundle)
-    with dispatcher.precision():
+    method = method_of(_load(f, file))
+    specs = tensors.inputs(method.package)
+    with backend.precision(method.package.x64):
         arrays = tensors.arguments(specs, files.read_inputs(specs, [*inputs, *f.input]))
-        route, outputs = dispatcher.run(params, arrays)
-    files.write_outputs(tensors.results(route.variant, outputs), f.out)
+        usage = method.runner.find(arrays)
+        outputs = method.runner.run(usage, method.weights, arrays)
+    files.write_outputs(tensors.results(usage.decision.variant, outputs), f.out)
 
 
 def _some_sizes(model: Model) -> list[dict[str, int]]:
-    dims = model._dispatcher.bundle.signature.dims
+    dims = method_of(model).package.signature.dims
     choices = [
         list(d.sizes or range(d.low, d.high + 1, d.multiple_of)[:17])[2::7] or [d.high]
         for d in dims.values()
@@ -107,16 +109,16 @@ def compare_command(f: Any, file: str, function: str) -> int:
 )
 def precompile_command(f: Any, file: str) -> None:
     """Embeds executables for this machine, for every method."""
-    bundles, buckets = Artifact(file).bundles, options.buckets(f.buckets)
+    packages, buckets = Artifact(file).packages, options.buckets(f.buckets)
     if isinstance(buckets, dict):
         check_names(
-            "--buckets", buckets, {n: None for b in bundles.values() for n in b.signature.dims}
+            "--buckets", buckets, {n: None for b in packages.values() for n in b.signature.dims}
         )
     models = {}
-    for name, bundle in bundles.items():
+    for name, package in packages.items():
         own = buckets
         if isinstance(buckets, dict):
-            own = {dim: policy for dim, policy in buckets.items() if dim in bundle.signature.dims}
+            own = {dim: policy for dim, policy in buckets.items() if dim in package.signature.dims}
         models[name] = load(file, method=name, buckets=own, device=f.device, promote=False)
         models[name].warmup(max_batch=f.max_batch, padded=f.padded, progress=True)
     save(f.out or file, models, precompile=True, max_batch=f.max_batch, padded=f.padded)

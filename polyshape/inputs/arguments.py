@@ -18,6 +18,15 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
     return () if value is None else (value,) if isinstance(value, int | str) else tuple(value)
 
 
+def _declared(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    if not callable(fn):
+        raise SpecError(f"Expected a function; got {fn!r}.")
+    try:
+        return list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):  # Written in C.
+        return None
+
+
 @dataclasses.dataclass(frozen=True)
 class Parameters:
     """A function's parameters, without `params`. Unnamed ones are `arg0`, `arg1`, ...
@@ -26,26 +35,42 @@ class Parameters:
         positional: The names that can be given by position.
         static: The names of static arguments.
         accepted: All names, or None if the function takes `*args` or `**kwargs`.
+        optional: Static arguments that were exported at their defaults, and so may be left out.
+        empty_defaults: The kind of node of each default that is None or an empty container.
+            None if the defaults are not known.
     """
 
     positional: tuple[str, ...]
     static: frozenset[str] = frozenset()
     accepted: tuple[str, ...] | None = None
+    optional: tuple[str, ...] = ()
+    empty_defaults: Mapping[str, str] | None = None
 
     @staticmethod
     def of(fn: Callable[..., Any], skip: int = 0) -> Parameters:
-        if not callable(fn):
-            raise SpecError(f"Expected a function; got {fn!r}.")
-        try:
-            listed = list(inspect.signature(fn).parameters.values())
-        except (TypeError, ValueError):
+        listed = _declared(fn)
+        if listed is None:
             return Parameters(())
         positional = [p.name for p in listed if p.kind <= p.POSITIONAL_OR_KEYWORD][skip:]
         keywords = [p.name for p in listed if p.kind == p.KEYWORD_ONLY]
         open_ended = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in listed)
-        return Parameters(
-            tuple(positional), accepted=None if open_ended else (*positional, *keywords)
+        empty = {
+            p.name: trees.BUILTIN[type(p.default)]
+            for p in listed
+            if type(p.default) in trees.BUILTIN and not p.default
+        }
+        accepted = None if open_ended else (*positional, *keywords)
+        return Parameters(tuple(positional), accepted=accepted, empty_defaults=empty)
+
+    def exported_with(self, fn: Callable[..., Any], call: Node) -> Parameters:
+        """These parameters, with the `optional` ones of the example `call` noted."""
+        defaults = {p.name: p.default for p in _declared(fn) or ()}
+        optional = tuple(
+            name
+            for name, node in zip(call.keys, call.children, strict=True)
+            if node.kind == "static" and name in defaults and node.holds(defaults[name])
         )
+        return dataclasses.replace(self, optional=optional)
 
     def name(self, position: int) -> str:
         return self.positional[position] if position < len(self.positional) else f"arg{position}"

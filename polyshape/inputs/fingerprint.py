@@ -1,4 +1,7 @@
-"""Describes Python values that a program was specialised to, so another process can check them."""
+"""Describes a static value in a line of text, for messages.
+
+Files of format 1 have nothing else to check a value by, so this text must never change.
+"""
 
 from __future__ import annotations
 
@@ -47,6 +50,8 @@ def _describe(value: Any, depth: int) -> str:
         return ", ".join(_describe(item, depth - 1) for item in items)
 
     match value:
+        case jax.core.Tracer():
+            return "a tracer"
         case np.ndarray() | jax.Array():
             return f"array({hashlib.sha256(repr(value.tolist()).encode()).hexdigest()})"
         case tuple() | list():

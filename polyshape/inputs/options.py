@@ -34,6 +34,14 @@ def check_names(option: str, used: Iterable[str], dims: Collection[str]) -> None
             )
 
 
+def check_dimensions(
+    buckets: Policy | Mapping[str, Policy], constraints: Iterable[Condition], dims: Collection[str]
+) -> None:
+    """Refuses buckets and constraints that name a dimension which is not there."""
+    check_names("buckets", buckets if isinstance(buckets, Mapping) else (), dims)
+    check_names("A constraint", (name for c in constraints for name in sorted(c.names)), dims)
+
+
 def assign_policies(
     buckets: Policy | Mapping[str, Policy],
     dims: Mapping[str, Dim],

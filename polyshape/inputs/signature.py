@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import jax
 
+from polyshape.bucketing.extents import to_jax
 from polyshape.inputs.dim import Dim
 from polyshape.inputs.trees import Path, label
 from polyshape.lowering.dims import (
@@ -29,6 +30,8 @@ from polyshape.lowering.lifted import format_sizes
 
 @dataclasses.dataclass(frozen=True)
 class ArraySpec:
+    """The type of an array whose shape may hold expressions."""
+
     shape: Shape
     dtype: Any
     weak_type: bool = False
@@ -36,8 +39,10 @@ class ArraySpec:
     def at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(evaluate(size, sizes) for size in self.shape)
 
-    def struct(self, sizes: Mapping[str, int]) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.at(sizes), self.dtype, weak_type=self.weak_type)
+    def struct(self, dims: Mapping[str, Any]) -> jax.ShapeDtypeStruct:
+        """Its type in JAX, where each name is an int or one of JAX's symbolic dimensions."""
+        shape = [to_jax(size, dims) for size in self.shape]
+        return jax.ShapeDtypeStruct(shape, self.dtype, weak_type=self.weak_type)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -45,9 +50,11 @@ class ArraySpec:
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """Attributes:
-    arrays: Each array argument by path, with its shape in terms of `dims`.
-    constraints: What the sizes must meet, besides each `Dim`'s own limits.
+    """The array arguments of a function, and the sizes that they may have.
+
+    Attributes:
+        arrays: Each array argument by path, with its shape in terms of `dims`.
+        constraints: What the sizes must meet, besides each `Dim`'s own limits.
     """
 
     arrays: Mapping[Path, ArraySpec]

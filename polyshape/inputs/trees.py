@@ -5,21 +5,24 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
+from polyshape.inputs.digest import Digest, digest, find_loaded, members
 from polyshape.inputs.fingerprint import fingerprint, is_plain
+from polyshape.inputs.statics import static_key
 from polyshape.lowering import compat
+from polyshape.lowering.errors import ExportError, Suggestion
 
 Path: TypeAlias = tuple[Any, ...]
 ARRAYS = (np.ndarray, jax.Array, np.generic, jax.ShapeDtypeStruct)
 SCALARS = (bool, int, float, complex)
 UNKNOWN: Any = type("Unknown", (), {"__repr__": lambda _: "UNKNOWN"})()
-_BUILTIN = {tuple: "tuple", list: "list", dict: "dict", type(None): "none"}
+CLASSES = ("namedtuple", "object")
+BUILTIN = {tuple: "tuple", list: "list", dict: "dict", type(None): "none"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +32,19 @@ class Static:
     value: Any
 
 
-@dataclasses.dataclass(eq=False)
+def unwrapped(leaf: Any) -> Any:
+    return leaf.value if type(leaf) is Static else leaf
+
+
+class Saved(NamedTuple):
+    """What a file records of a node's value and class. Format 1 has no digests."""
+
+    fingerprint: str | None
+    digest: Digest | None
+    class_digest: Digest | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Node:
     """One node of a pytree.
 
@@ -40,6 +55,8 @@ class Node:
         name: The class, as `module:qualname`.
         value: A static leaf, or an object's auxiliary data. UNKNOWN if it could not be saved.
         cls: The class, if this process made the node.
+        snapshot: The `static_key` that the value had then.
+        saved: Set instead if the node comes from a file.
     """
 
     kind: str
@@ -47,16 +64,40 @@ class Node:
     children: tuple[Node, ...] = ()
     name: str = ""
     value: Any = UNKNOWN
-    cls: type | None = None
-    saved_fingerprint: str | None = None
+    cls: Any = None
+    snapshot: Hashable = None
+    saved: Saved | None = None
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.kind in ("array", "static")
+
+    @property
+    def class_name(self) -> str:
+        return self.name.rpartition(":")[2].rpartition(".")[2]
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return self.saved_fingerprint or fingerprint(self.value)
+        return (self.saved and self.saved.fingerprint) or fingerprint(self.value)
 
     @property
-    def identity(self) -> tuple[Any, ...]:
-        return self.name.partition(":")[2], self.keys, self.fingerprint
+    def identity(self) -> Hashable:
+        """Equal for the nodes of a file that had the same class and value."""
+        return self.name, self.keys, self.saved
+
+    def record(self) -> Saved:
+        """What to save."""
+        if self.saved is not None:
+            return self.saved
+        of_class = digest(self.cls) if self.kind in CLASSES else None
+        if self.kind not in ("static", "object"):
+            return Saved(None, None, of_class)
+        if not self.holds(self.value):
+            raise ExportError(
+                f"A static value has changed since the export, to {fingerprint(self.value)}.",
+                Suggestion("export again, or use a value that cannot change, such as a tuple."),
+            )
+        return Saved(self.fingerprint, digest(self.value), of_class)
 
     def walk(self, path: Path = ()) -> Iterator[tuple[Path, Node]]:
         yield path, self
@@ -64,69 +105,76 @@ class Node:
             yield from child.walk((*path, key))
 
     def leaves(self) -> list[tuple[Path, Node]]:
-        return [(path, n) for path, n in self.walk() if n.kind in ("array", "static")]
+        return [(path, node) for path, node in self.walk() if node.is_leaf]
+
+    def array_paths(self) -> list[Path]:
+        return [path for path, node in self.walk() if node.kind == "array"]
 
     def holds(self, value: Any) -> bool:
-        """Whether `value` equals this node's static value or auxiliary data."""
-        if self.saved_fingerprint is not None:
-            return fingerprint(value) == self.saved_fingerprint
-        try:
-            return value is self.value or bool(
-                type(value) is type(self.value) and value == self.value
-            )
-        except (TypeError, ValueError):
-            return False
+        """Whether `value` is this node's static value or auxiliary data."""
+        if self.saved is None:
+            return static_key(value) == self.snapshot
+        if self.saved.digest is None:
+            return fingerprint(value) == self.saved.fingerprint
+        return self.saved.digest.matches(digest(value))
 
-    def build(self, arrays: Iterator[Any], donors: Mapping[Any, Node] | None = None) -> Any:
-        """The tree, with these arrays. `donors` lends what this process could not read back."""
+    def is_of(self, cls: type) -> bool:
+        """Whether `cls` is this node's class, or one of that name with no code of its own."""
+        if cls is self.cls:
+            return True
+        if cls.__qualname__.rpartition(".")[2] != self.class_name:
+            return False
+        known = digest(self.cls) if self.saved is None else self.saved.class_digest
+        bases = (base for base in cls.__mro__ if base not in (tuple, object))
+        return known is None or not any(map(members, bases)) or known.matches(digest(cls))
+
+    def build(self, arrays: Iterator[Any], originals: Mapping[Any, Node]) -> Any:
+        """The tree, with these arrays. `originals` has what could not be read from a file."""
         if self.kind == "array":
             return next(arrays)
-        source = donors.get(self.identity, self) if donors and self.saved_fingerprint else self
+        if self.kind == "none":
+            return None
         if self.kind == "static":
-            return None if source.value is UNKNOWN else source.value
-        children = [child.build(arrays, donors) for child in self.children]
-        if self.kind in ("none", "tuple", "list"):
-            return {"none": None, "tuple": tuple(children), "list": children}[self.kind]
-        if self.kind != "dict" and (made := source._instantiate(children)) is not None:
-            return made
+            value = originals.get(self.identity, self).value
+            return None if value is UNKNOWN else value
+        children = [child.build(arrays, originals) for child in self.children]
+        if self.kind in ("tuple", "list"):
+            return tuple(children) if self.kind == "tuple" else children
+        if self.kind in CLASSES:
+            made = originals.get(self.identity, self)._instantiate(children)
+            if made is not None:
+                return made
         if self.kind == "namedtuple":
-            return _stand_in(self.name.split(":")[-1].split(".")[-1], self.keys)(*children)
+            return _stand_in(self.class_name, self.keys)(*children)
         if self.kind == "object" and self.keys and self.keys == tuple(range(len(children))):
             return tuple(children)
         return dict(zip(self.keys, children, strict=True))
 
     def _instantiate(self, children: list[Any]) -> Any:
-        cls: Any = self.cls or _find_class(self.name)
-        if cls is None:
+        """An instance of the node's class, or None if this process does not have that."""
+        module, _, qualname = self.name.partition(":")
+        cls = self.cls or find_loaded(module, qualname)
+        if not isinstance(cls, type):
             return None
         if self.kind == "namedtuple":
             return cls(*children) if getattr(cls, "_fields", None) == self.keys else None
         if self.value is UNKNOWN:
             return None
+        treedef = compat.registered_node(cls, self.value, len(children))
+        if treedef is None:
+            return None
+        if self.cls is not None:
+            return treedef.unflatten(children)
         try:
-            leaves = [jax.tree.structure(0)] * len(children)
-            made = jax.tree_util.PyTreeDef.from_node_data_and_children(
-                jax.tree_util.default_registry, (cls, self.value), leaves
-            ).unflatten(children)
-            return made if self.cls or _one_level(made)[0] == self.keys else None
-        except Exception:
-            if self.cls:
-                raise
-            return None  # A class of that name, but not the same one.
+            made = treedef.unflatten(children)
+            return made if _one_level(made)[0] == self.keys else None
+        except (TypeError, ValueError, LookupError, AttributeError):
+            return None  # A class of that name, but with other fields.
 
 
 @functools.cache
 def _stand_in(name: str, fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(name if name.isidentifier() else "Tuple", fields, rename=True)
-
-
-def _find_class(name: str) -> type | None:
-    """A class that this process has already loaded. A name from a file is never imported."""
-    module, _, qualname = name.partition(":")
-    found: Any = sys.modules.get(module)
-    for part in qualname.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    return found if isinstance(found, type) else None
 
 
 def inherits(value: Any, package: str, *names: str) -> bool:
@@ -145,7 +193,7 @@ def _one_level(tree: Any) -> tuple[tuple[Any, ...], list[Any], Any]:
         key = next((getattr(entry, a) for a in ("key", "name", "idx") if hasattr(entry, a)), entry)
         keys.append(key if is_plain(key) else fingerprint(key))
     unique = len(set(keys)) == len(keys)
-    return tuple(keys if unique else range(len(keys))), [x for _, x in pairs], treedef.node_data()
+    return tuple(keys if unique else range(len(keys))), [x for _, x in pairs], treedef
 
 
 def describe(tree: Any, scalars_are_static: bool = False) -> Node:
@@ -157,17 +205,18 @@ def describe(tree: Any, scalars_are_static: bool = False) -> Node:
             return Node("array")
         if hasattr(tree, "dtype") and hasattr(tree, "shape") and not isinstance(tree, type):
             return Node("array")
-        return Node("static", value=tree.value if isinstance(tree, Static) else tree)
-    keys, children, (cls, aux) = _one_level(tree)
+        return Node("static", value=unwrapped(tree), snapshot=static_key(unwrapped(tree)))
+    keys, children, treedef = _one_level(tree)
+    cls, aux = treedef.node_data()
     # As under `equinox.filter_jit`: a module's Python numbers are settings, such as a dropout rate.
     static = scalars_are_static or inherits(tree, "equinox", "Module")
     nodes = tuple(describe(child, static) for child in children)
-    if cls in _BUILTIN:
-        return Node(_BUILTIN[cls], keys, nodes)
-    kind = (
-        "namedtuple" if issubclass(cls, tuple) and getattr(cls, "_fields", 0) == keys else "object"
+    if cls in BUILTIN:
+        return Node(BUILTIN[cls], keys, nodes)
+    kind = "namedtuple" if compat.is_named_tuple(treedef) else "object"
+    return Node(
+        kind, keys, nodes, f"{cls.__module__}:{cls.__qualname__}", aux, cls, static_key(aux)
     )
-    return Node(kind, keys, nodes, f"{cls.__module__}:{cls.__qualname__}", aux, cls)
 
 
 def label(path: Path) -> str:
@@ -180,13 +229,17 @@ class Tree:
 
     def __init__(self, root: Node, original: Any = UNKNOWN) -> None:
         self.root = root
+        if root.kind == "array":
+            original = 0
         self._treedef = None if original is UNKNOWN else jax.tree.structure(original)
         leaves = enumerate(root.leaves())
         self._statics = [(i, node.value) for i, (_, node) in leaves if node.kind == "static"]
 
-    def unflatten(self, arrays: Sequence[Any], donors: Mapping[Any, Node] | None = None) -> Any:
+    def unflatten(self, arrays: Sequence[Any], originals: Mapping[Any, Node] | None = None) -> Any:
         if self._treedef is None:
-            return self.root.build(iter(arrays), donors)
+            return self.root.build(iter(arrays), originals or {})
+        if not self._statics:
+            return self._treedef.unflatten(arrays)
         leaves = list(arrays)
         for i, value in self._statics:
             leaves.insert(i, value)

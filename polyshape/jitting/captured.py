@@ -7,18 +7,12 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from polyshape.frontend.function import SPLIT_AND_MERGE, has_changed, is_mutable, snapshot
+from polyshape.inputs.digest import global_names
 from polyshape.inputs.fingerprint import closure
 from polyshape.lowering.errors import ExportError, Suggestion
-from polyshape.tracing.function import SPLIT_AND_MERGE, has_changed, is_mutable, snapshot
 
 _MAX_DEPTH = 3
-
-
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
 
 
 def _reachable(value: Any, depth: int) -> Iterator[Any]:
@@ -36,7 +30,7 @@ def _reachable(value: Any, depth: int) -> Iterator[Any]:
         case functools.partial():
             inner = [value.func, *value.args, *value.keywords.values()]
         case types.FunctionType():
-            inner = [value.__globals__.get(name) for name in set(_global_names(value.__code__))]
+            inner = [value.__globals__.get(name) for name in set(global_names(value.__code__))]
             inner += [*closure(value), *(value.__defaults__ or ())]
         case list() | tuple() | dict() if len(value) <= 64:
             inner = list(value.values() if isinstance(value, dict) else value)
@@ -45,6 +39,8 @@ def _reachable(value: Any, depth: int) -> Iterator[Any]:
 
 
 class Captured:
+    """The NNX objects that a function can reach, as they were when this was made."""
+
     def __init__(self, fn: Any) -> None:
         self._objects = list({id(x): x for x in _reachable(fn, _MAX_DEPTH)}.values())
         self._before = snapshot(self._objects)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,8 @@ import jax
 from polyshape.inputs import shardings
 from polyshape.inputs.signature import Signature
 from polyshape.inputs.trees import Node
-from polyshape.runtime.placement import spec_of
-from polyshape.runtime.variant import Variant
+from polyshape.ir import package
+from polyshape.ir.variant import Variant, spec_of
 
 PASSED_ON = ("keep_unused", "device", "backend", "inline", "compiler_options")
 SHARDINGS = ("in_shardings", "out_shardings")
@@ -28,9 +27,8 @@ def inner_options(
 ) -> dict[str, Any]:
     """`args` has the structure of the positional arguments; `leading` inputs come before them."""
     inner = {name: options[name] for name in PASSED_ON if name in options}
-    paths = [path for path, node in call.leaves() if node.kind == "array"]
     inner["donate_argnums"] = tuple(
-        i for i, path in enumerate(paths, leading) if path[0] in donated
+        i for i, path in enumerate(call.array_paths(), leading) if path[0] in donated
     )
     if "in_shardings" in options:
         given = shardings.of_arguments(options["in_shardings"], call, args)
@@ -46,13 +44,12 @@ def shard_counts(
     options: Mapping[str, Any], call: Node, args: tuple[Any, ...], signature: Signature
 ) -> dict[str, int]:
     """For each dimension that `in_shardings` splits, a number that must divide its buckets."""
-    counts: dict[str, int] = {}
-    if "in_shardings" in options:
-        given = shardings.of_arguments(options["in_shardings"], call, args)
-        for sharding, array in zip(given, signature.arrays.values(), strict=True):
-            if isinstance(sharding, jax.P):
-                sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), sharding)
-            for size, axes in zip(map(str, array.shape), spec_of(sharding), strict=False):
-                pieces = math.prod(sharding.mesh.shape[axis] for axis in axes)
-                counts[size] = math.lcm(counts.get(size, 1), pieces)
-    return counts
+    if "in_shardings" not in options:
+        return {}
+    split = []
+    for sharding in shardings.of_arguments(options["in_shardings"], call, args):
+        mesh = getattr(sharding, "mesh", None) or jax.sharding.get_abstract_mesh()
+        if isinstance(sharding, jax.P):
+            sharding = jax.NamedSharding(mesh, sharding)
+        split.append(package.pieces(spec_of(sharding), mesh.shape))
+    return package.shard_counts(signature, split)

@@ -15,8 +15,8 @@ from jax import lax
 
 from polyshape.bucketing import arrays
 from polyshape.bucketing.rules.computed import define_size_p
+from polyshape.frontend.symbolic import observer
 from polyshape.lowering.errors import ExportError, ShapeError, Suggestion
-from polyshape.tracing import observer
 
 
 class StaticSizeError(ExportError):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from polyshape.tracing.symbolic import is_symbolic
+from polyshape.frontend.symbolic.twins import is_symbolic
 
 
 def dimension_size(x: Any, axis: int) -> jax.Array:

@@ -10,7 +10,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from polyshape.tracing import patches
+from polyshape.frontend.symbolic import patches
 
 
 def _twin(module: str, name: str) -> Callable[..., Any]:

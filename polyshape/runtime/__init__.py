@@ -1,1 +1,1 @@
-"""Runs a call: pick a variant and an executable, pad, run, crop."""
+"""Serves calls. One goes through `method.py`, `runner.py`, `store.py` and `launch.py`."""

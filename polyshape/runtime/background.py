@@ -1,4 +1,4 @@
-"""One thread that compiles while calls go on.
+"""A thread that compiles for one model while its calls go on.
 
 A compile takes the cores that calls need. So while calls keep coming, the thread rests between
 jobs, and it always takes the job that has been missed the most.
@@ -10,12 +10,13 @@ interrupted, and would crash if the interpreter were torn down beneath it.
 from __future__ import annotations
 
 import atexit
+import contextlib
+import math
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable
-
-from polyshape.runtime.cache import logger
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 
 MAX_WAITING = 256
 # While calls keep coming, a job is followed by a rest this many times as long.
@@ -25,67 +26,88 @@ _IDLE_SECONDS = 0.05
 
 
 class Worker:
-    """Attributes:
-    busy_until: When the last call ended, by `time.perf_counter`; infinity during one.
-    """
+    """A queue of jobs, with a thread for as long as it is not empty."""
 
     def __init__(self) -> None:
         self.reset()
+        _workers.add(self)
 
     def reset(self) -> None:
-        self.busy_until = 0.0
         self._lock = threading.Lock()
         self._jobs: dict[Hashable, tuple[Callable[[], object], float]] = {}
         self._thread: threading.Thread | None = None
+        self._busy_until = 0.0
         self._rest_until = 0.0
-        self._closed = False
+
+    @contextlib.contextmanager
+    def call_under_way(self) -> Iterator[None]:
+        self._busy_until = math.inf
+        try:
+            yield
+        finally:
+            self._busy_until = time.perf_counter()
 
     def submit(self, key: Hashable, job: Callable[[], object], worth: float) -> None:
         """Adds a job, or adds to its worth."""
         with self._lock:
-            if self._closed or (len(self._jobs) >= MAX_WAITING and key not in self._jobs):
-                return
-            self._jobs[key] = job, worth + self._jobs.get(key, (job, 0))[1]
-            if self._thread is None:
-                thread = threading.Thread(target=self._work, name="polyshape", daemon=True)
-                try:
-                    thread.start()
-                except RuntimeError:  # The interpreter is shutting down.
-                    return
+            if len(self._jobs) < MAX_WAITING or key in self._jobs:
+                self._jobs[key] = job, worth + self._jobs.get(key, (job, 0))[1]
+                self._start()
+
+    def _start(self) -> None:
+        if self._thread is None and self._jobs and not _exiting.is_set():
+            thread = threading.Thread(target=self._do_one, name="polyshape", daemon=True)
+            with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
+                thread.start()
                 self._thread = thread
 
-    def _is_resting(self) -> bool:
-        return time.perf_counter() < min(self._rest_until, self.busy_until + _IDLE_SECONDS)
-
-    def _work(self) -> None:
-        while True:
-            while self._jobs and not self._closed and self._is_resting():
-                time.sleep(_IDLE_SECONDS / 2)
-            with self._lock:
-                if self._closed or not self._jobs:
-                    self._thread = None
-                    return
-                key, (job, _) = max(self._jobs.items(), key=lambda item: item[1][1])
-            start = time.perf_counter()
-            try:
+    def _do_one(self) -> None:
+        """Each job has its own thread. If one raises, Python reports it and the rest go on."""
+        while time.perf_counter() < min(self._rest_until, self._busy_until + _IDLE_SECONDS):
+            if _exiting.wait(_IDLE_SECONDS / 2):
+                break
+        with self._lock:
+            key, (job, _) = max(self._jobs.items(), key=lambda item: item[1][1])
+        start = time.perf_counter()
+        try:
+            if not _exiting.is_set():
                 job()
-            except Exception as error:
-                logger.warning("A compile in the background failed: %r", error)
+        finally:
             end = time.perf_counter()
-            self._rest_until = end + _REST * (end - start)
             with self._lock:
                 del self._jobs[key]
+                self._rest_until, self._thread = end + _REST * (end - start), None
+                self._start()
 
     def wait(self) -> None:
-        while (thread := self._thread) is not None:
+        while True:
+            with self._lock:
+                thread = self._thread
+            if thread is None:
+                return
             thread.join()
 
-    def close(self) -> None:
-        self._closed = True
-        self.wait()
+
+_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+_exiting = threading.Event()
 
 
-worker = Worker()
-atexit.register(worker.close)
+def wait() -> None:
+    """Returns once no model has anything left to compile."""
+    for worker in list(_workers):
+        worker.wait()
+
+
+@atexit.register
+def _exit() -> None:
+    _exiting.set()
+    wait()
+
+
+def _after_fork() -> None:
+    for worker in _workers:
+        worker.reset()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=worker.reset)
+    os.register_at_fork(after_in_child=_after_fork)

@@ -7,45 +7,40 @@ not enough: zero times an infinite derivative, as in a metric beside the loss, i
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+from polyshape.ir.variant import Group, Variant
+from polyshape.runtime.runner import Runner
 
-from polyshape.runtime.variant import Variant
-
-if TYPE_CHECKING:
-    from polyshape.runtime.dispatch import Dispatcher
-
-# Positions among a variant's results.
-Group: TypeAlias = tuple[int, ...]
 # Of more float results than this, only the first is stored by itself.
 MAX_STORED_SINGLY = 4
 
 
-def is_differentiable(spec: Any) -> bool:
-    return bool(jnp.issubdtype(spec.dtype, jnp.inexact))
+class Pullback(NamedTuple):
+    """One backward program, and the constants that it closes over."""
 
-
-def float_results(variant: Variant) -> Group:
-    return tuple(i for i, spec in enumerate(variant.outputs) if is_differentiable(spec))
+    runner: Runner
+    constants: Sequence[Any]
 
 
 class Backward:
-    """Args:
-    make: Builds the program of a variant's number and a group. None for a loaded model.
-    stored: The programs that the file held.
+    """The backward programs of one model, made when they are first needed or read from a file.
+
+    Args:
+        make: Builds the program of a variant's number and a group. None for a loaded model.
+        stored: The programs that the file held.
     """
 
     def __init__(
         self,
-        make: Callable[[int, Group], Dispatcher] | None,
-        stored: Mapping[tuple[int, Group], Dispatcher] | None = None,
+        make: Callable[[int, Group], Pullback] | None,
+        stored: Mapping[tuple[int, Group], Pullback] | None = None,
     ) -> None:
         self._make = make
-        self._programs = dict(stored or {})
+        self._programs: dict[tuple[int, Group], Pullback] = dict(stored or {})
         self.is_stored = make is None
 
-    def program(self, index: int, group: Group) -> Dispatcher:
+    def program(self, index: int, group: Group) -> Pullback:
         if (index, group) not in self._programs and self._make is not None:
             self._programs[index, group] = self._make(index, group)
         return self._programs[index, group]
@@ -58,11 +53,12 @@ class Backward:
                 return option
         return [floats]
 
-    def to_store(self, variants: Sequence[Variant]) -> dict[tuple[int, Group], Dispatcher]:
+    def to_store(self, variants: Sequence[Variant]) -> dict[tuple[int, Group], Pullback]:
         if self.is_stored:
             return self._programs
         keys: list[tuple[int, Group]] = []
-        for index, floats in enumerate(map(float_results, variants)):
+        for index, variant in enumerate(variants):
+            floats = variant.float_results
             singles: Group = floats if len(floats) <= MAX_STORED_SINGLY else floats[:1]
             keys += [(index, floats), *((index, (i,)) for i in singles)]
         return {key: self.program(*key) for key in keys}

@@ -8,13 +8,9 @@ from collections.abc import Mapping, Sequence
 
 from polyshape.bucketing.policies import Policy
 from polyshape.inputs.dim import Dim
+from polyshape.ir.package import Package
+from polyshape.ir.sizes import BY_POLICY, STRATEGIES, Report
 from polyshape.lowering.errors import ExportError, FallbackWarning, Suggestion
-from polyshape.runtime.variant import Refusal, Variant
-from polyshape.tracing.trace import Report
-
-# From the best to the worst.
-STRATEGIES = ("padded", "baked", "vouched", "exact", "traced")
-BY_POLICY = Report("exact", "its bucket policy is exact()")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +34,12 @@ class DimReport:
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """Attributes:
-    dims: A report for each dimension.
-    variants: The guards of each trace.
-    refused: The sizes at which the function itself fails, and how.
+    """How a function's dimensions are served. It prints well.
+
+    Attributes:
+        dims: A report for each dimension.
+        variants: The guards of each trace.
+        refused: The sizes at which the function itself fails, and how.
     """
 
     name: str
@@ -63,27 +61,22 @@ class Explanation:
         return "\n".join(lines)
 
 
-def explain(
-    name: str,
-    dims: Mapping[str, Dim],
-    policies: Mapping[str, Policy],
-    variants: Sequence[Variant],
-    refusals: Sequence[Refusal] = (),
-) -> Explanation:
+def explain(package: Package) -> Explanation:
     reports = {}
-    for key, dim in dims.items():
-        found = [variant.reports[key] for variant in variants if key in variant.reports]
+    for key, dim in package.signature.dims.items():
+        found = [variant.reports[key] for variant in package.variants if key in variant.reports]
         found.append(Report("padded", "every op on it has an exact padded form"))
-        found += [BY_POLICY] * (policies[key].kind == "exact")
+        if package.policies[key].kind == "exact":
+            found.append(BY_POLICY)
         worst = max(found, key=lambda report: STRATEGIES.index(report.strategy))
-        reports[key] = DimReport(*worst, dim, policies[key])
+        reports[key] = DimReport(*worst, dim, package.policies[key])
     return Explanation(
-        name,
+        package.name,
         reports,
-        [[str(guard) for guard in variant.guards] for variant in variants],
+        [[str(guard) for guard in variant.guards] for variant in package.variants],
         [
             f"{' and '.join(str(g.condition) for g in r.guards)}: {r.reason} ({r.location})"
-            for r in refusals
+            for r in package.refusals
         ],
     )
 

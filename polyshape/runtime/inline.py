@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,37 +24,38 @@ from polyshape.bucketing.extents import to_jax
 from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.site import Site, rule
 from polyshape.inputs.arguments import type_of
-from polyshape.inputs.signature import Signature
 from polyshape.inputs.trees import label
-from polyshape.lowering import compat
+from polyshape.ir.package import Package
+from polyshape.ir.program import Program
+from polyshape.ir.variant import Variant
+from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import INT32_MAX, Condition, names, substitute, var
 from polyshape.lowering.errors import Error, ShapeError, Suggestion
-from polyshape.runtime.backward import float_results, is_differentiable
-from polyshape.runtime.program import Program
-from polyshape.runtime.variant import Variant
-
-if TYPE_CHECKING:
-    from polyshape.runtime.dispatch import Dispatcher
+from polyshape.runtime.backward import Backward
+from polyshape.runtime.launch import Launch
+from polyshape.runtime.runner import Runner
+from polyshape.runtime.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)
 class _Target:
-    dispatcher: Dispatcher
+    """The op's parameter: which variant of which model it runs."""
+
+    runner: Runner
     variant: Variant
 
     def __repr__(self) -> str:
-        return repr(self.dispatcher.bundle.name)
+        return repr(self.runner.package.name)
 
     def named(self, sizes: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(self.dispatcher.bundle.signature.dims, sizes, strict=True))
+        return dict(zip(self.runner.package.signature.dims, sizes, strict=True))
 
     def values(self, sizes: Mapping[str, Any]) -> dict[str, Any]:
-        variables = self.variant.variables.items()
-        return {name: (sizes[v.dim] - v.offset) // v.step for name, v in variables}
+        return {name: v.value(sizes[v.dim]) for name, v in self.variant.variables.items()}
 
     def split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The constants and weights, and the arguments."""
-        count = len(inputs) - len(self.dispatcher.bundle.signature.arrays)
+        count = len(self.variant.constants) + len(self.runner.package.weights)
         return inputs[:count], inputs[count:]
 
 
@@ -64,9 +65,8 @@ def meets(condition: Condition, sizes: Mapping[str, Any]) -> bool:
     return bool(size >= 0 if condition.op == ">=" else (size == 0) == (condition.op == "=="))
 
 
-def _bind_symbolic(dispatcher: Dispatcher, shapes: Sequence[Any]) -> tuple[dict[str, Any], Variant]:
-    bundle = dispatcher.bundle
-    signature: Signature = bundle.signature
+def _bind_symbolic(package: Package, shapes: Sequence[Any]) -> tuple[dict[str, Any], Variant]:
+    signature = package.signature
     axes: list[Any] = []
     for (path, spec), shape in zip(signature.arrays.items(), shapes, strict=True):
         if len(shape) != len(spec.shape):
@@ -80,99 +80,94 @@ def _bind_symbolic(dispatcher: Dispatcher, shapes: Sequence[Any]) -> tuple[dict[
             slope = substitute(size, {name: 1}) - start
             if isinstance(slope, int) and slope and size == start + slope * var(name):
                 sizes[name] = (actual - to_jax(start, sizes)) // slope
-    if len(sizes) < len(signature.dims) or bundle.vouched.dims:
-        raise TypeError(f"The model {bundle.name!r} needs concrete sizes")
+    if len(sizes) < len(signature.dims) or package.vouched.dims:
+        raise TypeError(f"The model {package.name!r} needs concrete sizes")
     for i, (size, actual) in enumerate(axes):
         if not meets(Condition.of(size, "==", var(f"#{i}")), {**sizes, f"#{i}": actual}):
             raise ShapeError(
-                f"The model {bundle.name!r} takes {size} where this call has {actual}."
+                f"The model {package.name!r} takes {size} where this call has {actual}."
             )
     limits = [*signature.constraints]
-    limits += [Condition.of(var(name), "==", size) for name, size in bundle.pinned.items()]
+    limits += [Condition.of(var(name), "==", size) for name, size in package.pinned.items()]
     for name, dim in signature.dims.items():
         n = var(name)
         limits += [Condition.of(n, ">=", dim.low), Condition.of(n % dim.multiple_of, "==", 0)]
-        limits += [Condition.of(n, "<=", dim.high)] * (dim.high < INT32_MAX - dim.multiple_of)
+        if dim.high < INT32_MAX - dim.multiple_of:
+            limits.append(Condition.of(n, "<=", dim.high))
         if dim.sizes and not any(meets(Condition.of(n, "==", s), sizes) for s in dim.sizes):
-            raise ShapeError(f"The model {bundle.name!r} needs {dim!r}.")
+            raise ShapeError(f"The model {package.name!r} needs {dim!r}.")
     for limit in limits:
         if not meets(limit, sizes):
-            raise ShapeError(f"The model {bundle.name!r} needs {limit}.")
-    for variant in bundle.variants:
+            raise ShapeError(f"The model {package.name!r} needs {limit}.")
+    for variant in package.variants:
         if all(meets(guard.condition, sizes) for guard in variant.guards):
-            if not isinstance(variant.exact, Program):
-                raise TypeError(f"The model {bundle.name!r} needs concrete sizes: {variant.exact}")
+            if variant.exact is None:
+                reason = variant.why_no_exact
+                raise TypeError(f"The model {package.name!r} needs concrete sizes: {reason}")
             return {name: sizes[name] for name in signature.dims}, variant
-    raise ShapeError(f"The function behind the model {bundle.name!r} fails at these sizes.")
+    raise ShapeError(f"The function behind the model {package.name!r} fails at these sizes.")
 
 
-def _apply(
-    dispatcher: Dispatcher,
-    params: Sequence[Any],
-    args: Sequence[Any],
-    only: Mapping[str, int] | None = None,
-) -> tuple[Variant, list[Any]]:
-    bundle = dispatcher.bundle
+def _apply(runner: Runner, weights: Weights, args: Sequence[Any]) -> tuple[Variant, list[Any]]:
+    package = runner.package
     shapes = [jnp.shape(x) for x in args]
     if all(isinstance(size, int) for shape in shapes for size in shape):
-        sizes = dispatcher.check_pinned(bundle.signature.bind(shapes), only)
-        variant = bundle.variant(bundle.traced_sizes(sizes))
+        sizes = package.check_pinned(package.signature.bind(shapes))
+        variant = package.variant(sizes)
     else:
-        sizes, variant = _bind_symbolic(dispatcher, shapes)
-        dispatcher.check_pinned(sizes, only)
+        sizes, variant = _bind_symbolic(package, shapes)
     if (
         any(names(*spec.shape) & variant.computed.keys() for spec in variant.outputs)
         or variant.deferred
     ):
         raise Error(
-            f"The model {bundle.name!r} has a data-dependent size that is checked or returned "
+            f"The model {package.name!r} has a data-dependent size that is checked or returned "
             "after it runs, so it cannot be called on tracers.",
             Suggestion("call it outside jit, vmap and grad."),
         )
-    inputs = (*dispatcher.weights(variant, params), *args)
-    target = _Target(dispatcher, variant)
+    inputs, target = (*weights.of(variant), *args), _Target(runner, variant)
     return variant, _model_p.bind(*inputs, target=target, sizes=tuple(sizes.values()))
 
 
 def call(
-    dispatcher: Dispatcher,
-    params: Sequence[Any],
-    args: Sequence[Any],
-    only: Mapping[str, int] | None,
+    runner: Runner, weights: Weights, programs: Backward | None, args: Sequence[Any]
 ) -> tuple[Variant, list[Any]]:
-    bundle = dispatcher.bundle
-    dispatcher.check_types([*map(type_of, args, bundle.signature.arrays)])
+    """A call with tracers among its weights or arguments."""
+    package, params = runner.package, weights.params
+    runner.check_types([*map(type_of, args, package.signature.arrays)])
     chosen: list[Variant] = []
 
     @jax.custom_vjp
     def model(params: Sequence[Any], args: Sequence[Any]) -> list[Any]:
-        variant, outputs = _apply(dispatcher, params, args, only)
+        variant, outputs = _apply(runner, Weights(weights.constants, params), args)
         chosen.append(variant)
         return outputs
 
     def backward(inputs: Any, cotangents: Sequence[Any]) -> Any:
-        if dispatcher.backward is None:
+        if programs is None:
             raise Error(
-                f"The model {bundle.name!r} has no backward program, so it has no gradient.",
+                f"The model {package.name!r} has no backward program, so it has no gradient.",
                 Suggestion(
                     "export it with ps.export, and save it with model.save(path, vjp=True)."
                 ),
             )
         params, args = inputs
-        index, floats = bundle.variants.index(chosen[0]), float_results(chosen[0])
+        index, floats = package.variants.index(chosen[0]), chosen[0].float_results
         used = tuple(i for i in floats if not isinstance(cotangents[i], SymbolicZero))
         parts = []
-        with dispatcher.precision():
-            for group in dispatcher.backward.groups(index, used, floats) if used else ():
+        with backend.precision(package.x64):
+            for group in programs.groups(index, used, floats) if used else []:
                 given = [
                     cotangents[i] if i in used else ad.zeros_like_aval(cotangents[i].aval)
                     for i in group
                 ]
-                program = dispatcher.backward.program(index, group)
-                parts.append(_apply(program, params, [*args, *given])[1])
+                pullback = programs.program(index, group)
+                held = Weights(pullback.constants, params)
+                parts.append(_apply(pullback.runner, held, [*args, *given])[1])
             found = iter([functools.reduce(jnp.add, each) for each in zip(*parts, strict=True)])
         return tuple(
-            [next(found, None) if is_differentiable(x) else None for x in xs] for xs in inputs
+            [next(found, None) if arrays.is_differentiable(x.dtype) else None for x in xs]
+            for xs in inputs
         )
 
     def forward(*marked: Any) -> Any:
@@ -190,22 +185,21 @@ _model_p.multiple_results = True
 
 
 def _run(*inputs: Any, target: _Target, sizes: Any) -> list[Any]:
-    dispatcher = target.dispatcher
-    weights, args = target.split(inputs)
+    runner, count = target.runner, len(target.variant.constants)
+    given, args = target.split(inputs)
     # The caller may need its arrays again, for the backward pass.
-    donated = dispatcher.bundle.donated
+    donated = runner.package.donated
     args = [jnp.copy(x) if i in donated else jnp.asarray(x) for i, x in enumerate(args)]
-    params = dispatcher.placed(weights[len(target.variant.constants) :])
-    with dispatcher.precision():
-        return dispatcher.run(params, args)[1]
+    placed = runner.placement.weights(given[:count], given[count:])
+    constants = dict(zip(target.variant.constants, placed.constants, strict=True))
+    with backend.precision(runner.package.x64):
+        return runner.run(runner.find(args), Weights(constants, placed.params), args)
 
 
 def _results(*inputs: Any, target: _Target, sizes: Any) -> list[Any]:
-    dispatcher, named = target.dispatcher, target.named(sizes)
-    values = target.values(dispatcher.bundle.traced_sizes(named))
-    shapes = [[to_jax(size, values) for size in spec.shape] for spec in target.variant.outputs]
-    for i, crop in dispatcher.router.crops(named).items():
-        shapes[i] = [d if cut is None else cut for d, cut in zip(shapes[i], crop, strict=True)]
+    package, named = target.runner.package, target.named(sizes)
+    values = target.values(package.traced_sizes(named))
+    shapes = package.vouched.crop((s.struct(values).shape for s in target.variant.outputs), named)
     return [
         compat.varying_like(jax.core.ShapedArray(tuple(shape), spec.dtype, spec.weak_type), inputs)
         for shape, spec in zip(shapes, target.variant.outputs, strict=True)
@@ -219,27 +213,30 @@ def _call(
     true_sizes: Sequence[Any],
     inputs: Sequence[Any],
 ) -> list[Any]:
-    placement, fills = target.dispatcher.placement, target.dispatcher.bundle.vouched.fills
+    placement, fills = target.runner.placement, target.runner.package.vouched.fills
     fills = [*[None] * (len(inputs) - len(fills)), *fills]
+    specs = (*program.layout.weights, *program.layout.arguments)
     inputs = [
         arrays.fit(x, [to_jax(size, capacities) for size in spec.shape], fill)
-        for x, spec, fill in zip(inputs, program.layout.inputs, fills, strict=True)
+        for x, spec, fill in zip(inputs, specs, fills, strict=True)
     ]
     if placement.mesh is not None:
         weights, args = target.split(inputs)
         inputs = [*weights, *map(lax.with_sharding_constraint, args, placement.arguments)]
     leading = [jnp.stack(true_sizes).astype(np.int32)] if program.layout.padded else []
-    return program(capacities, *leading, *inputs)[: len(target.variant.outputs)]
+    outputs: list[Any] = program.body(capacities, *leading, *inputs)
+    return outputs[: len(target.variant.outputs)]
 
 
 def _expand(*inputs: Any, target: _Target, sizes: Any) -> list[Any]:
     named = target.named(sizes)
     if all(isinstance(size, int) for size in sizes):
-        plan = target.dispatcher.router.route(named, unpadded=True).plan
-        assert plan is not None
-        outputs = _call(target, plan.key.program, plan.capacities, list(plan.vector), inputs)
+        launch = target.runner.decide(named, unpadded=True)
+        assert isinstance(launch, Launch)
+        instance, vector = launch.instance, list(launch.vector)
+        outputs = _call(target, instance.program, instance.capacities, vector, inputs)
     else:
-        assert isinstance(target.variant.exact, Program)
+        assert target.variant.exact is not None
         outputs = _call(target, target.variant.exact, target.values(named), (), inputs)
     avals = _results(target=target, sizes=sizes)
     return [arrays.fit(x, aval.shape) for x, aval in zip(outputs, avals, strict=True)]
@@ -282,7 +279,7 @@ def _mask(site: Site, *operands: Operand, target: _Target, sizes: Any) -> list[A
     capacities = {}
     for name, variable in variant.variables.items():
         capacity = arrays.at_least(site.capacity(values[name]), variable.low)
-        bounded = target.dispatcher.bundle.signature.dims[variable.dim].bounded or variant.guards
+        bounded = target.runner.package.signature.dims[variable.dim].bounded or variant.guards
         capacities[name] = jax.core.min_dim(capacity, variable.high) if bounded else capacity
     true_sizes = [site.value(values[name]) for name in padded]
     return _call(target, program, capacities, true_sizes, [x.data for x in operands])

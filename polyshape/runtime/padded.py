@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from polyshape.bucketing import arrays, host
+from polyshape.inputs.arguments import type_of
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.runtime.weights import on_device
@@ -90,6 +91,14 @@ class Padded:
 
     def __repr__(self) -> str:
         return f"Padded({self.dtype}{list(self.shape)}, capacity={list(self.capacity)})"
+
+
+def aval_of(x: Any, path: Any) -> Any:
+    """`type_of`, with a `Padded` at its true shape."""
+    if not isinstance(x, Padded):
+        return type_of(x, path)
+    aval = type_of(x.data, path)
+    return jax.core.ShapedArray(x.shape, aval.dtype, aval.weak_type)
 
 
 def cropped(x: Any) -> Any:

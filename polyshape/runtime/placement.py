@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,21 +11,15 @@ import jax
 import numpy as np
 
 from polyshape.inputs.signature import ArraySpec
-from polyshape.lowering import backend
+from polyshape.ir.package import Package, Partition, pieces
+from polyshape.ir.program import Layout
+from polyshape.ir.variant import Spec, Variant
+from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import names
 from polyshape.lowering.errors import ArtifactError, SpecError, Suggestion
-from polyshape.runtime.bundle import Bundle, Partition
-from polyshape.runtime.program import Program
-from polyshape.runtime.variant import Spec, Variant
-from polyshape.runtime.weights import moved
+from polyshape.runtime.weights import Weights, moved, on_device
 
 Structs = list[jax.ShapeDtypeStruct]
-
-
-def spec_of(sharding: Any) -> Spec:
-    """A `NamedSharding`'s spec. Any other sharding counts as replicated."""
-    entries = getattr(sharding, "spec", ())
-    return tuple(e if isinstance(e, tuple) else (e,) if isinstance(e, str) else () for e in entries)
 
 
 def _devices(device: Any, platforms: Sequence[str]) -> list[Any]:
@@ -70,15 +65,21 @@ def _mesh(partition: Partition, device: Any, devices: Sequence[Any]) -> Any:
 
 
 class Placement:
-    """Attributes:
-    devices: Those that the model runs on.
-    explicit: False on JAX's default device, where arrays are left uncommitted.
+    """The devices of a model, and how its arrays are laid out on them.
+
+    Attributes:
+        devices: Those that the model runs on.
+        explicit: False on JAX's default device, where arrays are left uncommitted.
+        params: The sharding of each weight, and `arguments` that of each argument.
     """
 
-    def __init__(self, bundle: Bundle, device: Any = None) -> None:
-        self._partition = partition = bundle.partition
-        self._counts = len(bundle.weights), len(bundle.signature.arrays)
-        offered = _devices(device, bundle.platforms)
+    def __init__(self, package: Package, device: Any = None) -> None:
+        self._x64 = package.x64
+        partition = package.partition
+        self._partition = partition or Partition(
+            {}, [()] * len(package.weights), [()] * len(package.signature.arrays)
+        )
+        offered = _devices(device, package.platforms)
         self.mesh = None if partition is None else _mesh(partition, device, offered)
         if self.mesh is not None:
             self.devices = list(self.mesh.devices.flat)
@@ -93,14 +94,8 @@ class Placement:
         self.platform = backend.platform_of(self.devices[0])
         self.explicit = self.mesh is not None or self.devices[0] != jax.local_devices()[0]
         self.replicated = self.sharding(())
-        self.params, self.arguments = (
-            [self.sharding(spec) for spec in specs] for specs in self._specs()
-        )
-
-    def _specs(self) -> tuple[Sequence[Spec], Sequence[Spec]]:
-        if self._partition is None:
-            return [()] * self._counts[0], [()] * self._counts[1]
-        return self._partition.params, self._partition.arguments
+        self.params = [*map(self.sharding, self._partition.params)]
+        self.arguments = [*map(self.sharding, self._partition.arguments)]
 
     def sharding(self, spec: Spec | None) -> Any:
         """None leaves the choice to JAX."""
@@ -111,30 +106,45 @@ class Placement:
             return None
         return jax.NamedSharding(self.mesh, jax.P(*(axes or None for axes in spec)))
 
+    def weights(self, constants: Sequence[Any], params: Sequence[Any] = ()) -> Weights:
+        """The arrays on the devices, out of reach of later changes to them."""
+        with backend.precision(self._x64), jax.ensure_compile_time_eval():
+            return Weights(
+                [on_device(x, self.replicated) for x in constants],
+                [*map(on_device, params, self.params)],
+                any(isinstance(x, jax.core.Tracer) for x in params),
+            )
+
     def place(self, arrays: Sequence[Any]) -> list[Any]:
         """Moves the arguments to where the executables take them."""
-        return [*map(moved, arrays, self.arguments)]
+        if self.explicit:
+            return [*map(moved, arrays, self.arguments)]
+        return [moved(x, None) if isinstance(x, jax.Array) else x for x in arrays]
 
-    def ports(
-        self, variant: Variant, program: Program, capacities: Mapping[str, int]
+    def results(self, results: Sequence[Any], variant: Variant) -> list[Any]:
+        """NumPy results as the `jax.Array`s that an executable would have returned."""
+        placed = [moved(x, self.replicated) for x in results]
+        return [
+            compat.to_device(np.asarray(x), True, x) if spec.weak_type else x
+            for x, spec in zip(placed, variant.outputs, strict=True)
+        ]
+
+    def types(
+        self, variant: Variant, layout: Layout, capacities: Mapping[str, int]
     ) -> tuple[Structs, Structs]:
         """What an executable takes and returns."""
-        layout = program.layout
-        specs = [spec for part in self._specs() for spec in part] if self.mesh else []
-        inputs = [*[()] * (len(layout.arguments) - len(specs)), *specs]
-        outputs = [*variant.shardings, *[None] * (len(layout.outputs) - len(variant.shardings))]
+        split = [*self._partition.params, *self._partition.arguments] if self.mesh else []
+        inputs = zip(layout.inputs, [()] * (len(layout.inputs) - len(split)) + split, strict=True)
+        outputs = itertools.zip_longest(layout.outputs, variant.shardings)
         return (
-            [
-                self._struct(*pair, capacities)
-                for pair in zip(layout.arguments, inputs, strict=True)
-            ],
-            [self._struct(*pair, capacities) for pair in zip(layout.outputs, outputs, strict=True)],
+            [self._struct(array, spec, capacities) for array, spec in inputs],
+            [self._struct(array, spec, capacities) for array, spec in outputs],
         )
 
     def _struct(self, array: ArraySpec, spec: Spec | None, capacities: Mapping[str, int]) -> Any:
         # JAX takes only even shards. What is added here is cut off again inside the executable.
         shape = list(array.at(capacities))
-        for axis, count in enumerate(self._partition.pieces(spec or ()) if self._partition else ()):
+        for axis, count in enumerate(pieces(spec or (), self._partition.axes)):
             if shape[axis] % count and not names(*array.shape):
                 spec = ()
             elif shape[axis] % count:

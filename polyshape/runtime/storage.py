@@ -17,10 +17,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from polyshape.lowering import compat
+from polyshape.ir.variant import spec_of
+from polyshape.logs import logger
+from polyshape.lowering import compat, cpu_executable
 from polyshape.lowering.errors import SpecError, Suggestion
-from polyshape.runtime.cache import logger
-from polyshape.runtime.placement import Placement, Structs, spec_of
+from polyshape.runtime.placement import Placement, Structs
+from polyshape.version import VERSION
+
+
+class Unusable(Exception):
+    """A saved executable cannot be run here."""
 
 
 @functools.cache
@@ -45,6 +51,12 @@ def machine(devices: Sequence[Any]) -> dict[str, str]:
     }
 
 
+def file_name(label: str, capacities: Any, devices: Sequence[Any]) -> str:
+    """An executable's name in the disk cache."""
+    facts = (label, capacities, machine(devices), os.environ.get("XLA_FLAGS", ""), VERSION)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
 def _types(arguments: Structs, results: Structs) -> list[str]:
     return [f"{s.dtype}{list(s.shape)}" for s in (*arguments, *results)]
 
@@ -61,7 +73,20 @@ def serialize(compiled: Any, arguments: Structs, results: Structs) -> bytes:
     )
 
 
+def is_whole(data: bytes, placement: Placement) -> bool:
+    return placement.platform != "cpu" or not cpu_executable.lacks_kernels(data.partition(b"\n")[2])
+
+
 def deserialize(data: bytes, placement: Placement, arguments: Structs, results: Structs) -> Any:
+    if not is_whole(data, placement):
+        raise Unusable("it was saved without its kernels, from JAX's persistent cache")
+    try:
+        return _deserialize(data, placement, arguments, results)
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        raise Unusable(str(error)) from error
+
+
+def _deserialize(data: bytes, placement: Placement, arguments: Structs, results: Structs) -> Any:
     line, _, executable = data.partition(b"\n")
     head = json.loads(line)
     if head["types"] != _types(arguments, results):

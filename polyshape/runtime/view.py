@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from polyshape.ir.sizes import Variable
 from polyshape.lowering.dims import INT32_MAX, Bounds, Size, names, parse, substitute, var
 from polyshape.lowering.dims.expr import from_terms, terms_of
 from polyshape.lowering.errors import ShapeError
 from polyshape.lowering.lifted import Lifted
 from polyshape.lowering.program import Block, Value
 from polyshape.lowering.site import describe
-from polyshape.tracing.region import Variable
 
 
 class View:
@@ -57,9 +57,7 @@ class View:
         size = parse(text)
         if not names(size) <= set(self.dimensions):
             raise ShapeError(f"{text!r} is not in terms of the dimensions {self.dimensions}.")
-        return substitute(
-            size, {v.dim: v.step * var(n) + v.offset for n, v in self._variables.items()}
-        )
+        return substitute(size, {v.dim: v.size(var(n)) for n, v in self._variables.items()})
 
     def _show(self, size: Size) -> str:
         """Writes `8*k` as `n`, where `n` was traced as `8*k`."""
@@ -70,7 +68,7 @@ class View:
             slope = substitute(whole, {name: var(name) + 1}) - whole
             if name != v.dim and name not in names(slope):
                 size += slope * (var(v.dim) - v.offset - v.step * var(name))
-            size = substitute(size, {name: (var(v.dim) - v.offset) // v.step})
+            size = substitute(size, {name: v.value(var(v.dim))})
         return str(size)
 
     def _print(

@@ -1,13 +1,35 @@
-"""Puts weights and closed-over constants on the device."""
+"""Weights and closed-over constants, on the device."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from polyshape.ir.variant import Variant
 from polyshape.lowering import compat
+
+
+class Weights(NamedTuple):
+    """The arrays that a model holds, placed where its executables take them.
+
+    Attributes:
+        constants: The large arrays that the function closes over.
+        params: The arrays of `params`.
+        traced: Whether some of those are tracers.
+    """
+
+    constants: Sequence[Any] | Mapping[int, Any] = ()
+    params: Sequence[Any] = ()
+    traced: bool = False
+
+    def of(self, variant: Variant) -> Sequence[Any]:
+        """Those that a variant's programs take, in order."""
+        if not variant.constants:
+            return self.params
+        return [*(self.constants[i] for i in variant.constants), *self.params]
 
 
 def on_device(x: Any, sharding: Any = None) -> jax.Array:

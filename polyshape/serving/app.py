@@ -18,10 +18,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from polyshape._load import load
+from polyshape._model import method_of
 from polyshape.bucketing.policies import checked_int
+from polyshape.logs import logger
 from polyshape.lowering.errors import Error, ShapeError, SpecError
 from polyshape.runtime import warmup
-from polyshape.runtime.cache import logger
 from polyshape.runtime.ragged import MAX_BATCH
 from polyshape.serving import bodies, tensors
 from polyshape.serving.batcher import Batcher, QueueFull
@@ -75,14 +76,13 @@ class Server:
         self._max_batch = checked_int(max_batch, "max_batch", 1)
         self._limit = checked_int(max_body_bytes, "max_body_bytes", 1)
         checked_int(max_queue, "max_queue", 1)
-        self._model = model = load(path, **{"promote": False, **options})
+        model = load(path, **{"promote": False, **options})
+        self._method = method = method_of(model)
         # A file's name need not be valid Unicode, but a label must be.
         self.name = pathlib.Path(path).stem.encode(errors="replace").decode()
-        self._codec = Codec(self.name, model._dispatcher.bundle)
+        self._codec = Codec(self.name, method.package)
         self._metrics = Metrics(self.name, lambda: model.stats, lambda: len(self._batcher))
-        self._batcher: Batcher = Batcher(
-            model._method, max_batch, max_queue, self._metrics.batch.observe
-        )
+        self._batcher: Batcher = Batcher(method, max_batch, max_queue, self._metrics.batch.observe)
         self._ready = False
         self.stopping = threading.Event()
         routes = [
@@ -101,15 +101,15 @@ class Server:
 
     def warm_up(self) -> None:
         """Compiles all that requests can need. Until it returns, the server is not ready."""
-        dispatcher = self._model._dispatcher
+        runner = self._method.runner
         try:
-            listed = warmup.recipes(dispatcher, self._max_batch, only_map=True)
+            listed = warmup.instances(runner, self._max_batch, only_map=True)
         except SpecError as error:
-            if dispatcher.engine.options.on_miss == "error":
+            if not runner.store.options.may_compile:
                 raise
             logger.warning("There is no warm-up, so requests will wait for compiles: %s", error)
         else:
-            warmup.compile_all(dispatcher.engine, listed, True, self.stopping)
+            warmup.compile_all(runner, listed, True, self.stopping)
         self._ready = not self.stopping.is_set()
 
     def _check_model(self, request: Request) -> None:

@@ -8,8 +8,8 @@ import concurrent.futures
 from collections.abc import Callable
 from typing import Any
 
-from polyshape.runtime.cache import logger
-from polyshape.runtime.dispatch import Method
+from polyshape.logs import logger
+from polyshape.runtime.method import Method
 from polyshape.runtime.ragged import Mapper
 
 
@@ -67,10 +67,8 @@ class Batcher:
 
     def _run(self, requests: list[list[Any]]) -> list[Any]:
         try:
-            with self._method.dispatcher.precision():
-                mapper = Mapper(self._method, self._max_batch, warm=True)
-                return mapper.run([*map(list, requests)])
-        except Exception as error:
+            return Mapper(self._method, self._max_batch, warm=True).run(requests)
+        except Exception as error:  # It is logged, and becomes the request's 500.
             if len(requests) > 1:  # Only the request that is to blame should fail.
                 return [answer for request in requests for answer in self._run([request])]
             logger.exception("A request failed")

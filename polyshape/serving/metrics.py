@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from polyshape.runtime.cache import Stats
+from polyshape.runtime.store import Stats
 
 _COUNTERS = {
     "compiles": "Executables compiled.",

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from polyshape.inputs.signature import ArraySpec
+from polyshape.ir.package import Package
 from polyshape.lowering.dims import INT32_MAX
 from polyshape.lowering.errors import ShapeError, SpecError, Suggestion
-from polyshape.runtime.bundle import Bundle
 from polyshape.serving import tensors
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -69,11 +69,11 @@ def _describe(name: str, specs: list[ArraySpec]) -> dict[str, Any]:
 class Codec:
     """Reads and writes one model's messages."""
 
-    def __init__(self, name: str, bundle: Bundle) -> None:
+    def __init__(self, name: str, package: Package) -> None:
         self._name = name
-        self._inputs = tensors.inputs(bundle)
+        self._inputs = tensors.inputs(package)
         self._outputs: dict[str, list[ArraySpec]] = {}
-        for variant in bundle.variants:
+        for variant in package.variants:
             for key, spec in tensors.outputs(variant).items():
                 self._outputs.setdefault(key, []).append(spec)
         self.metadata = {

@@ -13,10 +13,10 @@ import numpy as np
 from polyshape.bucketing.arrays import is_key
 from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import Path, label
+from polyshape.ir.package import Package
+from polyshape.ir.variant import Variant
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ShapeError, Suggestion
-from polyshape.runtime.bundle import Bundle
-from polyshape.runtime.variant import Variant
 
 
 def _by_name(paths: Sequence[Path], specs: Sequence[ArraySpec]) -> dict[str, ArraySpec]:
@@ -29,8 +29,8 @@ def _by_name(paths: Sequence[Path], specs: Sequence[ArraySpec]) -> dict[str, Arr
     return found
 
 
-def inputs(bundle: Bundle) -> dict[str, ArraySpec]:
-    return _by_name(list(bundle.signature.arrays), list(bundle.signature.arrays.values()))
+def inputs(package: Package) -> dict[str, ArraySpec]:
+    return _by_name(list(package.signature.arrays), list(package.signature.arrays.values()))
 
 
 def outputs(variant: Variant) -> dict[str, ArraySpec]:

@@ -1,0 +1,147 @@
+"""Checks that the parts of a manifest fit together, once each has the type that it should.
+
+Checksums catch damage. This catches a file that was written wrongly, before native code sees it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from polyshape.artifact.dtypes import read_dtype
+from polyshape.artifact.schema import ArrayRecord
+from polyshape.bucketing.arrays import is_key
+from polyshape.inputs.signature import ArraySpec
+from polyshape.ir.package import Package
+from polyshape.ir.program import STEP_NUMBER, Layout, Program, Rolled
+from polyshape.ir.sizes import STRATEGIES
+from polyshape.ir.variant import Spec, Variant
+from polyshape.lowering import backend, compat
+from polyshape.lowering.dims import names
+
+
+def _require(holds: Any, what: str) -> None:
+    if not holds:
+        raise ValueError(f"it is wrong about {what}")
+
+
+def _names(specs: Iterable[ArraySpec]) -> frozenset[str]:
+    return names(*(size for spec in specs for size in spec.shape))
+
+
+def _kinds(specs: Iterable[ArraySpec], skip: int = 0) -> list[Any]:
+    return [(spec.dtype, len(spec.shape) - skip) for spec in specs]
+
+
+def _stored(info: ArrayRecord, size_of: Callable[[str], int]) -> ArraySpec:
+    dtype, shape = read_dtype(info.dtype), info.shape
+    width = 4 if is_key(dtype) else dtype.itemsize
+    fits = min(shape, default=0) >= 0 and math.prod(shape) * width == size_of(info.entry)
+    _require(fits, f"the size of {info.entry}")
+    if is_key(dtype):
+        words = compat.key_words(dtype)
+        _require(shape[-len(words) :] == words, f"the keys in {info.entry}")
+        shape = shape[: -len(words)]
+    return ArraySpec(shape, dtype)
+
+
+def check_consistent(
+    b: Package,
+    params: Sequence[ArrayRecord],
+    constants: Sequence[ArrayRecord],
+    size_of: Callable[[str], int],
+) -> None:
+    dims, arguments = b.signature.dims.keys(), list(b.signature.arrays.values())
+    weights, fixed = ([_stored(info, size_of) for info in part] for part in (params, constants))
+    _require([str(s) for s in weights] == [str(s) for s in b.weights], "the weights")
+    _require(
+        len(weights) == (0 if b.params is None else len(b.params.root.array_paths())), "params"
+    )
+    _require(b.call.kind == "dict" and all(isinstance(k, str) for k in b.call.keys), "the call")
+    _require(len(b.weak_matters) == len(arguments), "weak types")
+    _require(set(b.donated) <= set(range(len(arguments))), "donation")
+    _require(len(b.vouched.fills) in (0, len(arguments)), "pad values")
+    conditions = [*b.signature.constraints, *(g.condition for r in b.refusals for g in r.guards)]
+    used = [*b.pinned, *b.vouched.dims, *(p.per for p in b.policies.values() if p.per)]
+    used += [name for c in conditions for name in c.names]
+    used += names(*(size for crop in b.vouched.crops for size in crop if size is not None))
+    _require(_names(arguments) == dims and set(used) <= dims, "the dimensions")
+    _require(b.variants, "the variants")
+    if b.partition is not None:
+        _require(all(size > 0 for size in b.partition.axes.values()), "the mesh")
+        _check_shardings(b, b.partition.params, weights)
+        _check_shardings(b, b.partition.arguments, arguments)
+    for v in b.variants:
+        _check_variant(b, v)
+        _require(set(v.constants) <= set(range(len(fixed))), "the constants")
+        for program in v.programs().values():
+            _check_program(b, v, program, [*(fixed[i] for i in v.constants), *weights])
+
+
+def _check_shardings(b: Package, specs: Sequence[Spec | None], arrays: Sequence[ArraySpec]) -> None:
+    _require(b.partition is not None and len(specs) == len(arrays), "the shardings")
+    for spec, array in zip(specs, arrays, strict=True):
+        axes = [name for names in spec or () for name in names]
+        known = b.partition is not None and set(axes) <= b.partition.axes.keys()
+        _require(
+            known and len(set(axes)) == len(axes) and len(spec or ()) <= len(array.shape),
+            "a sharding",
+        )
+
+
+def _check_variant(b: Package, v: Variant) -> None:
+    dims, known = b.signature.dims.keys(), v.variables.keys() | v.computed.keys()
+    _require(
+        all(x.dim in dims and x.step > 0 and 0 < x.low <= x.high for x in v.variables.values()),
+        "the variables",
+    )
+    _require(all(g.condition.names <= dims for g in v.guards), "the guards")
+    _require(all(g.condition.names <= dims | v.computed.keys() for g in v.deferred), "the guards")
+    _require(_names(v.outputs) | names(*v.computed.values(), *v.int32_sizes) <= known, "the sizes")
+    _require(len(v.result.root.array_paths()) == len(v.outputs), "the results")
+    ranks = [len(spec.shape) for spec in v.outputs]
+    _require(not b.vouched.crops or [*map(len, b.vouched.crops)] == ranks, "the crops")
+    _require(all(n in dims and r.strategy in STRATEGIES for n, r in v.reports.items()), "fallbacks")
+    _require(v.padded or v.exact, "the programs")
+    _require(v.rows is None or v.rows in v.variables, "the rows")
+    _require(v.batched is None or v.batched.baked.keys() <= {v.rows}, "the rows")
+    if v.shardings:
+        _check_shardings(b, v.shardings, v.outputs)
+
+
+def _check_program(b: Package, v: Variant, p: Program, shared: Sequence[ArraySpec]) -> None:
+    layout, module, lanes = p.layout, p.body, int(p is v.batched)
+    platforms = module.platforms
+    _require(platforms == b.platforms and set(platforms) <= set(backend.PLATFORMS), "platforms")
+    _require(platforms and (layout.lanes is not None) == lanes, "the programs")
+    known = v.variables.keys() | {layout.lanes} - {None}
+    _require(module.ranges.keys() | p.baked.keys() == known, "a program's variables")
+    used = {*layout.padded, *p.grown, *names(*p.grown.values())}
+    _require(used <= v.variables.keys(), "a program's variables")
+    _require(_names([*layout.inputs, *layout.outputs]) <= known, "a program's sizes")
+    arguments = _kinds(b.signature.arrays.values())
+    _require(_kinds(layout.arguments, lanes) == arguments, "a program's inputs")
+    _require([*map(str, layout.weights)] == [*map(str, shared)], "the weights")
+    outputs = _kinds(layout.outputs, lanes)
+    _require(outputs[: len(v.outputs)] == _kinds(v.outputs), "a program's outputs")
+    _require(len(outputs) == len(v.outputs) + len(v.computed), "a program's outputs")
+    _require(set(module.kept or ()) <= set(range(len(layout.inputs))), "a program's inputs")
+    count = math.prod(b.partition.axes.values()) if b.partition else 1
+    _require(module.devices in (1, count), "the devices")
+    if p.rolled is not None:
+        _check_rolled(p, p.rolled)
+
+
+def _check_rolled(p: Program, rolled: Rolled) -> None:
+    step, inputs = rolled.step, dict(enumerate(p.layout.inputs))
+    carried = step.layout.outputs[: len(step.layout.outputs) - len(p.layout.outputs)]
+    expected = dataclasses.replace(p.body, platforms=("cpu",), kept=None, devices=1)
+    for field in ("platforms", "ranges", "baked", "dims_argument", "kept", "devices"):
+        _require(getattr(step.body, field) == getattr(expected, field), f"a step's {field}")
+    _require(_names(carried) <= p.body.ranges.keys(), "the steps")
+    _require(rolled.positions and step.rolled is None, "the steps")
+    for row in rolled.positions:
+        taken = (STEP_NUMBER, *(inputs[i] for i in row), *carried)
+        _require(step.layout == Layout((), (), taken, (*carried, *p.layout.outputs)), "the steps")

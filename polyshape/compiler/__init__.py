@@ -1,0 +1,1 @@
+"""Turns traces into programs. `pipeline.py` lists the passes."""

@@ -1,0 +1,100 @@
+"""The backward pass as a function to export. Gradients are taken before masking."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from polyshape.bucketing import host
+from polyshape.bucketing.arrays import is_differentiable, is_key
+from polyshape.frontend.function import Function
+from polyshape.frontend.symbolic.floats import Formula
+from polyshape.frontend.symbolic.tracing import trace_again
+from polyshape.inputs import trees
+from polyshape.inputs.signature import ArraySpec, Signature
+from polyshape.ir.content import Keys
+from polyshape.ir.sizes import in_dimensions
+from polyshape.ir.trace import Trace
+from polyshape.ir.variant import Group, Variant
+from polyshape.lowering.dims import names
+from polyshape.lowering.errors import ExportError, Suggestion
+
+
+def checksum(jaxpr: Any) -> int:
+    """Of what a trace computes. Two traces of an unchanged function have the same one."""
+
+    def leaf(x: Any) -> Any:
+        if isinstance(x, jax.Array):
+            x = host.fetch(jax.random.key_data(x) if is_key(x.dtype) else x)
+        if isinstance(x, np.ndarray | np.generic):
+            return zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)
+        # Any other object, such as a function, may be made anew by each trace.
+        return repr(x) if isinstance(x, str | enum.Enum | np.dtype | Formula) else type(x)
+
+    return hash(Keys(leaf).of(jaxpr))
+
+
+def check_unchanged(function: Function, trace: Trace, exported: int) -> None:
+    """The backward pass calls the function again, and must find the `checksum` of the export."""
+    if checksum(trace_again(function, trace)) != exported:
+        raise ExportError(
+            "The function no longer computes what was exported, so its gradient would not be "
+            "the model's: a value that it closes over has changed.",
+            Suggestion("pass such values as params= or as arguments, or export again."),
+        )
+
+
+def cotangents(variant: Variant, group: Group) -> tuple[ArraySpec, ...]:
+    """The shapes of some results, in terms of the user's dimensions."""
+    specs = [variant.outputs[i] for i in group]
+    if any(names(*spec.shape) & variant.computed.keys() for spec in specs):
+        raise ExportError(
+            "A result has a data-dependent size, so there is no backward program to store.",
+            Suggestion("export the gradient itself: ps.export(jax.grad(loss), ...)."),
+        )
+    return tuple(
+        ArraySpec(tuple(in_dimensions(size, variant.variables) for size in spec.shape), spec.dtype)
+        for spec in specs
+    )
+
+
+def pullback(forward: Function, variant: Variant, group: Group) -> Function:
+    """`(params, *arrays, *cotangents)` to the cotangents of the float weights and arrays.
+
+    It takes the cotangents of the results in `group`, and the sizes at which `variant` applies.
+    """
+    specs = [*forward.signature.arrays.values(), *cotangents(variant, group)]
+    chosen = [i for i, spec in enumerate(forward.specs) if is_differentiable(spec.dtype)]
+
+    def backward(params: Sequence[Any], *args: Any) -> list[Any]:
+        inputs = dict(enumerate([*params, *args][: len(forward.specs)]))
+
+        def floats(*varied: Any) -> list[Any]:
+            _, outputs = forward([*(inputs | dict(zip(chosen, varied, strict=True))).values()])
+            return [jax.numpy.asarray(outputs[i]) for i in group]
+
+        _, vjp = jax.vjp(floats, *(inputs[i] for i in chosen))
+        return list(vjp(list(args[len(forward.signature.arrays) :])))
+
+    call: Any = (tuple([0] * len(specs)), {})
+    root = trees.describe({f"arg{i:06}": 0 for i in range(len(specs))})
+    signature = Signature(
+        {path: spec for (path, _), spec in zip(root.leaves(), specs, strict=True)},
+        forward.signature.dims,
+        (*forward.signature.constraints, *(guard.condition for guard in variant.guards)),
+    )
+    params, _ = trees.split([0] * len(forward.weights))
+    return dataclasses.replace(
+        forward,
+        fn=backward,
+        signature=signature,
+        call=root,
+        treedef=jax.tree.structure(call),
+        params=params,
+    )

@@ -1,0 +1,55 @@
+"""The pass `batch`: the program with which `map` runs requests of different sizes together."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+
+from polyshape.bucketing import survey
+from polyshape.bucketing.arrays import is_key
+from polyshape.bucketing.extents import from_jax
+from polyshape.bucketing.rows import Rows
+from polyshape.compiler.job import Job
+from polyshape.compiler.masking import masked
+from polyshape.ir.sizes import in_dimensions
+from polyshape.ir.variant import Variant
+from polyshape.lowering.dims import Condition, names, product, var
+
+# An argument without rows is copied to each of them, so it may have this many elements at most.
+_MAX_SHARED = 1024
+
+
+def batch(job: Job, variant: Variant) -> Variant:
+    """A lane is one row if rows are independent, and else one request."""
+    trace = job.trace
+    dtypes = [aval.dtype for aval in (*trace.jaxpr.in_avals, *trace.jaxpr.out_avals)]
+    if trace.fixed or any(job.baked) or survey.changes_under_vmap(trace.jaxpr):
+        return variant
+    if any(is_key(dtype) or dtype == jax.dtypes.float0 for dtype in dtypes):
+        return variant
+    rows = next((name for name in job.padded if _has_independent_rows(job, name)), None)
+    baked = {}
+    if rows is not None:
+        counts = (product(spec.shape) for spec in job.signature.arrays.values())
+        shared = [count for count in counts if trace.variables[rows].dim not in names(count)]
+        if all(isinstance(count, int) and count <= _MAX_SHARED for count in shared):
+            baked = {rows: trace.variables[rows].at(1)}
+    lanes = "lanes"
+    while lanes in trace.dims or lanes in job.signature.dims:
+        lanes += "_"
+    batched = masked(job, job.padded, baked, lanes=lanes)
+    return dataclasses.replace(variant, rows=rows, batched=batched)
+
+
+def _has_independent_rows(job: Job, name: str) -> bool:
+    trace, signature = job.trace, job.signature
+    dim = signature.dims[trace.variables[name].dim]
+    conditions = (*signature.constraints, *(guard.condition for guard in trace.guards))
+    # Every count of rows from 1 up must be one that this variant takes.
+    if dim.low > 1 or dim.multiple_of > 1 or dim.sizes or trace.computed:
+        return False
+    if any(dim.name in c.names and c != Condition.of(var(dim.name), ">", 0) for c in conditions):
+        return False
+    rows = Rows(dim.name, lambda size: in_dimensions(from_jax(size), trace.variables))
+    return rows.independent(trace.jaxpr)

@@ -1,0 +1,105 @@
+"""Chooses what to give up when a pass fails for an expected reason."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping
+
+from polyshape.bucketing.site import Unpaddable
+from polyshape.compiler.job import CannotLower, Job, NotSymbolic
+from polyshape.compiler.masking import Masked, masked
+from polyshape.compiler.modules import lower_program
+from polyshape.frontend import frames
+from polyshape.frontend.symbolic.tracing import fewest
+from polyshape.ir.program import Program
+from polyshape.ir.sizes import Report
+from polyshape.lowering.errors import ExportError, Suggestion
+
+MAX_BAKED = 256
+
+
+def without_padding(job: Job, error: Unpaddable) -> Job:
+    """The job in which the variables of an op that has no padded form are not padded."""
+    trace, location = job.trace, frames.equation_location(*error.eqns)
+    if error.variables & trace.computed.keys():
+        raise ExportError(
+            f"{error.reason}, and that size depends on data, so it cannot be compiled for.",
+            Suggestion("return the array, and apply the op in a second call."),
+            location=location,
+        )
+    if job.retrace is not None:
+        report = Report(error.strategy, error.reason, location)
+        blamed = {trace.variables[name].dim: report for name in error.variables}
+        return dataclasses.replace(job, trace=job.retrace({**trace.fixed, **blamed}))
+    if not job.padded:
+        raise CannotLower(error, location) from None
+    # An op with an inner program of exact sizes can only be copied with all of them exact.
+    guilty = error.variables if error.variables & set(job.padded) else job.padded
+    return _exact(job, dict.fromkeys(guilty, Report("exact", error.reason, location)))
+
+
+def _exact(job: Job, reports: Mapping[str, Report]) -> Job:
+    earlier = {name: r for name, r in job.fallbacks.items() if r.strategy != "baked"}
+    return dataclasses.replace(job, fallbacks={**reports, **earlier}, baked=({},))
+
+
+def without_symbols(job: Job, failure: NotSymbolic) -> Job:
+    """The job that lowers at each bucket's static size, or else makes the variables exact."""
+    # With numbers for all capacities, JAX has no excuse: what is raised then is a bug of ours.
+    with contextlib.suppress(Unpaddable, NotImplementedError):
+        Masked(job, job.padded, {}).static_jaxpr()
+    report = Report(
+        "baked", f"symbolic lowering or refinement failed ({failure})", failure.location
+    )
+    chosen = [] if any(job.baked) else _to_bake(job)
+    dims = [job.signature.dims[job.trace.variables[name].dim] for name in chosen]
+    unbounded = [
+        dataclasses.replace(dim, max=max(job.buckets[dim.name], 128))
+        for dim in dims
+        if not dim.bounded
+    ]
+    fix = None
+    if unbounded:
+        verb = "give the buckets an end, so that each can be lowered:"
+        fix = job.signature.suggest(verb, *unbounded)
+    elif chosen:
+        options = [_capacities(job, name) for name in chosen]
+        if math.prod(map(len, options)) <= MAX_BAKED:
+            baked = [dict(zip(chosen, each, strict=True)) for each in itertools.product(*options)]
+            fallbacks = {**job.fallbacks, **dict.fromkeys(chosen, report)}
+            return dataclasses.replace(job, fallbacks=fallbacks, baked=baked)
+        fix = Suggestion(f"use at most {MAX_BAKED} combinations of buckets.")
+    reason = f"{report.reason}; {fix.text}" if fix else report.reason
+    job = _exact(job, dict.fromkeys(job.padded, Report("exact", reason, report.location)))
+    return dataclasses.replace(job, failure=NotSymbolic(failure.error, failure.location, fix))
+
+
+def _to_bake(job: Job) -> list[str]:
+    """The fewest variables with whose capacities as numbers the program lowers, if any do."""
+    capacities = job.capacities(job.padded)
+
+    def works(names: set[str]) -> Program | None:
+        baked = {name: capacities[name] for name in sorted(names)}
+        try:
+            return lower_program(job, masked(job, job.padded, baked))
+        except (NotSymbolic, Unpaddable):
+            return None
+
+    def is_unbounded(name: str) -> bool:
+        return not job.signature.dims[job.trace.variables[name].dim].bounded
+
+    chosen, sample = fewest(sorted(job.padded, key=is_unbounded), works)
+    return [] if sample is None else sorted(chosen)
+
+
+def _capacities(job: Job, name: str) -> list[int]:
+    """All those of a variable, or else more than `MAX_BAKED` of them."""
+    variable = job.trace.variables[name]
+    dim, policy = job.signature.dims[variable.dim], job.policies[variable.dim]
+    buckets = policy.between(variable.size(variable.low), dim.high)
+    if dim.sizes:
+        buckets = (policy.capped(size, dim.high) for size in dim.sizes)
+    return sorted({variable.at(b) for b in itertools.islice(buckets, MAX_BAKED + 1)} - {0})

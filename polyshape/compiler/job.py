@@ -1,0 +1,118 @@
+"""What the passes are given, and the typed failures that make the pipeline start again."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jaxlib.mlir import ir
+
+from polyshape.bucketing.policies import Policy
+from polyshape.frontend import frames
+from polyshape.inputs.signature import Signature
+from polyshape.ir.sizes import Report, capacities_at
+from polyshape.ir.trace import Trace
+from polyshape.lowering import compat
+from polyshape.lowering.errors import Error, RefinementError, Suggestion
+
+# How JAX refuses a symbolic size where it needs a number, or an op that it cannot batch or lower.
+_JAX_LIMITS = (
+    jax.errors.InconclusiveDimensionOperation,
+    NotImplementedError,
+    TypeError,
+    ValueError,
+    AssertionError,
+    ir.MLIRError,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One trace to compile.
+
+    Attributes:
+        name: The function's.
+        buckets: The bucket of each dimension at the trace's point. Programs are tried out there.
+        platforms: What to lower for. Empty under `ps.jit`, whose programs stay jaxprs.
+        strip_debug: Whether to leave out `jax.debug` callbacks.
+        retrace: Under `ps.jit`, traces again with the given dimensions concrete.
+        fallbacks: By variable, those that are exact or baked.
+        baked: For each padded program to make, the capacities to build into it.
+        failure: Why the padded program could not be lowered, if it could not.
+    """
+
+    name: str
+    trace: Trace
+    signature: Signature
+    policies: Mapping[str, Policy]
+    buckets: Mapping[str, int]
+    platforms: tuple[str, ...] = ()
+    strip_debug: bool = False
+    retrace: Callable[[Mapping[str, Report]], Trace] | None = None
+    fallbacks: Mapping[str, Report] = dataclasses.field(default_factory=dict)
+    baked: Sequence[Mapping[str, int]] = ({},)
+    failure: NotSymbolic | None = None
+
+    @property
+    def padded(self) -> list[str]:
+        """The variables to pad."""
+        exact = {name for name, report in self.fallbacks.items() if report.strategy != "baked"}
+        return [
+            name
+            for name, variable in self.trace.variables.items()
+            if name not in exact and self.policies[variable.dim].kind != "exact"
+        ]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The size of each dimension at the trace's point."""
+        return {name: self.trace.point[name] for name in self.signature.dims}
+
+    def capacities(self, padded: Sequence[str]) -> dict[str, int]:
+        """Those of the variables at the trace's point."""
+        return capacities_at(self.trace.variables, self.sizes, padded, self.buckets)
+
+
+class NotSymbolic(Exception):
+    """JAX cannot trace or lower a program while its sizes are symbolic, or it cannot be refined.
+
+    Attributes:
+        error: What was raised.
+        location: The user's line behind it.
+        fix: The advice, if a `max` would get past it.
+    """
+
+    def __init__(
+        self, error: Exception, location: str | None = None, fix: Suggestion | None = None
+    ) -> None:
+        super().__init__(frames.summary(error))
+        self.error = error
+        self.fix = fix
+        self.location = location or (
+            error.location if isinstance(error, Error) else frames.error_location(error)
+        )
+
+
+class CannotLower(NotSymbolic):
+    """Neither a padded nor an exact program can be made, so some dimension must be concrete."""
+
+
+@contextlib.contextmanager
+def symbolic_limits() -> Iterator[None]:
+    """Turns the errors that mean `NotSymbolic` into that. Any other passes through."""
+    try:
+        yield
+    except RefinementError as error:
+        raise NotSymbolic(error) from error
+    except Error:
+        raise
+    except _JAX_LIMITS as error:
+        raise NotSymbolic(error) from error
+    except AttributeError as error:
+        missing_on: Any = error.obj
+        if not isinstance(missing_on, compat.DimExpr):
+            raise
+        raise NotSymbolic(error) from error

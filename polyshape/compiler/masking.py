@@ -1,0 +1,238 @@
+"""The pass `mask`: a trace under the mask transform, as a JAX function of padded arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from polyshape.bucketing import survey
+from polyshape.bucketing.extents import Capacities, Extents, to_jax
+from polyshape.bucketing.interpreter import Interpreter
+from polyshape.compiler.job import Job, symbolic_limits
+from polyshape.frontend.symbolic.observer import make_scope
+from polyshape.frontend.symbolic.tracing import resumed
+from polyshape.inputs.signature import ArraySpec
+from polyshape.ir import content
+from polyshape.ir.program import Layout, Program
+from polyshape.ir.sizes import BY_POLICY
+from polyshape.ir.trace import Trace
+from polyshape.ir.variant import Variant
+from polyshape.lowering import compat
+from polyshape.lowering.dims import INT32_MAX, Ranges, Size
+
+# Closed-over arrays of at least this many elements become arguments. As constants they would be
+# copied into every module and every executable.
+LARGE_CONSTANT = 1024
+
+
+def large_constants(trace: Trace) -> list[Any]:
+    found = {
+        id(const): const
+        for jaxpr in survey.walk(trace.jaxpr)
+        for const in compat.open_jaxpr(jaxpr)[1]
+        if getattr(const, "size", 0) >= LARGE_CONSTANT
+    }
+    return list(found.values())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Symbolic:
+    """A function of arrays whose capacities are symbolic: what `jax.export` is given.
+
+    Attributes:
+        specs: What `fn` takes.
+        ranges: The variables that are symbolic, and `dims` JAX's object for each.
+    """
+
+    trace: Trace
+    fn: Callable[..., list[Any]]
+    specs: Sequence[Any]
+    ranges: Ranges
+    dims: Mapping[str, Any]
+
+    @functools.cached_property
+    def inputs(self) -> list[Any]:
+        """`specs`, after the module's `dims_argument` if it has one."""
+        if not self.ranges:
+            return list(self.specs)
+        shape = (0, *(self.dims[name] for name in self.ranges))
+        return [jax.ShapeDtypeStruct(shape, np.int8), *self.specs]
+
+    @functools.cached_property
+    def jitted(self) -> Any:
+        fn, skipped = self.fn, len(self.inputs) - len(self.specs)
+        return jax.jit(lambda *inputs: fn(*inputs[skipped:]), keep_unused=True)
+
+    def jaxpr(self) -> Any:
+        """It raises `Unpaddable` or `NotSymbolic`. JAX keeps the trace, for lowering."""
+        with symbolic_limits(), resumed(self.trace), compat.short_locations():
+            return compat.plain_jaxpr(self.jitted.trace(*self.inputs))
+
+
+class Masked:
+    """The body of a program that is still a jaxpr.
+
+    Args:
+        job: It gives the trace.
+        padded: The variables to pad.
+        baked: Capacities that are numbers even in `symbolic`.
+        grown: For the size of an axis that the function extends, the size that it grows to.
+        lanes: If given, the name of the size of a leading axis that the whole is mapped over.
+
+    Attributes:
+        constants: The closed-over arrays that it takes as weights.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        padded: Sequence[str],
+        baked: Mapping[str, int],
+        grown: Mapping[Size, Size] | None = None,
+        lanes: str | None = None,
+    ) -> None:
+        self._job, self._baked = job, baked
+        self._trace = trace = job.trace
+        self._last: tuple[dict[str, int], Callable[..., list[Any]]] | None = None
+        self.constants = large_constants(trace)
+        self._capacities = Capacities(
+            trace.symbols.ranges, padded, trace.computed, trace.aliases, grown
+        )
+        avals = [*map(jax.typeof, self.constants), *trace.jaxpr.in_avals]
+        inputs, first = tuple(map(self._at_capacity, avals)), len(avals) - len(job.signature.arrays)
+        counts = (ArraySpec((), np.dtype(np.int32)) for _ in trace.computed)
+        outputs = (*map(self._at_capacity, trace.jaxpr.out_avals), *counts)
+        layout = Layout(tuple(padded), inputs[:first], inputs[first:], outputs)
+        self.layout = layout if lanes is None else layout.batched(lanes)
+
+    def _at_capacity(self, aval: Any) -> ArraySpec:
+        shape = tuple(map(self._capacities.of, self._capacities.shape(aval.shape)))
+        return ArraySpec(shape, aval.dtype, aval.weak_type)
+
+    def content(self) -> Hashable:
+        """Equal for two bodies only if they compute the same at any capacities."""
+        trace, positions = self._trace, {id(x): i for i, x in enumerate(self.constants)}
+        keys = content.Keys(
+            lambda x: positions[id(x)] if id(x) in positions else content.exactly(x)
+        )
+        known = [list(t.items()) for t in (trace.symbols.ranges, trace.computed, trace.aliases)]
+        facts = [(fact.condition.size, fact.condition.op) for fact in trace.facts]
+        return keys.of(trace.jaxpr), keys.of([known, facts]), self.layout
+
+    def __call__(self, capacities: Mapping[str, Any], *inputs: Any) -> list[Any]:
+        """Returns the outputs, and then the value of each data-dependent variable."""
+        run = functools.partial(self._run, capacities)
+        if self.layout.lanes is None:
+            return run(*inputs)
+        vector, weights, arguments = self.layout.split(inputs)
+        axes = (*(0 for _ in vector), *(None for _ in weights), *(0 for _ in arguments))
+        return jax.vmap(run, axes, axis_size=capacities[self.layout.lanes])(*inputs)
+
+    def _run(self, dims: Mapping[str, Any], *inputs: Any) -> list[Any]:
+        trace, count = self._trace, len(self.constants)
+        vector, weights, arguments = self.layout.split(inputs)
+        sizes = {name: vector[0][i] for i, name in enumerate(self.layout.padded)}
+        extents = Extents(self._capacities, dims, sizes)
+        interpreter = Interpreter(
+            extents,
+            dict(zip(map(id, self.constants), weights[:count], strict=True)),
+            strip_debug=self._job.strip_debug,
+            same_scope=dims.get("") is trace.scope,
+        )
+        with resumed(trace):
+            outputs = interpreter.call(trace.jaxpr, *weights[count:], *arguments)
+        for aval in trace.jaxpr.out_avals:
+            for size in self._capacities.shape(aval.shape):
+                extents.require_defined(size)
+        for guard in trace.deferred:
+            extents.require_defined(guard.condition.size)
+        # A size that was computed inside a loop or a branch is not known out here: 0 says so.
+        return [*outputs, *(extents.variables.get(name, np.int32(0)) for name in trace.computed)]
+
+    def static(self, capacities: Mapping[str, int]) -> Callable[..., list[Any]]:
+        """The function at these capacities. The last is kept, and so JAX keeps its trace."""
+        last = self._last
+        if last is not None and last[0] == capacities:
+            return last[1]
+
+        def padded(*inputs: Any) -> list[Any]:
+            return self(capacities, *inputs)
+
+        padded.__name__ = padded.__qualname__ = self._job.name
+        self._last = dict(capacities), padded
+        return padded
+
+    def static_jaxpr(self) -> Any:
+        """The jaxpr at the capacities of the trace's point."""
+        capacities = self._job.capacities(self.layout.padded)
+        specs = (spec.struct(capacities) for spec in self.layout.inputs)
+        return jax.jit(self.static(capacities)).trace(*specs).jaxpr
+
+    @functools.cached_property
+    def symbolic(self) -> Symbolic:
+        trace, layout = self._trace, self.layout
+        ranges = {n: ends for n, ends in trace.symbols.ranges.items() if n not in self._baked}
+        dims = {**trace.dims, "": trace.scope}
+        if layout.padded:
+            # Capacities live in a fresh scope: they do not meet the relations that true sizes do.
+            exact = ranges.keys() - set(layout.padded)
+            relations = [c for c in trace.symbols.relations if c.names <= exact]
+            dims = make_scope(ranges, relations) | dict(self._baked)
+        if layout.lanes is not None:
+            (dims[layout.lanes],) = jax.export.symbolic_shape(layout.lanes, scope=dims[""])
+            ranges[layout.lanes] = (1, INT32_MAX)
+
+        def extent(size: Size) -> Any:
+            """Written as the mask rules write it."""
+            dim = to_jax(size, dims)
+            return jax.core.max_dim(dim, 1) if self._capacities.is_padded(size) else dim
+
+        with resumed(trace):
+            specs = [
+                jax.ShapeDtypeStruct([*map(extent, s.shape)], s.dtype, weak_type=s.weak_type)
+                for s in layout.inputs
+            ]
+        return Symbolic(trace, functools.partial(self, dims), specs, ranges, dims)
+
+
+def masked(job: Job, padded: Sequence[str], baked: Mapping[str, int], **options: Any) -> Program:
+    body = Masked(job, padded, baked, **options)
+    return Program(body, body.layout, baked)
+
+
+def outline(job: Job) -> Variant:
+    """All that a call needs to know of a trace, short of its programs."""
+    trace = job.trace
+    shape = Capacities(trace.symbols.ranges, (), trace.computed, trace.aliases).shape
+    fallbacks = {trace.variables[name].dim: report for name, report in job.fallbacks.items()}
+    for variable in trace.variables.values():
+        if job.policies[variable.dim].kind == "exact":
+            fallbacks[variable.dim] = BY_POLICY
+    return Variant(
+        guards=trace.guards,
+        variables=trace.variables,
+        result=trace.result,
+        outputs=[ArraySpec(shape(a.shape), a.dtype, a.weak_type) for a in trace.jaxpr.out_avals],
+        computed=trace.computed,
+        deferred=trace.deferred,
+        int32_sizes=sorted(survey.int32_sizes(trace.jaxpr), key=str),
+        reports={**trace.fixed, **fallbacks},
+    )
+
+
+def mask(job: Job, variant: Variant) -> Variant:
+    """Adds the padded programs, and for an export the exact one. An op with no rule shows here."""
+    if not job.platforms:
+        program = masked(job, job.padded, {})
+        variant.check_int32(job.capacities(job.padded), job.sizes)
+        program.body.static_jaxpr()
+        return dataclasses.replace(variant, padded=[program])
+    padded = [masked(job, job.padded, baked) for baked in job.baked] if job.padded else []
+    for program in padded:
+        program.body.symbolic.jaxpr()
+    return dataclasses.replace(variant, padded=padded, exact=masked(job, [], {}))

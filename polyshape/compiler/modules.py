@@ -1,0 +1,125 @@
+"""The passes `refuse_callbacks` and `lower`: from jaxprs to StableHLO that can be saved.
+
+Every module is lifted and refined once here, so that a failure shows at export, not in service.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+
+import jax
+
+from polyshape.bucketing import survey
+from polyshape.bucketing.site import Unpaddable
+from polyshape.compiler.job import CannotLower, Job, NotSymbolic, symbolic_limits
+from polyshape.compiler.masking import Masked, Symbolic
+from polyshape.frontend import frames
+from polyshape.frontend.symbolic.tracing import resumed
+from polyshape.ir.module import Module
+from polyshape.ir.program import Program
+from polyshape.ir.variant import Variant
+from polyshape.logs import logger
+from polyshape.lowering import compat
+from polyshape.lowering.errors import ExportError, RefinementError, ShapeError, Suggestion
+
+
+def refuse_callbacks(job: Job, variant: Variant) -> Variant:
+    for eqn in survey.equations(job.trace.jaxpr):
+        name = eqn.primitive.name
+        is_debug = name in survey.DEBUG_EFFECTS
+        if name in survey.CALLBACKS and not (is_debug and job.strip_debug):
+            fixes = [Suggestion("use ps.jit, which runs callbacks.")]
+            if is_debug:
+                strip = "leave debug callbacks out with strip_debug=True."
+                fixes.insert(0, Suggestion(strip, {"strip_debug": True}))
+            raise ExportError(
+                f"{name} calls back into Python, which cannot be saved.",
+                *fixes,
+                location=frames.equation_location(eqn),
+            )
+    return variant
+
+
+def symbolic_form(program: Program) -> Symbolic:
+    body: Masked | Symbolic = program.body
+    return body.symbolic if isinstance(body, Masked) else body
+
+
+def _export(source: Symbolic, platforms: tuple[str, ...]) -> jax.export.Exported:
+    try:
+        return jax.export.export(source.jitted, platforms=platforms)(*source.inputs)
+    except ValueError as error:
+        # JAX vouches only for its own kernels. A user's are the user's to keep compatible.
+        targets = re.findall(r'custom_call @(?:"([^"]*)"|([\w.$-]+))', str(error))
+        if "compatibility guarantees" not in str(error) or not targets:
+            raise
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(a or b) for a, b in targets]
+    export = jax.export.export(source.jitted, platforms=platforms, disabled_checks=allowed)
+    return export(*source.inputs)
+
+
+def lower_program(job: Job, program: Program) -> Program:
+    """The program with a `Module` as its body. It raises `NotSymbolic` or `Unpaddable`."""
+    source, layout = symbolic_form(program), program.layout
+    with symbolic_limits(), resumed(job.trace), compat.short_locations():
+        exported = _export(source, job.platforms)
+    module = Module(
+        bytes(exported.mlir_module_serialized),
+        job.platforms,
+        layout,
+        source.ranges,
+        program.baked,
+        dims_argument=bool(source.ranges),
+        devices=exported.nr_devices,
+    )
+    # A variable that the trace does not have counts the lanes.
+    capacities = dict.fromkeys(source.ranges, 2) | job.capacities(
+        job.padded if layout.padded else ()
+    )
+    try:
+        module = module.with_custom_calls()
+        for platform in job.platforms:
+            module.lifted(platform).refine({**capacities, **program.baked})
+    except RefinementError as error:
+        raise NotSymbolic(error) from error
+    except ShapeError as error:
+        if "int32" not in error.reason:  # Smaller sizes may well fit.
+            raise NotSymbolic(RefinementError(error.reason, location=error.location)) from error
+    rolled = program.rolled if module.devices == 1 else None
+    if rolled is not None:
+        step = _optional(dataclasses.replace(job, platforms=("cpu",)), "rolled", rolled.step)
+        rolled = None if step is None else dataclasses.replace(rolled, step=step)
+    return dataclasses.replace(program, body=module, rolled=rolled)
+
+
+def _optional(job: Job, kind: str, program: Program | None) -> Program | None:
+    """Lowers a program that calls can do without."""
+    try:
+        return None if program is None else lower_program(job, program)
+    except (NotSymbolic, Unpaddable) as error:
+        logger.info("There is no %s program: %r", kind, str(error))
+        return None
+
+
+def lower(job: Job, variant: Variant) -> Variant:
+    """Lowers each program. If only the exact one cannot be, the variant goes without it."""
+    assert variant.exact is not None
+    padded = [lower_program(job, program) for program in variant.padded]
+    exact, why_no_exact = None, ""
+    try:
+        exact = lower_program(job, variant.exact)
+    except NotSymbolic as error:
+        if not padded:
+            cause = job.failure or error
+            places = (cause.location, *(report.location for report in job.fallbacks.values()))
+            raise CannotLower(cause.error, next(filter(None, places), None), cause.fix) from None
+        why_no_exact = str(error)
+    return dataclasses.replace(
+        variant,
+        padded=padded,
+        exact=exact,
+        why_no_exact=why_no_exact,
+        growing=_optional(job, "growing", variant.growing),
+        batched=_optional(job, "batched", variant.batched),
+    )

@@ -1,1 +1,0 @@
-"""Turns traces into saved programs, choosing a strategy for each dimension."""

@@ -1,0 +1,88 @@
+"""The user's function as a function of flat arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from polyshape.inputs import trees
+from polyshape.inputs.signature import ArraySpec, Signature
+from polyshape.inputs.trees import Node, Tree
+from polyshape.lowering.errors import ExportError, Suggestion
+
+SPLIT_AND_MERGE = Suggestion(
+    "pass the state in and out: `graphdef, state = nnx.split(module)` outside, then "
+    "`module = nnx.merge(graphdef, state)` at the top of the function, return `nnx.state(module)`, "
+    "and apply it with `nnx.update(module, state)`."
+)
+
+
+def is_mutable(value: Any) -> bool:
+    return trees.inherits(value, "flax.nnx", "Pytree", "Object", "Variable")
+
+
+def _mutable_parts(tree: Any) -> Iterator[Any]:
+    # A `State` is the functional form: `nnx.merge` updates its variables, and they are returned.
+    parts = jax.tree.leaves(tree, lambda x: is_mutable(x) or trees.inherits(x, "flax.nnx", "State"))
+    return filter(is_mutable, parts)
+
+
+def snapshot(objects: Sequence[Any]) -> tuple[list[Any], Any]:
+    leaves, structure = jax.tree.flatten(objects)
+    return leaves, structure
+
+
+def has_changed(objects: Sequence[Any], before: tuple[list[Any], Any]) -> bool:
+    leaves, structure = snapshot(objects)
+    return structure != before[1] or any(a is not b for a, b in zip(leaves, before[0], strict=True))
+
+
+def call_unchanged(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls `fn` on copies of its arguments, and refuses if it updates an NNX object among them."""
+    mutable = list(_mutable_parts((args, kwargs)))
+    before = snapshot(mutable)
+    result = fn(*args, **kwargs)
+    if has_changed(mutable, before):
+        raise ExportError(
+            "The function updates an NNX object in place, and the update would be lost.",
+            SPLIT_AND_MERGE,
+        )
+    return result
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """A function with the structure and the static values of one call.
+
+    Attributes:
+        call: The structure of the arguments, keyed by name.
+        params: The structure of the weights, if `fn` takes them first.
+        weights: Their arrays.
+    """
+
+    fn: Callable[..., Any]
+    signature: Signature
+    call: Node
+    treedef: Any
+    params: Tree | None = None
+    weights: Sequence[ArraySpec] = ()
+
+    @property
+    def specs(self) -> list[ArraySpec]:
+        return [*self.weights, *self.signature.arrays.values()]
+
+    def __call__(self, arrays: Sequence[Any]) -> tuple[Tree, list[Any]]:
+        """Calls `fn` on the weights and arguments; returns its result's structure and arrays."""
+        rest = iter(arrays[len(self.weights) :])
+        leaves = [next(rest) if n.kind == "array" else n.value for _, n in self.call.leaves()]
+        args, kwargs = self.treedef.unflatten(leaves)
+        if self.params is not None:
+            args = (self.params.unflatten(arrays[: len(self.weights)]), *args)
+        return trees.split(call_unchanged(self.fn, args, kwargs))
+
+
+def function_name(fn: Any) -> str:
+    return str(getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__))

@@ -1,0 +1,1 @@
+"""Tracing with symbolic sizes. Every patch of JAX is in this package."""

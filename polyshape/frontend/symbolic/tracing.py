@@ -1,0 +1,296 @@
+"""Finds one trace of a function that is right at given sizes, and at as many others as it can."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import jax
+
+from polyshape.bucketing import survey
+from polyshape.bucketing.extents import from_jax
+from polyshape.frontend import frames
+from polyshape.frontend.function import Function
+from polyshape.frontend.symbolic import patches
+from polyshape.frontend.symbolic.observer import Observer
+from polyshape.frontend.symbolic.region import Region
+from polyshape.inputs.trees import Tree
+from polyshape.ir.sizes import Guard, Report, in_dimensions
+from polyshape.ir.trace import Trace
+from polyshape.lowering import compat
+from polyshape.lowering.dims import Condition, Size, names, product, substitute, var
+from polyshape.lowering.dims.expr import atoms
+from polyshape.lowering.errors import Error, ExportError, ShapeError, Suggestion
+
+MAX_RETRACES = 48
+# Where guards leave a dimension this few sizes, tracing each is no fallback worth a mention.
+FEW_SIZES = 8
+
+
+@dataclasses.dataclass
+class Failure(Exception):
+    """Tracing failed, and no guard helps.
+
+    Attributes:
+        guards: The sizes at which it fails in this way.
+        suspects: The dimensions known to need a concrete size.
+        concrete: Set if the function fails at concrete sizes too: what `jax.jit` would raise.
+    """
+
+    error: BaseException
+    location: str | None
+    guards: tuple[Guard, ...]
+    region: Region
+    suspects: frozenset[str] = frozenset()
+    concrete: BaseException | None = None
+
+
+def _run(function: Function, observer: Observer) -> tuple[Any, Tree]:
+    sizes = observer.symbols.sizes
+    inputs = [
+        dataclasses.replace(spec, shape=tuple(substitute(size, sizes) for size in spec.shape))
+        for spec in function.specs
+    ]
+    results = []
+
+    def traced(*arrays: Any) -> list[Any]:
+        structure, outputs = function(arrays)
+        results.append(structure)
+        return outputs
+
+    with patches.applied(), observer.active():
+        specs = [spec.struct(observer.dims) for spec in inputs]
+        jaxpr = compat.plain_jaxpr(jax.jit(traced).trace(*specs))
+    for eqn in survey.equations(jaxpr):
+        if (
+            eqn.primitive.name == "define_size"
+            and eqn.params["variable"].scope is not observer.scope
+        ):
+            raise ExportError(
+                "A data-dependent size comes from the cache of a nested jax.jit.",
+                Suggestion("remove jax.jit from the function that calls ps.ops."),
+                location=frames.equation_location(eqn),
+            )
+    return jaxpr, results[-1]
+
+
+@contextlib.contextmanager
+def resumed(trace: Trace) -> Iterator[None]:
+    """Gives JAX the same answers when it looks at the jaxpr again."""
+    with patches.applied(), Observer.resuming(trace).active():
+        yield
+
+
+def trace_again(function: Function, like: Trace) -> Any:
+    """The jaxpr that the function gives now, with the answers that an earlier trace was given."""
+    point = {name: size for name, size in like.point.items() if name not in like.computed}
+    return _run(function, Observer(like.symbols, list(like.facts), point))[0]
+
+
+def _guard_reshapes(jaxpr: Any, observer: Observer) -> Guard | None:
+    """Adds the guards that JAX omits: it does not count a symbolic reshape's elements.
+
+    Returns the condition under which one does not fit, if that is so at the observer's point.
+    """
+    known = {fact.condition for fact in observer.facts}
+    for eqn in (eqn for eqn in survey.equations(jaxpr) if eqn.primitive.name == "reshape"):
+        counts = (product(map(from_jax, v[0].aval.shape)) for v in (eqn.invars, eqn.outvars))
+        before, after = (in_dimensions(count, observer.symbols.variables) for count in counts)
+        fits = Condition.of(before, "==", after)
+        if fits.size == 0 or fits in known:
+            continue
+        location = frames.equation_location(eqn)
+        if not fits.holds(observer.point):
+            return Guard(fits.negated(), location)
+        # The usual reason is that a division is exact, as for patches, and JAX can be taught that.
+        exact = [
+            Condition.of(a.args[0] % a.args[1], "==", 0)
+            for a in atoms(fits.size)
+            if a.op == "floordiv"
+        ]
+        new = [
+            c for c in dict.fromkeys([*exact, fits]) if c.holds(observer.point) and c not in known
+        ]
+        known.update(new)
+        observer.facts.extend(Guard(condition, location) for condition in new)
+    return None
+
+
+def _is_needed(guard: Guard, jaxpr: Any, observer: Observer) -> bool:
+    """Whether a guard on a data-dependent size matters.
+
+    JAX wants the operand of any gather not to be empty. That is moot, as in `x[::-1]`, where an
+    empty operand means an empty result.
+    """
+    name = min(guard.condition.names)
+    if guard.condition in observer.relied_on or guard.condition != Condition.of(var(name), ">", 1):
+        return True
+
+    def vanishes(v: Any) -> bool:
+        return any(substitute(from_jax(dim), {name: 1}) == 0 for dim in v.aval.shape)
+
+    gathers = (eqn for eqn in survey.equations(jaxpr) if eqn.primitive.name == "gather")
+    return any(vanishes(eqn.invars[0]) and not vanishes(eqn.outvars[0]) for eqn in gathers)
+
+
+def _aliases(observer: Observer) -> dict[Size, Size]:
+    """For sizes that guards make equal, the one to use in place of the others."""
+    order = list(observer.computed)
+
+    def rank(size: Size) -> tuple[int, int, str]:
+        latest = max((order.index(n) for n in names(size) if n in order), default=-1)
+        return latest, 0 if isinstance(size, int) else len(str(size)), str(size)
+
+    groups: dict[Size, set[Size]] = {}
+    for a, b in observer.aliases:
+        merged = groups.get(a, {a}) | groups.get(b, {b})
+        groups.update(dict.fromkeys(merged, merged))
+    return {size: min(group, key=rank) for size, group in groups.items()}
+
+
+def _settle(
+    function: Function, point: Mapping[str, int], fixed: Collection[str], given: Collection[Guard]
+) -> Trace:
+    """Traces again and again, until the symbols express all that the guards say."""
+    dims = function.signature.dims
+    declared = [Guard(constraint) for constraint in function.signature.constraints]
+    facts = [*declared, *given]
+    region = Region(dims, facts, point, fixed)
+
+    def guards(*more: Guard) -> tuple[Guard, ...]:
+        listed = (
+            *region.guards,
+            *(g for g in facts[len(declared) :] if not region.implies(g.condition)),
+            *more,
+        )
+        unique = {g.condition: g for g in reversed(listed) if g.condition.names}
+        return tuple(reversed(unique.values()))
+
+    for _ in range(MAX_RETRACES):
+        observer = Observer(region.symbols, facts, point)
+        failure: Exception | None = None
+        misfit = None
+        try:
+            jaxpr, result = _run(function, observer)
+            misfit = _guard_reshapes(jaxpr, observer)
+        except Exception as error:
+            # The user's code may refuse these sizes with any error, as may a model that it calls.
+            is_refusal = isinstance(error, ShapeError) or not isinstance(error, Error)
+            if not is_refusal or frames.is_our_bug(error):
+                raise
+            failure = error
+        before, region = region, Region(dims, facts, point, fixed)
+        if region.symbols != before.symbols:
+            continue
+        if observer.hashed:
+            cause = TypeError("Python code hashes the size, as a set or dict lookup does")
+            variables = region.symbols.variables
+            suspects = frozenset(v.dim for n, v in variables.items() if n in observer.hashed)
+            raise Failure(cause, next(iter(observer.hashed.values())), guards(), region, suspects)
+        if misfit is not None:
+            cause = TypeError("cannot reshape: the numbers of elements differ")
+            raise Failure(cause, misfit.location, guards(misfit), region)
+        if failure is None:
+            early = tuple(g for g in guards() if g.condition.names <= dims.keys())
+            late = tuple(g for g in guards() if g not in early and _is_needed(g, jaxpr, observer))
+            return Trace(
+                jaxpr=jaxpr,
+                result=result,
+                symbols=observer.symbols,
+                scope=observer.scope,
+                dims=observer.dims,
+                point=observer.point,
+                facts=tuple(facts),
+                guards=early,
+                deferred=late,
+                computed=observer.computed,
+                aliases=_aliases(observer),
+            )
+
+        location = frames.error_location(failure)
+        asked = observer.candidates(failure)
+        answers = [c if c.holds(observer.point) else c.negated() for c, _ in asked]
+        # JAX already takes an open equality to be false, so only a true one is news.
+        news = next((answer for answer in answers if answer.op != "!="), None)
+        if news is None:
+            telling = [c for c, routine in asked if not routine] or [c for c, _ in asked]
+            unmet = (Guard(c.negated(), location) for c in telling)
+            failing = tuple(g for g in guards(*unmet) if g.condition.names <= dims.keys())
+            raise Failure(failure, location, failing, region)
+        facts.append(Guard(news, location))
+        region = Region(dims, facts, point, fixed)
+    endless = RuntimeError(f"the code was still comparing sizes after {MAX_RETRACES} traces")
+    raise Failure(endless, facts[-1].location, (), Region(dims, declared, point, fixed))
+
+
+def fewest(options: Collection[str], works: Callable[[set[str]], Any]) -> tuple[set[str], Any]:
+    """A least subset of `options` for which `works` returns something, and what it returned."""
+    for name in options:
+        if (result := works({name})) is not None:
+            return {name}, result
+    chosen = set(options)
+    result = works(chosen) if len(chosen) != 1 else None
+    for name in options if result is not None and len(chosen) > 2 else ():
+        if (smaller := works(chosen - {name})) is not None:
+            chosen, result = chosen - {name}, smaller
+    return chosen, result
+
+
+def trace_at(
+    function: Function,
+    point: Mapping[str, int],
+    fixed: Mapping[str, Report],
+    *,
+    separate_empty: bool = False,
+) -> tuple[Trace, Failure | None]:
+    """Traces at `point`, making concrete the `fixed` dimensions and as few others as possible.
+
+    One trace is tried for empty and other sizes together, unless `separate_empty` is set.
+
+    Returns:
+        The trace and, if more dimensions had to be concrete, the failure that showed it.
+
+    Raises:
+        Failure: The function fails at these sizes, as it would under `jax.jit`.
+    """
+    dims = function.signature.dims
+    nonempty = [
+        Guard(Condition.of(var(name), ">" if point[name] else "==", 0))
+        for name, dim in dims.items()
+        if dim.low == 0
+    ]
+    for given in ([], nonempty) if nonempty and not separate_empty else (nonempty,):
+        try:
+            general = _settle(function, point, fixed, given)
+            return dataclasses.replace(general, fixed=dict(fixed)), None
+        except Failure as error:
+            failure = error
+
+    def with_concrete(more: set[str]) -> Trace | None:
+        try:
+            return _settle(function, point, {*fixed, *failure.suspects, *more}, nonempty)
+        except Failure as error:
+            failure.concrete = error.error
+            return None
+
+    spans = failure.region.spans
+    open_dims = sorted(
+        (n for n in dims if len(spans[n]) > 1), key=lambda n: len(spans[n]) > FEW_SIZES
+    )
+    chosen: set[str] = set()
+    trace = with_concrete(chosen) if failure.suspects else None
+    if trace is None:
+        chosen, trace = fewest(open_dims, with_concrete)
+    if trace is None:
+        failure.concrete = failure.concrete or failure.error
+        raise failure
+    reason = f"the code needs a concrete size ({frames.summary(failure.error)})"
+    added = {}
+    for name in itertools.chain(chosen, failure.suspects):
+        whole = range(max(dims[name].low, 1), dims[name].high + 1, dims[name].multiple_of)
+        if len(spans[name]) > FEW_SIZES or len(spans[name]) >= len(whole):
+            added[name] = Report("traced", reason, failure.location)
+    return dataclasses.replace(trace, fixed={**fixed, **added}), failure if added else None

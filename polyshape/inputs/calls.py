@@ -1,0 +1,90 @@
+"""Recognises a call whose structure and static values have been seen before."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+from jax.tree_util import default_registry
+
+from polyshape.inputs.arguments import Parameters
+from polyshape.inputs.statics import hash_of, static_key
+from polyshape.inputs.trees import unwrapped
+from polyshape.lowering import compat
+from polyshape.tables import Table
+
+
+class _Described(Protocol):
+    @property
+    def statics(self) -> Sequence[int]:
+        """The positions of the leaves whose values matter."""
+
+
+_T = TypeVar("_T", bound=_Described)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _Outline(Generic[_T]):
+    """Calls that JAX takes to have one structure, and whose leaves have the same Python types.
+
+    Attributes:
+        statics: The positions of the static leaves.
+        nodes: The positions of the nodes whose data JAX's `==` may confuse, as in 1 and 1.0.
+        last: The values at both in a recent call, their hash, and what was made of that call.
+    """
+
+    statics: Sequence[int]
+    nodes: Sequence[int]
+    last: tuple[Sequence[Any], int | None, _T]
+
+
+def _is_only_names(data: Any) -> bool:
+    if type(data) is tuple:
+        return all(map(_is_only_names, data))
+    return data is None or isinstance(data, str | type)
+
+
+class Calls(Generic[_T]):
+    """A table from calls to what `make` returns for them.
+
+    Args:
+        parameters: Those of the function.
+        make: Takes `(args, kwargs)`, with static arguments wrapped.
+    """
+
+    def __init__(self, parameters: Parameters, make: Callable[[tuple[Any, Any]], _T]) -> None:
+        self._parameters = parameters
+        self._make = make
+        self._outlines: Table[Hashable, _Outline[_T]] = Table()
+        self._made: Table[Hashable, _T] = Table()
+
+    def find(self, args: Any, kwargs: Any) -> tuple[_T, list[Any]]:
+        """What was made for this call, and its leaves."""
+        call = self._parameters.wrap(args, kwargs)
+        leaves, treedef = default_registry.flatten(call)
+        key = (treedef, *map(type, leaves))
+        outline, made = self._outlines.get(key), None
+        if outline is None:
+            made = self._make(call)
+            nodes = [i for i, x in enumerate(compat.node_data(treedef)) if not _is_only_names(x)]
+            outline = _Outline(made.statics, nodes, ((), None, made))
+            self._outlines.put(key, outline)
+        if not outline.statics and not outline.nodes:
+            return outline.last[2], leaves
+
+        values = [unwrapped(leaves[i]) for i in outline.statics]
+        if outline.nodes:
+            data = compat.node_data(treedef)
+            values += [data[i] for i in outline.nodes]
+        hashed, (seen, seen_hash, last) = hash_of(tuple(values)), outline.last
+        if hashed is not None and hashed == seen_hash and all(map(operator.is_, values, seen)):
+            return last, leaves
+        strict = (outline, *map(static_key, values))
+        found = self._made.get(strict)
+        if found is None:
+            found = self._make(call) if made is None else made
+            self._made.put(strict, found)
+        outline.last = values, hashed, found
+        return found, leaves

@@ -1,0 +1,62 @@
+"""Tells static values apart within a process, more strictly than `==`.
+
+`(1,) == (1.0,)` and `0.0 == -0.0`, yet a function may give another answer for each.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from polyshape.inputs.digest import digest
+
+# Two values of one of these types are equal only if they are interchangeable.
+_EXACT = frozenset({type(None), bool, int, str, bytes, type})
+_MAX_DEPTH = 16
+
+
+def hash_of(value: Any) -> int | None:
+    """None if it has none. A change shows in it if the object is hashed by its attributes."""
+    try:
+        return hash(value)
+    except TypeError:
+        return None
+
+
+def static_key(value: Any, depth: int = _MAX_DEPTH) -> Hashable:
+    """A snapshot that equals another only if the values and all their types are equal."""
+    kind: Any = type(value)
+    if kind in _EXACT:
+        return kind, value
+    if kind is tuple and _EXACT.issuperset(kinds := tuple(map(type, value))):
+        return kinds, value
+    if isinstance(value, jax.core.Tracer):
+        return kind, id(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return kind, value.dtype, value.shape, value.tobytes()
+    if isinstance(value, float | complex):
+        return kind, repr(value)
+    parts, hashed = _parts(value) if depth else None, hash_of(value)
+    if parts is None:
+        return (kind, digest(value)) if hashed is None else (kind, value, hashed)
+    keys = [static_key(part, depth - 1) for part in parts]
+    # A class may have an `==` of its own, which sees more than the parts.
+    own = None if kind is tuple or hashed is None else value
+    return kind, own, frozenset(keys) if isinstance(value, set | frozenset) else tuple(keys)
+
+
+def _parts(value: Any) -> Any:
+    """What `==` compares, if `value` is a container."""
+    if isinstance(value, tuple | list | set | frozenset):
+        return value
+    if isinstance(value, Mapping):
+        return value.items()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        by_identity = type(value).__eq__ is object.__eq__
+        compared = [field.name for field in dataclasses.fields(value) if field.compare]
+        return None if by_identity else [getattr(value, name, None) for name in compared]
+    return None

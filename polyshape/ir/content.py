@@ -1,0 +1,88 @@
+"""Compares jaxprs by what they compute, whatever their variables are called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from polyshape.inputs.statics import hash_of
+from polyshape.lowering import compat
+
+# These parameters say how to differentiate a call. What it computes is in its `call_jaxpr`.
+_DERIVATIVE_RULES = {
+    "custom_jvp_call": ("jvp_jaxpr_fun",),
+    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
+}
+
+
+class _Itself:
+    """Equals only a wrapper of the same object, which it keeps alive."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Itself) and other.value is self.value
+
+
+def exactly(x: Any) -> Any:
+    """The key of an array or an opaque parameter. What is not understood equals only itself."""
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype, x.shape, x.tobytes()
+    return _Itself(x) if hash_of(x) is None else (type(x), x)
+
+
+class Keys:
+    """Makes keys that are equal only where the ops, parameters, constants and wiring all are.
+
+    They are stricter than `==`, for which 0.0 is -0.0.
+
+    Args:
+        leaf: Gives the key of anything but a jaxpr, a type, a container or a Python number.
+    """
+
+    def __init__(self, leaf: Callable[[Any], Hashable] = exactly) -> None:
+        self._leaf = leaf
+        self._jaxprs: dict[_Itself, Hashable] = {}
+
+    def of(self, x: Any) -> Any:
+        if isinstance(x, int | float | complex | compat.DimExpr):
+            return type(x), repr(x)
+        if isinstance(x, tuple | list):
+            return type(x), *map(self.of, x)
+        if isinstance(x, dict):
+            return dict, *map(self.of, x.items())
+        if isinstance(x, core.Literal):
+            return self.of(x.aval), self.of(x.val)
+        if isinstance(x, jax.core.ShapedArray):
+            return x.dtype, str(x.shape), x.weak_type, x.sharding, x.memory_space, x.mat
+        if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
+            if (seen := _Itself(x)) not in self._jaxprs:
+                self._jaxprs[seen] = self._jaxpr(*compat.open_jaxpr(x))
+            return self._jaxprs[seen]
+        return self._leaf(x)
+
+    def equation(self, eqn: Any) -> Hashable:
+        """It covers the types of the operands, but not where they come from."""
+        ignored = _DERIVATIVE_RULES.get(eqn.primitive.name, ())
+        params = [(k, self.of(v)) for k, v in sorted(eqn.params.items()) if k not in ignored]
+        types = [self.of(atom.aval) for atom in (*eqn.invars, *eqn.outvars)]
+        return eqn.primitive, tuple(params), tuple(types), eqn.ctx
+
+    def _jaxpr(self, jaxpr: Any, consts: Sequence[Any]) -> Hashable:
+        made = (v for eqn in jaxpr.eqns for v in eqn.outvars)
+        numbers = {v: i for i, v in enumerate((*jaxpr.constvars, *jaxpr.invars, *made))}
+
+        def atoms(listed: Sequence[Any]) -> Hashable:
+            return tuple(self.of(a) if isinstance(a, core.Literal) else numbers[a] for a in listed)
+
+        types = self.of([v.aval for v in (*jaxpr.constvars, *jaxpr.invars)])
+        steps = ((self.equation(eqn), atoms(eqn.invars)) for eqn in jaxpr.eqns)
+        return self.of([*consts]), types, *steps, atoms(jaxpr.outvars)

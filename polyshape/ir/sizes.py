@@ -1,0 +1,95 @@
+"""What a trace knows about its sizes.
+
+A *dimension* is a size that the user named. JAX traces *variables* in their place, because its
+symbols start at 1 and know no multiples: a dimension that is a multiple of 8 becomes `8*k`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from polyshape.lowering.dims import Condition, Size, substitute, var
+
+# From the best to the worst.
+STRATEGIES = ("padded", "baked", "vouched", "exact", "traced")
+
+
+class Report(NamedTuple):
+    """How a dimension is served, and what decided it."""
+
+    strategy: str
+    reason: str
+    location: str | None = None
+
+
+BY_POLICY = Report("exact", "its bucket policy is exact()")
+
+
+@dataclasses.dataclass(frozen=True)
+class Guard:
+    """A condition on the sizes, and the user's line that gave rise to it."""
+
+    condition: Condition
+    location: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.condition}" + (f" ({self.location})" if self.location else "")
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable:
+    """A variable of a trace, from `low` to `high`. Its dimension is `step * variable + offset`."""
+
+    dim: str
+    step: int
+    offset: int
+    low: int
+    high: int
+
+    def value(self, size: Any) -> Any:
+        """Its value where the dimension has `size`, which may be a number or an expression."""
+        return (size - self.offset) // self.step
+
+    def size(self, value: Any) -> Any:
+        """The dimension's size where the variable has `value`."""
+        return self.step * value + self.offset
+
+    def at(self, size: int) -> int:
+        """The greatest value at which the dimension is at most `size`."""
+        return min(int(self.value(size)), self.high)
+
+
+def capacities_at(
+    variables: Mapping[str, Variable],
+    sizes: Mapping[str, int],
+    padded: Collection[str],
+    buckets: Mapping[str, int],
+) -> dict[str, int]:
+    """Each variable's capacity: from its dimension's bucket if it is padded, else its value."""
+    return {n: v.at((buckets if n in padded else sizes)[v.dim]) for n, v in variables.items()}
+
+
+def in_dimensions(size: Size, variables: Mapping[str, Variable]) -> Size:
+    """A size over variables, in terms of the user's dimensions."""
+    return substitute(size, {name: v.value(var(v.dim)) for name, v in variables.items()})
+
+
+@dataclasses.dataclass(frozen=True)
+class Symbols:
+    """What JAX is told about the sizes before a trace.
+
+    Attributes:
+        variables: By name.
+        sizes: Each dimension in terms of the variables.
+        relations: Conditions on several variables.
+    """
+
+    variables: Mapping[str, Variable]
+    sizes: Mapping[str, Size]
+    relations: Sequence[Condition]
+
+    @property
+    def ranges(self) -> dict[str, tuple[int, int]]:
+        return {name: (v.low, v.high) for name, v in self.variables.items()}

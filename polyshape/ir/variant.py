@@ -1,0 +1,116 @@
+"""One trace of a function, as a call sees it: when it applies, and which programs run it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from polyshape.bucketing.arrays import is_differentiable
+from polyshape.inputs.signature import ArraySpec
+from polyshape.inputs.trees import Tree
+from polyshape.ir.program import Program
+from polyshape.ir.sizes import Guard, Report, Variable, capacities_at
+from polyshape.lowering.dims import INT32_MAX, Size, evaluate
+from polyshape.lowering.errors import ShapeError
+from polyshape.lowering.lifted import format_sizes, past_int32
+
+# For each leading axis of an array, the mesh axes that it is split over.
+Spec: TypeAlias = tuple[tuple[str, ...], ...]
+# Positions among a variant's results.
+Group: TypeAlias = tuple[int, ...]
+
+
+def spec_of(sharding: Any) -> Spec:
+    """A `NamedSharding`'s spec. Any other sharding counts as replicated."""
+    entries = getattr(sharding, "spec", ())
+    return tuple(e if isinstance(e, tuple) else (e,) if isinstance(e, str) else () for e in entries)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Variant:
+    """The programs for the sizes at which some guards hold.
+
+    Attributes:
+        guards: The sizes of the dimensions at which it applies.
+        outputs: The results' true shapes, in terms of `variables` and `computed`.
+        computed: The data-dependent variables and their upper limits.
+        deferred: Guards on those.
+        int32_sizes: Sizes that must fit in an int32.
+        reports: The dimensions that fell back.
+        constants: The closed-over arrays that it takes, as positions in the model's list.
+        padded: The programs that take padded arrays: one, or one per bucket of baked variables.
+        exact: The program that takes unpadded arrays.
+        why_no_exact: The reason, if there is none.
+        batched: The padded program over a ragged batch. If it has `rows` baked, a lane is a row.
+        growing: The padded program in which an axis that grows keeps its capacity.
+        rows: A variable whose rows are proven to be independent of each other.
+        shardings: How each output is laid out on the mesh, where that was asked for.
+    """
+
+    guards: Sequence[Guard]
+    variables: Mapping[str, Variable]
+    result: Tree
+    outputs: Sequence[ArraySpec]
+    computed: Mapping[str, Size] = dataclasses.field(default_factory=dict)
+    deferred: Sequence[Guard] = ()
+    int32_sizes: Sequence[Size] = ()
+    reports: Mapping[str, Report] = dataclasses.field(default_factory=dict)
+    constants: Sequence[int] = ()
+    padded: Sequence[Program] = ()
+    exact: Program | None = None
+    why_no_exact: str = ""
+    batched: Program | None = None
+    growing: Program | None = None
+    rows: str | None = None
+    shardings: Sequence[Spec | None] = ()
+
+    def programs(self) -> dict[str, Program]:
+        """All of them, by kind."""
+        kinds = {f"padded {i}": program for i, program in enumerate(self.padded)}
+        others = {"exact": self.exact, "batched": self.batched, "growing": self.growing}
+        return kinds | {kind: program for kind, program in others.items() if program is not None}
+
+    @property
+    def row_dim(self) -> str:
+        """The dimension of `rows`."""
+        assert self.rows is not None
+        return self.variables[self.rows].dim
+
+    @property
+    def float_results(self) -> Group:
+        return tuple(i for i, spec in enumerate(self.outputs) if is_differentiable(spec.dtype))
+
+    def applies(self, sizes: Mapping[str, int]) -> bool:
+        return all(guard.condition.holds(sizes) for guard in self.guards)
+
+    def values(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        return capacities_at(self.variables, sizes, (), {})
+
+    def largest(self, values: Mapping[str, int]) -> dict[str, int]:
+        """`values`, with each data-dependent variable at its upper limit."""
+        found = dict(values)
+        for name, limit in self.computed.items():
+            found[name] = evaluate(limit, found)
+        return found
+
+    def check_int32(self, values: Mapping[str, int], shown: Mapping[str, int]) -> None:
+        """Refuses sizes that would wrap around, before anything is allocated."""
+        largest = self.largest(values)
+        for size in self.int32_sizes:
+            try:
+                value = evaluate(size, largest)
+            except ZeroDivisionError:
+                message = f"The size {size} divides by zero at {format_sizes(shown)}."
+                raise ShapeError(message) from None
+            if abs(value) > INT32_MAX:
+                raise past_int32(f"The size {size}", value, shown, None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Refusal:
+    """Sizes at which the function itself fails."""
+
+    guards: Sequence[Guard]
+    reason: str
+    location: str | None

@@ -1,0 +1,74 @@
+"""From the arguments of a call to a model to its results."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from polyshape.inputs.arguments import Parameters
+from polyshape.inputs.calls import Calls
+from polyshape.inputs.matching import Match, check_not_narrowed
+from polyshape.inputs.trees import Node
+from polyshape.ir.package import Package
+from polyshape.lowering import backend, compat
+from polyshape.runtime import inline
+from polyshape.runtime.backward import Backward
+from polyshape.runtime.padded import cropped
+from polyshape.runtime.runner import Runner
+from polyshape.runtime.weights import Weights
+
+
+def _match(exported: Node, parameters: Parameters, call: Any) -> Match:
+    return Match(exported, parameters.describe(call), jax.tree.leaves(call), parameters)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Method:
+    """A runner with weights: all that a model consists of.
+
+    Attributes:
+        backward: Its backward programs, if it can have any.
+        calls: The structures of the calls that have been checked against the export's.
+    """
+
+    runner: Runner
+    weights: Weights
+    backward: Backward | None
+    calls: Calls[Match]
+
+    @staticmethod
+    def of(runner: Runner, weights: Weights, backward: Backward | None = None) -> Method:
+        parameters = runner.package.parameters
+        calls = Calls(parameters, functools.partial(_match, runner.package.call, parameters))
+        return Method(runner, weights, backward, calls)
+
+    @property
+    def package(self) -> Package:
+        return self.runner.package
+
+    def flatten(self, args: Sequence[Any], kwargs: Any) -> tuple[Match, list[Any]]:
+        """Checks a call's structure and static values, and returns its arrays in order."""
+        match, leaves = self.calls.find(args, kwargs)
+        arrays = leaves if match.is_all_leaves else [leaves[i] for i in match.arrays]
+        if compat.x64_mode.value and not self.package.x64:
+            for (path, spec), x in zip(self.package.signature.arrays.items(), arrays, strict=True):
+                check_not_narrowed(path, spec, x)
+        return match, arrays
+
+    def call(self, args: Sequence[Any], kwargs: Any, keep_padding: bool = False) -> Any:
+        match, arrays = self.flatten(args, kwargs)
+        runner = self.runner
+        if compat.x64_mode.value != runner.package.x64:
+            with backend.precision(runner.package.x64):
+                return self.call(args, kwargs, keep_padding)
+        if match.traced or self.weights.traced:
+            arrays = [*map(cropped, arrays)]
+            variant, results = inline.call(runner, self.weights, self.backward, arrays)
+        else:
+            usage = runner.find(arrays, keep_padding)
+            variant, results = usage.decision.variant, runner.run(usage, self.weights, arrays)
+        return variant.result.unflatten(results, match.originals)

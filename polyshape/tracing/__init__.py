@@ -1,1 +1,0 @@
-"""Traces a function with symbolic sizes, and records what its Python code assumes of them."""
