@@ -92,15 +92,6 @@ def main() -> None:
         theirs, ours = medians(jitted, executable, rounds=100 if name == "MiniLM" else 1000)
         print(f"| `{name}` | {theirs * 1e6:.0f} us | {ours * 1e6:.0f} us | {ours / theirs:.2f} |")
 
-    x = np.ones((3, 4), np.float32)
-    double = ps.export(lambda x: 2 * x, x, dynamic_axes=([0],))
-    jitted = jax.jit(lambda x: 2 * x)
-    theirs, ours = medians(lambda: np.asarray(jitted(x)), lambda: double(x), rounds=20_000)
-    print(
-        f"\nA tiny call: jax.jit {theirs * 1e6:.0f} us, model {ours * 1e6:.0f} us, "
-        f"ratio {ours / theirs:.2f}"
-    )
-
 
 if __name__ == "__main__":
     main()

@@ -6,7 +6,7 @@ Both happen in NumPy: `jnp.pad` or a `jnp` slice would itself compile once for e
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,10 +16,8 @@ from jax.experimental import multihost_utils
 from polyshape.bucketing.arrays import is_key
 from polyshape.lowering import compat
 
-
-def blank(shape: Sequence[int], dtype: Any) -> Any:
-    """The buffer that an argument is copied into. No result depends on what it holds."""
-    return np.zeros(shape, dtype)
+# Makes the buffer that an argument is copied into. No result depends on what it holds.
+blank: Callable[[Sequence[int], Any], Any] = np.zeros
 
 
 def fetch(x: Any) -> Any:
@@ -33,6 +31,11 @@ def fetch(x: Any) -> Any:
 def corner(shape: tuple[int, ...]) -> Any:
     """The index of the leading corner of an array's last axes."""
     return (..., *map(slice, shape))
+
+
+def short_corner(shape: tuple[int, ...], padded: tuple[int, ...]) -> Any:
+    """`corner`, for an array of the shape `padded`, in the form that NumPy reads the fastest."""
+    return slice(shape[0]) if shape and shape[1:] == padded[1:] else corner(shape)
 
 
 def pad(x: Any, shape: Sequence[int], dtype: Any, fill: Any = None) -> Any:

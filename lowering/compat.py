@@ -216,6 +216,16 @@ def to_device(x: Any, weak: bool, like: jax.Array) -> jax.Array:
     return array
 
 
+def to_default_device(x: Any) -> jax.Array:
+    """A NumPy array, uncommitted on the first device, whatever is being traced or guarded."""
+    device = jax.local_devices()[0]
+    put: Any = _pxla.batched_device_put
+    sharding = jax.sharding.make_single_device_sharding(device)
+    with jax.transfer_guard_host_to_device("allow"):
+        array: jax.Array = put(_core.ShapedArray(x.shape, x.dtype), sharding, [x], [device], False)
+    return array
+
+
 def load_executable(
     data: bytes, devices: Sequence[Any], arguments: Any, results: Any, committed: bool
 ) -> jax.stages.Compiled:

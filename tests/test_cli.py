@@ -13,8 +13,8 @@ import safetensors.numpy
 
 import polyshape as ps
 from polyshape.cli.main import main
+from polyshape.ir import module
 from polyshape.lowering import compat
-from polyshape.runtime import program
 from tests.harness import WEIGHTS, assert_same, check, encode, floats, ids, run_python
 
 SOURCE = """
@@ -66,7 +66,7 @@ def test_export_takes_a_function_that_makes_the_model(cli):
 
 def test_inspect_runs_nothing(cli, monkeypatch):
     cli("precompile m --buckets seq=8 --max-batch 2")
-    monkeypatch.setattr(program, "read_module", None)
+    monkeypatch.setattr(module, "read_module", None)
     monkeypatch.setattr(compat, "load_executable", None)
     method = json.loads(cli("inspect m --json"))["methods"]["main"]
     assert method["inputs"] == [{"name": "ids", "dtype": "int32", "shape": ["batch", "seq"]}]

@@ -128,11 +128,13 @@ jax.distributed.initialize(
     cluster_detection_method="deactivate", initialization_timeout=120,
 )
 import polyshape as ps
+from tests.harness import count_compiles
 from tests.test_meshes import CALLS, assert_same, plain
 model = ps.load(sys.argv[1])
-for (x,) in CALLS:
-    assert_same(model(x), plain(x))
-print("compiles", model.stats.compiles)
+with count_compiles() as seen:
+    results = [model(x) for (x,) in CALLS]
+assert_same(results, [plain(x := call[0]) for call in CALLS])
+print("compiles", model.stats.compiles, len(seen))
 assert not model.padded(x)[0].data.is_fully_addressable
 """
 
@@ -144,7 +146,8 @@ def test_two_processes(tmp_path):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         outputs = pool.map(lambda i: run_python("-c", WORKER, tmp_path / "m", address, i), range(2))
-        assert [output.splitlines()[-1] for output in outputs] == ["compiles 3"] * 2
+        # Three buckets, and for each the op that gathers a result from both processes.
+        assert [output.splitlines()[-1] for output in outputs] == ["compiles 6 6"] * 2
 
 
 @pytest.mark.parametrize("explicit", [False, True])

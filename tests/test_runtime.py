@@ -78,6 +78,7 @@ def test_a_larger_bucket_answers_while_a_tighter_one_compiles(encoder_file, gate
 
 def test_a_shape_is_promoted_once_padding_has_cost_a_compile(encoder_file, monkeypatch):
     model, x = ps.load(encoder_file), ids(3, 5)
+    monkeypatch.setattr(promotion, "_OVERHEAD_SECONDS", 0)  # No call is too quick to be timed.
     check(model, encode, [(x,)] * 3, compiles=1)
     background.wait()
     assert model.stats.compiles == 1

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 
-from polyshape.lowering.dims import Bounds, Size, apply, product
+from polyshape.lowering.dims import Bounds, Size, apply
 from polyshape.lowering.program import Value
 from polyshape.lowering.site import Site
 
@@ -15,8 +16,8 @@ MAX_KNOWN = 64
 
 
 def foldable(value: Value) -> bool:
-    count = product(value.dims)
-    return value.element in LIMITS and isinstance(count, int) and count <= MAX_KNOWN
+    is_static = all(isinstance(size, int) for size in value.dims)
+    return value.element in LIMITS and is_static and math.prod(value.dims) <= MAX_KNOWN  # type: ignore[operator]
 
 
 def fits(site: Site, element: str, *sizes: Size) -> bool:

@@ -37,7 +37,7 @@ def checksum(jaxpr: Any) -> int:
         # Any other object, such as a function, may be made anew by each trace.
         return repr(x) if isinstance(x, str | enum.Enum | np.dtype | Formula) else type(x)
 
-    return hash(Keys(leaf).of(jaxpr))
+    return hash(Keys(leaf, placed=False).of(jaxpr))
 
 
 def check_unchanged(function: Function, trace: Trace, exported: int) -> None:

@@ -111,6 +111,10 @@ def symbolic_limits() -> Iterator[None]:
         raise
     except _JAX_LIMITS as error:
         raise NotSymbolic(error) from error
+    except jax.errors.JaxRuntimeError as error:
+        if "INVALID_ARGUMENT" not in str(error):  # How MLIR refuses a dynamic shape.
+            raise
+        raise NotSymbolic(error) from error
     except AttributeError as error:
         missing_on: Any = error.obj
         if not isinstance(missing_on, compat.DimExpr):

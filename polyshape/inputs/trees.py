@@ -229,13 +229,14 @@ class Tree:
 
     def __init__(self, root: Node, original: Any = UNKNOWN) -> None:
         self.root = root
-        if root.kind == "array":
-            original = 0
+        self.is_array = root.kind == "array"
         self._treedef = None if original is UNKNOWN else jax.tree.structure(original)
         leaves = enumerate(root.leaves())
         self._statics = [(i, node.value) for i, (_, node) in leaves if node.kind == "static"]
 
     def unflatten(self, arrays: Sequence[Any], originals: Mapping[Any, Node] | None = None) -> Any:
+        if self.is_array:
+            return arrays[0]
         if self._treedef is None:
             return self.root.build(iter(arrays), originals or {})
         if not self._statics:

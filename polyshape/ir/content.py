@@ -46,9 +46,11 @@ class Keys:
 
     Args:
         leaf: Gives the key of anything but a jaxpr, a type, a container or a Python number.
+        placed: Whether it matters on which mesh and under which settings the ops were traced.
     """
 
-    def __init__(self, leaf: Callable[[Any], Hashable] = exactly) -> None:
+    def __init__(self, leaf: Callable[[Any], Hashable] = exactly, placed: bool = True) -> None:
+        self._placed = placed
         self._leaf = leaf
         self._jaxprs: dict[_Itself, Hashable] = {}
 
@@ -62,7 +64,8 @@ class Keys:
         if isinstance(x, core.Literal):
             return self.of(x.aval), self.of(x.val)
         if isinstance(x, jax.core.ShapedArray):
-            return x.dtype, str(x.shape), x.weak_type, x.sharding, x.memory_space, x.mat
+            where = (x.sharding, x.memory_space, x.mat) if self._placed else None
+            return x.dtype, str(x.shape), x.weak_type, where
         if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
             if (seen := _Itself(x)) not in self._jaxprs:
                 self._jaxprs[seen] = self._jaxpr(*compat.open_jaxpr(x))
@@ -74,7 +77,7 @@ class Keys:
         ignored = _DERIVATIVE_RULES.get(eqn.primitive.name, ())
         params = [(k, self.of(v)) for k, v in sorted(eqn.params.items()) if k not in ignored]
         types = [self.of(atom.aval) for atom in (*eqn.invars, *eqn.outvars)]
-        return eqn.primitive, tuple(params), tuple(types), eqn.ctx
+        return eqn.primitive, tuple(params), tuple(types), eqn.ctx if self._placed else None
 
     def _jaxpr(self, jaxpr: Any, consts: Sequence[Any]) -> Hashable:
         made = (v for eqn in jaxpr.eqns for v in eqn.outvars)

@@ -71,6 +71,7 @@ class JaxprInstance(Instance):
         super().__init__(variant, program, capacities)
         self.key = code.token, *capacities.items()
         self.constants = program.body.constants
+        self.is_placed = bool(code.options.keys() & {"in_shardings", "device", "backend"})
         self._code, self._reason = code, reason
 
     def compile(self) -> Executable:
@@ -111,7 +112,8 @@ class TracingRunner(Runner):
         buckets = super().buckets(sizes)
         for name, count in self._shards.items():
             high = self.package.signature.dims[name].high
-            buckets[name] = max(round_to_shards(buckets[name], count, high), sizes[name])
+            even = round_to_shards(buckets[name], count, high - high % count)
+            buckets[name] = max(even, sizes[name])  # Unlike a model, JAX takes only even shards.
         return buckets
 
     def variant(self, sizes: Mapping[str, int]) -> Variant:

@@ -55,10 +55,12 @@ class Instance(abc.ABC):
         key: Equal for two instances only if one executable serves both.
         targets: The shapes that the executable takes the arguments in.
         constants: Weights that the program itself holds.
+        is_placed: Whether it runs anywhere but on JAX's default device.
     """
 
     key: Hashable
     constants: Sequence[Any] = ()
+    is_placed = False
 
     def __init__(self, variant: Variant, program: Program, capacities: Mapping[str, int]) -> None:
         self.variant = variant
@@ -79,9 +81,13 @@ class Instance(abc.ABC):
     def __str__(self) -> str:
         return format_sizes(self.sizes()) or "its only shape"
 
-    def place(self, arguments: list[Any], on_device: bool) -> list[Any]:
+    def place(self, arguments: list[Any]) -> list[Any]:
         """Moves padded arguments to where the executable takes them."""
         return arguments
+
+    def place_vector(self, vector: Any) -> Any:
+        """The true sizes, on the device where that saves each call a transfer."""
+        return vector if self.is_placed else compat.to_default_device(vector)
 
     @abc.abstractmethod
     def compile(self) -> Executable: ...
@@ -115,6 +121,7 @@ class ModuleInstance(Instance):
     ) -> None:
         super().__init__(variant, program, capacities)
         self.placement = placement
+        self.is_placed = placement.explicit
         self._package = package
         self._built = _built(package, placement, program)
         self.address: Address = (
@@ -131,10 +138,8 @@ class ModuleInstance(Instance):
         """What is compiled takes and returns these."""
         return self.placement.types(self.variant, self._built.layout, self.capacities)
 
-    def place(self, arguments: list[Any], on_device: bool) -> list[Any]:
-        if on_device or self.placement.explicit:
-            return self.placement.place(arguments)
-        return arguments
+    def place(self, arguments: list[Any]) -> list[Any]:
+        return self.placement.place(arguments)
 
     def compile(self) -> Executable:
         log_compile(self._package.name, f"first use of {self}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from polyshape.bucketing import host
 from polyshape.bucketing.arrays import is_key
 from polyshape.ir.package import Package
 from polyshape.lowering import backend
+from polyshape.lowering.compat import is_debugging
 from polyshape.lowering.dims import names
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.runtime.instance import Executable, Instance
@@ -42,7 +44,10 @@ class Launch:
         buckets = {f"{name}'s bucket": capacities[name] for name in layout.padded}
         variant.check_int32(capacities, {**sizes, **buckets})
         self.vector = np.array([values[name] for name in layout.padded], np.int32)
-        self._leading = (self.vector, *instance.constants) if layout.padded else instance.constants
+        self._leading = instance.constants
+        if layout.padded:
+            self._leading = (instance.place_vector(self.vector), *instance.constants)
+        self._is_placed = instance.is_placed
 
         shapes = [spec.at(sizes) for spec in package.signature.arrays.values()]
         self._corners = [*map(host.corner, shapes)]
@@ -51,7 +56,8 @@ class Launch:
         for i, (spec, target) in enumerate(zip(layout.arguments, instance.targets, strict=True)):
             if target != shapes[i]:
                 fill = self._vouched.fills[i] if self._vouched.fills else None
-                self._pads.append((i, target, spec.dtype, fill))
+                corner = host.short_corner(shapes[i], target)
+                self._pads.append((i, target, spec.dtype, fill, corner))
             if target != shapes[i] or names(*spec.shape):
                 self.real += math.prod(shapes[i])
                 self.padded += math.prod(target)
@@ -69,31 +75,45 @@ class Launch:
             and not package.partition
             and not any(is_key(s.dtype) for s in variant.outputs)
         ):
-            self._crops = [*map(host.corner, self._shapes)]
+            returned = (spec.at(capacities) for spec in layout.outputs)
+            self._crops = [*enumerate(map(host.short_corner, self._shapes, returned))]
 
     def run(
-        self, executable: Executable, weights: Sequence[Any], arrays: list[Any], on_device: bool
+        self,
+        executable: Executable,
+        weights: Sequence[Any],
+        arrays: list[Any],
+        on_device: bool,
+        keep_padding: bool = False,
     ) -> list[Any]:
-        """The results at their true shapes: `jax.Array`s if `on_device`, else NumPy arrays."""
-        return self.crop(self._execute(executable, weights, arrays, on_device), on_device)
+        """Pads `arrays` in place, runs, and returns the results at their true shapes.
 
-    def run_padded(
-        self, executable: Executable, weights: Sequence[Any], arrays: list[Any]
-    ) -> list[Any]:
-        """The results on the device, those with a dynamic axis as `Padded`."""
-        outputs, shapes = self._measured(self._execute(executable, weights, arrays, True))
+        They are `jax.Array`s if `on_device`, and else NumPy arrays. With `keep_padding`, those
+        with a dynamic axis are `Padded`. Tiny calls spend their time here, hence few helpers.
+        """
+        for i, target, dtype, fill, corner in self._pads:
+            x = arrays[i]
+            if type(x) is np.ndarray and fill is None:
+                arrays[i] = buffer = host.blank(target, dtype)
+                buffer[corner] = x
+            elif x.shape != target:
+                arrays[i] = host.pad(x, target, dtype, fill)
+        if on_device or self._is_placed:
+            arrays = self.instance.place(arrays)
+        call = (
+            functools.partial(backend.run, executable.call) if is_debugging() else executable.call
+        )
+        outputs = call(*self._leading, *weights, *arrays)
+        if self._crops and not on_device:
+            for i, corner in self._crops:
+                outputs[i] = np.asarray(outputs[i])[corner].copy()
+            return outputs
+        if not keep_padding:
+            return self.crop(outputs, on_device)
+        outputs, shapes = self._measured(outputs)
         for i in self._dynamic:
             outputs[i] = Padded(outputs[i], shapes[i])
         return outputs
-
-    def _execute(
-        self, executable: Executable, weights: Sequence[Any], arrays: list[Any], on_device: bool
-    ) -> list[Any]:
-        for i, target, dtype, fill in self._pads:
-            if arrays[i].shape != target:
-                arrays[i] = host.pad(arrays[i], target, dtype, fill)
-        arrays = self.instance.place(arrays, on_device)
-        return backend.run(executable.call, *self._leading, *weights, *arrays)
 
     def pad_into(self, buffers: Sequence[Any], arrays: Sequence[Any]) -> None:
         """Pads into lanes of a ragged batch. Each buffer has a leading axis of lanes."""
@@ -102,10 +122,6 @@ class Launch:
 
     def crop(self, outputs: list[Any], on_device: bool) -> list[Any]:
         """The real part of an executable's outputs. NumPy ones may have a leading axis of lanes."""
-        if self._crops and not on_device:
-            for i, corner in enumerate(self._crops):
-                outputs[i] = np.asarray(outputs[i])[corner].copy()
-            return outputs
         outputs, shapes = self._measured(outputs)
         for i in self._dynamic if on_device else range(len(outputs)):
             outputs[i] = host.crop(outputs[i], shapes[i], on_device)

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.calls import Calls
 from polyshape.inputs.matching import Match, check_not_narrowed
 from polyshape.inputs.trees import Node
 from polyshape.ir.package import Package
-from polyshape.lowering import backend, compat
+from polyshape.lowering import backend
+from polyshape.lowering.compat import x64_mode
 from polyshape.runtime import inline
 from polyshape.runtime.backward import Backward
 from polyshape.runtime.padded import cropped
@@ -54,21 +56,35 @@ class Method:
         """Checks a call's structure and static values, and returns its arrays in order."""
         match, leaves = self.calls.find(args, kwargs)
         arrays = leaves if match.is_all_leaves else [leaves[i] for i in match.arrays]
-        if compat.x64_mode.value and not self.package.x64:
+        if x64_mode.value and not self.package.x64:
             for (path, spec), x in zip(self.package.signature.arrays.items(), arrays, strict=True):
                 check_not_narrowed(path, spec, x)
         return match, arrays
 
     def call(self, args: Sequence[Any], kwargs: Any, keep_padding: bool = False) -> Any:
-        match, arrays = self.flatten(args, kwargs)
         runner = self.runner
-        if compat.x64_mode.value != runner.package.x64:
+        # Of NumPy arrays given by position, shapes and dtypes say all, with no need to flatten.
+        key: tuple[Any, ...] | None = None
+        if not (kwargs or keep_padding or self.weights.traced):
+            key = (None, x64_mode.value)
+            for x in args:
+                if type(x) is not np.ndarray:
+                    key = None
+                    break
+                key += (x.shape, x.dtype)
+        if usage := runner.usages.get(key):
+            results = runner.run(usage, self.weights, [*args])
+            tree = usage.decision.variant.result
+            return results[0] if tree.is_array else tree.unflatten(results)
+
+        match, arrays = self.flatten(args, kwargs)
+        if x64_mode.value != runner.package.x64:
             with backend.precision(runner.package.x64):
                 return self.call(args, kwargs, keep_padding)
         if match.traced or self.weights.traced:
             arrays = [*map(cropped, arrays)]
             variant, results = inline.call(runner, self.weights, self.backward, arrays)
         else:
-            usage = runner.find(arrays, keep_padding)
+            usage = runner.find(arrays, keep_padding, key if match.is_all_leaves else None)
             variant, results = usage.decision.variant, runner.run(usage, self.weights, arrays)
         return variant.result.unflatten(results, match.originals)

@@ -115,4 +115,11 @@ def at_capacity(x: Any, shape: tuple[int, ...]) -> Any:
     """A `Padded`'s data in another bucket, without leaving the device."""
     if not isinstance(x, Padded):
         return x
-    return x.data if x.capacity == shape else _resized(x.data, shape)
+    if x.capacity == shape:
+        return x.data
+    (device, *others) = x.data.sharding.device_set
+    if others or device.platform != "cpu" or arrays.is_key(x.dtype):
+        return _resized(x.data, shape)
+    # NumPy reaches a CPU's memory, and needs no compile.
+    moved = host.pad(np.asarray(x.data)[host.corner(x.shape)], shape, x.dtype)
+    return compat.to_device(moved, jax.typeof(x.data).weak_type, x.data)

@@ -120,9 +120,11 @@ class Runner:
         for (path, spec), aval, weak_matters in zip(specs, avals, matters, strict=True):
             check_type(path, spec, aval, weak_matters)
 
-    def find(self, arrays: Sequence[Any], keep_padding: bool = False) -> Usage:
-        """The record of calls with arrays like these."""
-        key = (keep_padding, *kinds(arrays))
+    def find(
+        self, arrays: Sequence[Any], keep_padding: bool = False, key: Hashable = None
+    ) -> Usage:
+        """The record of calls with arrays like these. The caller may have its own `key` for it."""
+        key = key or (keep_padding, *kinds(arrays))
         return self.usages.get(key) or self.usages.add(key, self._first_use(arrays, keep_padding))
 
     def _first_use(self, arrays: Sequence[Any], keep_padding: bool) -> Usage:
@@ -143,10 +145,9 @@ class Runner:
         """The results of a call. It may change the list `arrays`."""
         usage.calls += 1
         launch = usage.decision
-        if usage.is_settled and isinstance(launch, Launch):
-            executable = self.store.hit(launch.instance, launch.real, launch.padded)
-            if executable is not None:
-                placed = weights.of(launch.variant)
+        if usage.is_settled and type(launch) is Launch:
+            if executable := self.store.hit(launch.instance, launch.real, launch.padded):
+                placed = weights.of(launch.variant) if weights.constants else weights.params
                 if usage.on_device:  # JAX may compile for a new device, or to move an array.
                     return self.store.counting(launch.run, executable, placed, arrays, True)
                 return launch.run(executable, placed, arrays, False)
@@ -163,9 +164,7 @@ class Runner:
         if usage.has_padded:
             arrays = [*map(at_capacity, arrays, decision.instance.targets)]
         executable = self.store.for_call(decision.instance, decision.real, decision.padded)
-        if usage.keeps_padding:
-            return decision.run_padded(executable, weights, arrays)
-        return decision.run(executable, weights, arrays, usage.on_device)
+        return decision.run(executable, weights, arrays, usage.on_device, usage.keeps_padding)
 
     def _in_pieces(
         self, split: Split, weights: Sequence[Any], arrays: Sequence[Any], on_device: bool

@@ -59,6 +59,15 @@ class Options:
     memory_budget: int | None = None
 
 
+@dataclasses.dataclass(slots=True)
+class _Entry:
+    """An executable in memory. `used` is what the count of hits was at its last use."""
+
+    instance: Instance
+    executable: Executable
+    used: int
+
+
 class OverBudget(ShapeError):
     """An executable needs more memory than allowed."""
 
@@ -67,16 +76,19 @@ _charged: contextvars.ContextVar[Store | None] = contextvars.ContextVar("charged
 
 
 def _on_event(event: str, *_: Any, **__: Any) -> None:
-    """Counts a compile, unless the user's code asked for it, as in a callback."""
+    """Counts a compile, unless it is for code of the user's that JAX called, such as a callback."""
     store = _charged.get()
     if event != compat.COMPILE_EVENT or store is None:
         return
+    in_users_code = False
     for frame, _line in traceback.walk_stack(inspect.currentframe()):
+        file = frame.f_code.co_filename
         if frame.f_code is Store.counting.__code__:
-            store.count(compiles=1)
+            break
+        if in_users_code and file.startswith(compat.JAX_ROOT):
             return
-        if not frame.f_code.co_filename.startswith(_OURS):
-            return
+        in_users_code |= not file.startswith(_OURS)
+    store.count(compiles=1)
 
 
 class Store:
@@ -95,8 +107,8 @@ class Store:
         self.load_seconds = 0.0
         self.refused: Table[Hashable, str] = Table()
         self._lock = threading.Lock()
-        self._memory: collections.OrderedDict[Hashable, tuple[Instance, Executable]]
-        self._memory = collections.OrderedDict()
+        self._memory: dict[Hashable, _Entry] = {}
+        self._hits = self._real = self._padded = 0
         self._making: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self._counts: dict[str, int] = collections.defaultdict(int)
 
@@ -104,8 +116,8 @@ class Store:
     def stats(self) -> Stats:
         with self._lock:
             counts = dict(self._counts)
-        real, padded = counts.pop("real", 0), counts.pop("padded", 0)
-        return Stats(**counts, padding_waste=1 - real / padded if padded else 0.0)
+        real, padded = counts.pop("real", 0) + self._real, counts.pop("padded", 0) + self._padded
+        return Stats(**counts, hits=self._hits, padding_waste=1 - real / padded if padded else 0.0)
 
     def count(self, **amounts: int) -> None:
         with self._lock:
@@ -123,16 +135,14 @@ class Store:
 
     def hit(self, instance: Instance, real: int, padded: int) -> Executable | None:
         """The executable, if it is in memory, for a call with these counts of elements."""
-        with self._lock:
-            found = self._memory.get(instance.key)
-            if found is None:
-                return None
-            self._memory.move_to_end(instance.key)
-            counts = self._counts
-            counts["hits"] += 1
-            counts["real"] += real
-            counts["padded"] += padded
-            return found[1]
+        found = self._memory.get(instance.key)
+        if found is None:
+            return None
+        # No lock, which would show in a tiny call. Python switches threads at calls and loops only.
+        found.used = self._hits = self._hits + 1
+        self._real += real
+        self._padded += padded
+        return found.executable
 
     def for_call(self, instance: Instance, real: int, padded: int) -> Executable:
         found = self.hit(instance, real, padded)
@@ -147,12 +157,12 @@ class Store:
             turn = self._making.setdefault(instance.key, threading.RLock())
         with turn:
             if found := self._memory.get(instance.key):
-                return found[1]
+                return found.executable
             executable = self.counting(self._make, instance, may_compile)
             with self._lock:
-                self._memory[instance.key] = instance, executable
+                self._memory[instance.key] = _Entry(instance, executable, self._hits)
                 while len(self._memory) > self.options.max_executables:
-                    self._memory.popitem(last=False)
+                    del self._memory[min(self._memory, key=lambda key: self._memory[key].used)]
                     self._counts["evictions"] += 1
             return executable
 
@@ -161,7 +171,7 @@ class Store:
 
     def in_memory(self) -> list[Instance]:
         with self._lock:
-            return [instance for instance, _ in self._memory.values()]
+            return [entry.instance for entry in self._memory.values()]
 
     def is_ready(self, instance: Instance) -> bool:
         """Whether getting the executable takes no compile."""

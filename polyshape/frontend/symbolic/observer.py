@@ -127,6 +127,8 @@ class Observer:
             self._note(question, frame)
             return None
         condition = self.condition(question)
+        if not condition.names <= self.point.keys():  # It is about the lanes of a ragged batch.
+            return None
         answer = condition.holds(self.point)
         fact = condition if answer else condition.negated()
         if fact not in self._known:
