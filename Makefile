@@ -6,13 +6,16 @@ JAX ?=
 PIN := $(if $(JAX),--upgrade '$(JAX)')
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-models test-ray test-large test-gpu fuzz benchmark
+.PHONY: demo test test-quick lint test-models test-ray test-large test-gpu fuzz benchmark
 
 demo: $(VENV)/has-base
 	$(BIN)/python -m examples.demo
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+test-quick: $(VENV)/has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m quick
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

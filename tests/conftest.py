@@ -9,11 +9,29 @@ from polyshape.bucketing import host
 from tests import harness
 
 # Most of the suite's time is LLVM optimising tiny programs. XLA's own passes all still run.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+FLAGS = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):  # The older code generator, which compiles twice as fast.
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", FLAGS)
 # Tracing makes many short-lived objects, and each full collection walks all of JAX's.
 gc.set_threshold(100_000, 20, 100)
 # Four devices, for the sharding tests.
 jax.config.update("jax_num_cpu_devices", 4)
+
+
+QUICK = {"test_artifact", "test_calls", "test_export", "test_jit", "test_pipeline", "test_runtime"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the quick tier, and puts the tests of one op side by side to share their oracles."""
+    for item in items:
+        if item.path.stem in QUICK and not item.get_closest_marker("large"):
+            item.add_marker(pytest.mark.quick)
+    at = [i for i, item in enumerate(items) if item.path.stem == "test_padding"]
+    by_case = sorted((items[i] for i in at), key=lambda item: item.callspec.params["name"])
+    for i, item in zip(at, by_case, strict=True):
+        items[i] = item
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@
 installed. It never overwrites one.
 """
 
+import collections
 import pathlib
 
 import jax
@@ -11,10 +12,13 @@ import jax.numpy as jnp
 
 import polyshape as ps
 from polyshape.artifact.container import FORMAT
+from tests.fuzz import rolling_anything
 from tests.harness import floats
 
 WEIGHTS = {"w": floats(3, 2), "b": floats(2)}
 TABLE = floats(400, 3)
+LAYERS = [floats(3, 3, seed=i) for i in range(4)]
+Pair = collections.namedtuple("Pair", "left right")
 
 
 def guarded(params, x):
@@ -32,6 +36,21 @@ def per_row_kernel(x):
 
 def skip_zeros(x):
     return jnp.cumsum(x) * (len(x) > 0)
+
+
+def stack(params, x):
+    for w in params:
+        x = jnp.tanh(x @ w) - x.mean(0)
+    return x
+
+
+def export_stack():
+    with rolling_anything():
+        return ps.export(stack, floats(2, 3), dynamic_axes=([0],), params=LAYERS)
+
+
+def scaled(pair, mode, bias=None):
+    return Pair(getattr(pair.left, mode)(0) * pair.right, bias)
 
 
 def _vectors(*sizes):
@@ -68,6 +87,19 @@ MODELS = {
             skip_zeros, floats(2), dynamic_axes=([0],), buckets=[8], pad_values={"x": 0}
         ),
         _vectors(5, 7),
+        1,
+    ),
+    "rolled": (lambda x: stack(LAYERS, x), export_stack, _rows(5, 7), 1),
+    "structured": (
+        scaled,
+        lambda: ps.export(
+            scaled,
+            Pair(floats(2), floats()),
+            "mean",
+            dynamic_axes={"pair.left": [0]},
+            static_argnames="mode",
+        ),
+        [(Pair(floats(n), floats()), "mean") for n in (5, 7)],
         1,
     ),
 }

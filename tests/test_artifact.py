@@ -15,8 +15,9 @@ import safetensors
 import safetensors.numpy
 
 import polyshape as ps
+from polyshape.artifact.container import FORMAT
 from tests import golden
-from tests.harness import ROOT, assert_same, check, floats, run_python
+from tests.harness import ROOT, assert_same, check, floats, run_python, steps
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -193,10 +194,14 @@ def test_a_failed_save_loses_nothing(saved, monkeypatch):
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
 
 
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
 @pytest.mark.parametrize("name", golden.MODELS)
-def test_files_of_format_1_still_open(name):
+def test_files_of_every_format_open_and_can_be_saved_again(name, version, reloaded):
     fn, _, calls, compiles = golden.MODELS[name]
-    model = ps.load(pathlib.Path(golden.__file__).with_name("artifacts") / f"{name}.format1")
-    for args in calls:
-        assert_same(model(*args), fn(*map(jnp.asarray, args)))
-    assert model.stats.compiles == compiles
+    path = pathlib.Path(golden.__file__).with_name("artifacts") / f"{name}.format{version}"
+    for model in (ps.load(path), reloaded(ps.load(path))):
+        for args in calls:
+            on_device = jax.tree.map(lambda x: x if isinstance(x, str) else jnp.asarray(x), args)
+            assert_same(model(*args), fn(*on_device))
+        assert model.stats.compiles == compiles
+        assert name != "rolled" or steps(model) == [4]

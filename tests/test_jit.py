@@ -1,6 +1,8 @@
 """`ps.jit` as a stand-in for `jax.jit`."""
 
+import gc
 import logging
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -231,3 +233,58 @@ def test_bad_input():
         ps.jit(jnp.add, dynamic_axes=("n", "n"))(floats(2), floats(3))
     with pytest.raises(ps.ShapeError, match="at most 4"):
         ps.jit(centre, dynamic_axes=([ps.Dim("n", max=4)],))(floats(5))
+
+
+def test_compiles_are_counted_on_every_device():
+    calls = [(jax.device_put(floats(n), device),) for device in jax.devices()[:2] for n in (3, 4)]
+    check(ps.jit(centre, dynamic_axes=([0],)), centre, calls, compiles=2)
+
+
+def test_executables_are_shared_by_what_they_compute():
+    def fn(x, note, factor):
+        return centre(x) * factor
+
+    jitted = ps.jit(fn, dynamic_axes=([0],), static_argnames=("note", "factor"))
+    calls = [("a", 0.0), ("b", 0.0), ("a", -0.0), ("a", 2.0), ("c", 2.0)]
+    for note, factor in calls:
+        ours, theirs = jitted(floats(3), note, factor), fn(floats(3), note, factor)
+        assert_same((ours, np.signbit(ours)), (theirs, np.signbit(theirs)))
+    assert jitted.stats.compiles == 3
+
+
+def test_jax_clears_its_caches_too():
+    scale = [1.0]
+    jitted = ps.jit(lambda x: x * scale[0], dynamic_axes=([0],))
+    jitted(floats(3))
+    scale[0] = 2.0
+    assert_same(jitted(floats(3)), floats(3))
+    jax.clear_caches()
+    assert_same(jitted(floats(3)), 2 * floats(3))
+    assert jitted.stats.compiles == 2
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2000,)])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_closed_over_array_that_changes_never_gives_a_mix(shape, nested):
+    table = np.ones(shape, np.float32)
+
+    def fn(x):
+        total = (
+            jax.lax.cond(True, lambda: jnp.sum(table), lambda: 0.0) if nested else jnp.sum(table)
+        )
+        return x * table.sum() + total
+
+    jitted, expected = ps.jit(fn, dynamic_axes=([0],)), np.asarray(fn(floats(20)))
+    jitted(floats(5))
+    table[...] = 5
+    assert_same(jitted(floats(20)), expected)
+    assert jitted.stats.compiles == 2
+
+
+def test_a_function_that_is_dropped_is_freed():
+    jitted = ps.jit(centre, dynamic_axes=([0],))
+    jitted(floats(3))
+    cache = weakref.ref(jitted._cache)
+    del jitted
+    gc.collect()
+    assert cache() is None

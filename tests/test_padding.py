@@ -1,4 +1,4 @@
-"""Every op case, padded: with garbage in the padding, after save and load, and under `ps.jit`."""
+"""Every op case: padded with garbage, saved and loaded, under `ps.jit`, and refined."""
 
 import contextlib
 
@@ -8,13 +8,18 @@ import pytest
 import polyshape as ps
 from tests.harness import assert_same, check, strategies
 from tests.op_cases import CASES
-from tests.test_refinement import assert_refines_for_cuda
+from tests.test_refinement import STOCK, assert_refines_for_cuda, assert_static, export_case
 
 BUCKET = 8
 ROWS = [(1, 1, 1), (7, 5, 8), (8, 8, 8), (9, 7, 3), (2, 3, 1)]
 
 
-@pytest.mark.parametrize("name", CASES)
+def every(step, mark, others=()):
+    """All cases, with `mark` on one in `step` and `others` on the rest."""
+    return [pytest.param(n, marks=others if i % step else mark) for i, n in enumerate(CASES)]
+
+
+@pytest.mark.parametrize("name", every(12, pytest.mark.quick))
 def test_padded_equals_jit(name, reloaded):
     case = CASES[name]
     points = case.points(ROWS)
@@ -40,10 +45,25 @@ def test_padded_equals_jit(name, reloaded):
         assert strategies(jitted) == expected
 
 
+@pytest.mark.parametrize("name", STOCK)
+def test_three_ways_agree(name):
+    """A stock `jax.export` artifact: refined by us, refined by upstream, and `jax.jit`."""
+    case, artifact = CASES[name], export_case(name)
+    model, points = ps.from_exported(artifact), case.points(ROWS[:3])
+    with jax.enable_x64(case.x64):
+        calls = [case.draw(point) for point in points]
+        check(model, case.fn, calls, len({tuple(p.values()) for p in points}), case.tolerance)
+        upstream = jax.jit(artifact.call)
+        for args in calls:
+            if all(x.size for x in jax.tree.leaves(model(*args))):  # It rejects some empty results.
+                assert_same(model(*args), upstream(*args), case.tolerance)
+    on_gpu = model.specialize(**points[1]).stablehlo("cuda")
+    assert_static(on_gpu)
+    assert "lapack" not in on_gpu
+
+
 @pytest.mark.filterwarnings("ignore::polyshape.FallbackWarning")
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.large] * bool(i % 8)) for i, n in enumerate(CASES)]
-)
+@pytest.mark.parametrize("name", every(8, (), pytest.mark.large))
 def test_ragged_batches_and_cuda_modules(name, reloaded):
     """`make test` takes every eighth case, and `make test-large` the rest."""
     case = CASES[name]

@@ -23,7 +23,6 @@ from tests.harness import assert_same, check, floats
 from tests.op_cases import CASES, DTYPES
 
 STOCK = [name for name, case in CASES.items() if case.stock]
-ROWS = [(1, 1, 1), (7, 3, 5), (5, 5, 5)]
 
 
 def spec(shape, dtype=np.float32, **options):
@@ -65,22 +64,6 @@ def assert_refines_for_cuda(model, sizes):
 
 def test_the_table_is_large_enough():
     assert len(STOCK) >= 150
-
-
-@pytest.mark.parametrize("name", STOCK)
-def test_three_ways_agree(name):
-    case, artifact = CASES[name], export_case(name)
-    model, points = ps.from_exported(artifact), case.points(ROWS)
-    with jax.enable_x64(case.x64):
-        calls = [case.draw(point) for point in points]
-        check(model, case.fn, calls, len({tuple(p.values()) for p in points}), case.tolerance)
-        upstream = jax.jit(artifact.call)
-        for args in calls:
-            if all(x.size for x in jax.tree.leaves(model(*args))):  # It rejects some empty results.
-                assert_same(model(*args), upstream(*args), case.tolerance)
-    on_gpu = model.specialize(**points[1]).stablehlo("cuda")
-    assert_static(on_gpu)
-    assert "lapack" not in on_gpu
 
 
 def lift_text(text, shape):

@@ -27,7 +27,14 @@ _GROUPS = {
         accum_grad_in_ref addupdate box_get box_set empty_ref free_ref freeze get log_extend
         log_read new_box new_log new_ref pin run_state swap unpin
     """,
-    "places data in memory": "relayout with_memory_space_constraint",
+    "places data in memory": """
+        relayout with_memory_space_constraint dynamic_update_slice_async_start
+        dynamic_update_slice_async_done
+    """,
+    "has scaled or sparse operands, in blocks that padding would cut": "dot_general_ext",
+    "tags ops for XLA, and the tags would not follow the masks": """
+        xla_metadata_call xla_metadata_value
+    """,
     "takes no array of variable size": "after_all create_token platform_index shape_assertion",
     "is internal to JAX's transformations and lowering": """
         broadcast_to call_hi_primitive_linearized check create_linear

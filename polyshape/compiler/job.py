@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ _JAX_LIMITS = (
     AssertionError,
     ir.MLIRError,
 )
+# These files do no arithmetic on symbolic sizes, so an error raised in one is a bug of ours.
+_PASSES = os.path.dirname(__file__) + os.sep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +113,8 @@ def symbolic_limits() -> Iterator[None]:
     except Error:
         raise
     except _JAX_LIMITS as error:
+        if frames.raised_in(error).startswith(_PASSES):
+            raise
         raise NotSymbolic(error) from error
     except jax.errors.JaxRuntimeError as error:
         if "INVALID_ARGUMENT" not in str(error):  # How MLIR refuses a dynamic shape.

@@ -115,14 +115,19 @@ def error_location(error: BaseException) -> str | None:
     return None if frame is None else _location([(frame.filename, frame.lineno)])
 
 
+def raised_in(error: BaseException) -> str:
+    """The file of the innermost frame."""
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    return innermost.f_code.co_filename
+
+
 def is_our_bug(error: BaseException) -> bool:
     """Whether an error that came out of the user's function is a slip in polyshape's own code.
 
     That code raises its own errors, and those of Python's operators for an operand that is wrong.
     """
-    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
     deliberate = isinstance(error, Error | TypeError | ValueError | ArithmeticError)
-    return innermost.f_code.co_filename.startswith(compat.PACKAGE_ROOT) and not deliberate
+    return raised_in(error).startswith(compat.PACKAGE_ROOT) and not deliberate
 
 
 def summary(error: BaseException) -> str:

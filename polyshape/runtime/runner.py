@@ -146,7 +146,8 @@ class Runner:
         usage.calls += 1
         launch = usage.decision
         if usage.is_settled and type(launch) is Launch:
-            if executable := self.store.hit(launch.instance, launch.real, launch.padded):
+            executable = self.store.hit(launch.instance, launch.real, launch.padded)
+            if executable is not None:
                 placed = weights.of(launch.variant) if weights.constants else weights.params
                 if usage.on_device:  # JAX may compile for a new device, or to move an array.
                     return self.store.counting(launch.run, executable, placed, arrays, True)
