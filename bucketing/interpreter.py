@@ -24,11 +24,13 @@ from polyshape.lowering.dims import Shape
 
 
 class Interpreter:
-    """Args:
-    extents: The capacities and true sizes.
-    constants: Replacements for the jaxpr's constants, by id.
-    strip_debug: Whether to leave out `jax.debug` callbacks.
-    same_scope: Whether unpadded variables keep the jaxpr's own symbolic dimensions.
+    """Runs jaxprs on padded arrays, each op by its mask rule.
+
+    Args:
+        extents: The capacities and true sizes.
+        constants: Replacements for the jaxpr's constants, by id.
+        strip_debug: Whether to leave out `jax.debug` callbacks.
+        same_scope: Whether unpadded variables keep the jaxpr's own symbolic dimensions.
     """
 
     def __init__(
@@ -119,7 +121,11 @@ class Interpreter:
         ]
 
     def _finish(self, result: Any, aval: Any, shape: Shape) -> Operand:
-        """Gives a rule's result its own capacity (capacities do not add up) and weak type."""
+        """Fits a rule's result to the capacity of its own shape, and restores its weak type.
+
+        A rule may return another size: joining `n` and `m - n` elements adds two capacities,
+        where the result needs only that of `m`.
+        """
         if not isinstance(aval, jax.core.ShapedArray):
             return Operand(self.extents, result, shape)
         if isinstance(result, Operand):

@@ -27,10 +27,12 @@ Layout: TypeAlias = Order | Shape
 
 
 class Operand:
-    """Attributes:
-    data: The array, at capacity. What is not real is garbage.
-    shape: The true shape.
-    layout: One entry per axis.
+    """A padded array, as a mask rule sees it.
+
+    Attributes:
+        data: The array, at capacity. What is not real is garbage.
+        shape: The true shape.
+        layout: One entry per axis.
     """
 
     __slots__ = ("_derived", "data", "extents", "layout", "shape")

@@ -13,10 +13,12 @@ from polyshape.lowering.errors import ShapeError, SpecError, Suggestion
 
 
 class Batch(NamedTuple):
-    """Attributes:
-    tokens: int32 `[rows, bucket]`, with the pad id after each row's end.
-    lengths: int32 `[rows]`, the true length of each row.
-    indices: int32 `[rows]`, each row's position among the sequences given.
+    """Sequences of similar length, padded to one bucket.
+
+    Attributes:
+        tokens: int32 `[rows, bucket]`, with the pad id after each row's end.
+        lengths: int32 `[rows]`, the true length of each row.
+        indices: int32 `[rows]`, each row's position among the sequences given.
     """
 
     tokens: Any

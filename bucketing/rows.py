@@ -96,9 +96,11 @@ class _Entangled(Exception):
 
 
 class Rows:
-    """Args:
-    name: The dimension.
-    size: Reads one of JAX's dimensions as a size in terms of the user's.
+    """Proves that the rows along one dimension never affect each other.
+
+    Args:
+        name: The dimension.
+        size: Reads one of JAX's dimensions as a size in terms of the user's.
     """
 
     def __init__(self, name: str, size: Callable[[Any], Size]) -> None:

@@ -19,11 +19,13 @@ if TYPE_CHECKING:
 
 
 class Rule(NamedTuple):
-    """Attributes:
-    fn: `fn(site, *operands, **params)`. Sizes in the parameters arrive as expressions. It returns
-        arrays, which are then padded or cut to their capacities, or finished `Operand`s.
-    merged: Whether it takes operands with merged axes.
-    limit: What it cannot pad, for the coverage table.
+    """How one primitive runs on padded arrays.
+
+    Attributes:
+        fn: `fn(site, *operands, **params)`. Sizes in the parameters arrive as expressions. It
+            returns arrays, which are then fitted to their capacities, or finished `Operand`s.
+        merged: Whether it takes operands with merged axes.
+        limit: What it cannot pad, for the coverage table.
     """
 
     fn: Callable[..., Any]

@@ -95,10 +95,12 @@ def changes_under_vmap(jaxpr: Any) -> bool:
 
 
 class Uses(NamedTuple):
-    """Attributes:
-    variables: Those that occur anywhere in an equation.
-    inner: Those that occur in its sub-jaxprs.
-    marked: Whether a sub-jaxpr holds something that the transform replaces.
+    """The size variables that an equation depends on.
+
+    Attributes:
+        variables: Those that occur anywhere in an equation.
+        inner: Those that occur in its sub-jaxprs.
+        marked: Whether a sub-jaxpr holds something that the transform replaces.
     """
 
     variables: frozenset[str]

@@ -16,8 +16,8 @@ from jaxlib.mlir import ir
 from polyshape.lowering import rules
 from polyshape.lowering.dims import Bounds, Condition, Ranges, Shape, Size
 from polyshape.lowering.errors import RefinementError
-from polyshape.lowering.program import Block, Function, Node, Text, Value, dense_attribute
-from polyshape.lowering.site import RULES, Site, source_line
+from polyshape.lowering.program import Block, Instruction, Routine, Text, Value, dense_attribute
+from polyshape.lowering.site import RULES, OpSite, source_line
 
 
 class Declared(NamedTuple):
@@ -58,7 +58,7 @@ class Lifter:
         self.assumptions: set[Size] = set()
         self.summaries: dict[str, str | None] = {}
         self._declared: dict[Any, Declared] = {}
-        self._functions: dict[Any, Function] = {}
+        self._functions: dict[Any, Routine] = {}
         self._active: set[str] = set()
         self._count = 0
 
@@ -68,7 +68,7 @@ class Lifter:
             found = self._declared[kind] = _read_type(kind)
         return found
 
-    def static_value(self, kind: Any, site: Site) -> Value:
+    def static_value(self, kind: Any, site: OpSite) -> Value:
         declared = self.declared(kind)
         if declared.dynamic:
             raise site.error(f"no shape is known for its argument of type {kind}")
@@ -96,7 +96,7 @@ class Lifter:
         self._count += 1
         return f"{re.sub(r'[^A-Za-z0-9_.]', '_', hint).lstrip('0123456789.')}_{self._count}"
 
-    def function(self, name: str, arguments: Sequence[Value], *, prune: bool = False) -> Function:
+    def function(self, name: str, arguments: Sequence[Value], *, prune: bool = False) -> Routine:
         """The function `name`, specialised to the arguments. `prune` drops those it ignores."""
         key = (
             name,
@@ -118,10 +118,10 @@ class Lifter:
             body.prune(live)
             kept = [i for i, a in enumerate(inner) if a in live or not prune]
             body.arguments = [inner[i] for i in kept]
-            self._functions[key] = Function(self.symbol(name), body, kept, source)
+            self._functions[key] = Routine(self.symbol(name), body, kept, source)
         return self._functions[key]
 
-    def entry(self, arguments: Sequence[Value], dropped: Collection[int]) -> Function:
+    def entry(self, arguments: Sequence[Value], dropped: Collection[int]) -> Routine:
         """Lifts `main`. The `dropped` arguments are constants, or carry only a shape."""
         main = self.function("main", arguments)
         body = main.body
@@ -131,20 +131,20 @@ class Lifter:
             literal = ("" if value.known is None else value.known.item(),)
             attributes: dict[str, Text | None] = {"value": dense_attribute(value, literal)}
             constants.append(
-                Node("stablehlo.constant", [], [value], main.source, attributes, False)
+                Instruction("stablehlo.constant", [], [value], main.source, attributes, False)
             )
         kept = [i for i in main.kept if i not in dropped]
         block = Block([body.arguments[i] for i in kept], constants + body.nodes)
-        return Function("main", block, kept, main.source)
+        return Routine("main", block, kept, main.source)
 
     def block(self, source: Any, arguments: list[Value], env: dict[Any, Value]) -> Block:
         block = Block(arguments, [])
         env.update(zip(source.arguments, arguments, strict=True))
         for view in source.operations:
             op = view.operation
-            site = Site(self, op, env, block)
+            site = OpSite(self, op, env, block)
             if site.name in ("func.return", "stablehlo.return", "sdy.return"):
-                block.nodes.append(Node(site.name, site.operands, [], op, {}))
+                block.nodes.append(Instruction(site.name, site.operands, [], op, {}))
                 continue
             try:
                 results = RULES.get(site.name, rules.unknown_op)(site, *site.operands)

@@ -19,7 +19,7 @@ from polyshape.lowering.dims import (
 )
 from polyshape.lowering.errors import RefinementError, ShapeError, Suggestion
 from polyshape.lowering.lift import Lifter
-from polyshape.lowering.program import Function, Value
+from polyshape.lowering.program import Routine, Value
 from polyshape.lowering.site import RULES, NeedsSizes, describe, source_line
 from polyshape.lowering.template import Template
 
@@ -77,7 +77,7 @@ class Lifted:
         self._shape_only = shape_only
         self._lifter = Lifter(module, ranges)
         try:
-            self._main: Function | None = self._lift()
+            self._main: Routine | None = self._lift()
         except NeedsSizes:
             self._main = None
         else:
@@ -97,7 +97,7 @@ class Lifted:
         """The verified static `ir.Module` at these sizes."""
         return self._refine(sizes, self._ranges)
 
-    def symbolic(self) -> tuple[Function, Collection[Size]]:
+    def symbolic(self) -> tuple[Routine, Collection[Size]]:
         """The lifted `main`, and every axis size in the module."""
         if self._main is None:
             raise RefinementError(
@@ -105,7 +105,7 @@ class Lifted:
             )
         return self._main, self._template.extents
 
-    def _lift(self) -> Function:
+    def _lift(self) -> Routine:
         lifter = self._lifter
         source = lifter.symbols["main"]
         arguments, dropped = [], set()

@@ -53,7 +53,7 @@ class Value:
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Node:
+class Instruction:
     """An op. It has the attributes of `source`, except where `attributes` sets or drops (None)."""
 
     name: str
@@ -63,20 +63,20 @@ class Node:
     attributes: dict[str, Text | None]
     inherits: bool = True
     regions: Sequence[Block] = ()
-    callees: Sequence[Function] = ()
+    callees: Sequence[Routine] = ()
     effectful: bool = False
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Block:
     arguments: list[Value]
-    nodes: list[Node]
+    nodes: list[Instruction]
 
     @property
     def returned(self) -> list[Value]:
         return self.nodes[-1].operands
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[Instruction]:
         for node in self.nodes:
             yield node
             for region in node.regions:
@@ -84,7 +84,7 @@ class Block:
 
     def prune(self, live: set[Value]) -> None:
         """Drops ops that nothing needs, and adds the values still used to `live`."""
-        kept: list[Node] = []
+        kept: list[Instruction] = []
         for node in reversed(self.nodes):
             if not kept or node.effectful or not live.isdisjoint(node.results):
                 kept.append(node)
@@ -95,7 +95,7 @@ class Block:
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Function:
+class Routine:
     """A function specialised to its arguments' shapes. `kept` indexes the source's arguments."""
 
     name: str
@@ -107,7 +107,7 @@ class Function:
     def effectful(self) -> bool:
         return any(node.effectful for node in self.body.nodes)
 
-    def reachable(self) -> list[Function]:
+    def reachable(self) -> list[Routine]:
         """This function and all that it calls."""
         found = {self: None}
         pending = [self]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from polyshape.lowering.dims import Shape, Size
 from polyshape.lowering.errors import RefinementError, Suggestion
-from polyshape.lowering.program import Block, Function, Node, Text, Value, dense_attribute
+from polyshape.lowering.program import Block, Instruction, Routine, Text, Value, dense_attribute
 
 if TYPE_CHECKING:
     from polyshape.lowering.lift import Lifter
@@ -45,7 +45,7 @@ def describe(op: Any) -> str:
     return str(op.name)
 
 
-class Site:
+class OpSite:
     """One op of the source module, being lifted into `block`."""
 
     __slots__ = ("block", "env", "lifter", "name", "op", "operands", "outputs")
@@ -109,7 +109,7 @@ class Site:
         name: str | None = None,
         operands: Sequence[Value] | None = None,
         regions: Sequence[Block] | None = None,
-        callees: Sequence[Function] = (),
+        callees: Sequence[Routine] = (),
         effectful: bool = False,
         results: list[Value] | None = None,
         attributes: dict[str, Text | None] | None = None,
@@ -127,7 +127,7 @@ class Site:
             return results
         operands = self.operands if operands is None else operands
         self.block.nodes.append(
-            Node(
+            Instruction(
                 name or self.name,
                 list(operands),
                 results,
@@ -142,7 +142,9 @@ class Site:
 
     def build(self, name: str, operands: Sequence[Value], result: Value, **attrs: Text) -> Value:
         """Emits a helper op that takes no attributes from this one."""
-        node = Node(f"stablehlo.{name}", list(operands), [result], self.op, dict(attrs), False)
+        node = Instruction(
+            f"stablehlo.{name}", list(operands), [result], self.op, dict(attrs), False
+        )
         self.block.nodes.append(node)
         return result
 

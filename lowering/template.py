@@ -14,7 +14,7 @@ from jaxlib.mlir import ir
 
 from polyshape.lowering.dims import Expr, Size, product
 from polyshape.lowering.errors import RefinementError
-from polyshape.lowering.program import Block, Function, Node, Text, Value
+from polyshape.lowering.program import Block, Instruction, Routine, Text, Value
 from polyshape.lowering.site import describe, source_line
 
 # Constants with more elements than this skip the text, and are attached after parsing.
@@ -30,7 +30,7 @@ class Template:
         sizes: All the expressions that `instantiate` needs values for.
     """
 
-    def __init__(self, module: Any, main: Function) -> None:
+    def __init__(self, module: Any, main: Routine) -> None:
         self.extents: dict[Size, Any] = {}
         self._context = module.context
         self._aliases: dict[Text, str] = {}
@@ -118,7 +118,7 @@ class Template:
                 entries.append(self._texts[key])
         return entries
 
-    def _function(self, function: Function, *, public: bool) -> None:
+    def _function(self, function: Routine, *, public: bool) -> None:
         body, source = function.body, function.source
         entries = [f'sym_name = "{"main" if public else function.name}"']
         entries += [f'sym_visibility = "{"public" if public else "private"}"']
@@ -140,7 +140,7 @@ class Template:
         for node in block.nodes:
             self._node(node)
 
-    def _node(self, node: Node) -> None:
+    def _node(self, node: Instruction) -> None:
         self._source = node.source
         results = ", ".join(map(self._define, node.results))
         operands = ", ".join(self._names[operand] for operand in node.operands)
@@ -173,7 +173,7 @@ class Template:
         self._line(f"{'})' if node.regions else head} {{{', '.join(entries)}}} : {signature}")
 
     @staticmethod
-    def _is_large_constant(node: Node) -> bool:
+    def _is_large_constant(node: Instruction) -> bool:
         if node.name != "stablehlo.constant" or "complex" in node.results[0].element:
             return False
         count = product(node.results[0].dims)

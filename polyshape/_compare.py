@@ -42,10 +42,12 @@ class Comparison:
 
     @property
     def ok(self) -> bool:
+        """Whether every case agrees."""
         return not self.failures
 
     @property
     def failures(self) -> list[str]:
+        """For each case that does not, its sizes and what differs."""
         return [f"at {format_sizes(c.sizes)}, {c.problem}" for c in self.cases if c.problem]
 
     @property
@@ -60,6 +62,7 @@ class Comparison:
 
     @property
     def times(self) -> dict[str, float]:
+        """The seconds that each side took, compiles included."""
         return {
             "polyshape": sum(case.time for case in self.cases),
             "jax.jit": sum(case.reference_time for case in self.cases),

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from polyshape.cli.main import main
+from tests import api_reference
 from tests.harness import ROOT
 from tests.serving import serve
 
@@ -46,3 +47,21 @@ def test_links(name):
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
     assert name == "README.md" or f"(docs/{name})" in PAGES["README.md"].read_text()
+
+
+def test_the_api_reference_is_current():
+    assert api_reference.PAGE.read_text() == api_reference.render()
+
+
+def test_troubleshooting_quotes_real_messages():
+    files = (
+        f
+        for folder in ("polyshape", "bucketing", "lowering")
+        for f in (ROOT / folder).rglob("*.py")
+    )
+    source = re.sub(r'"\s+f?"', "", "".join(file.read_text() for file in files))
+    quotes = re.findall(r"^\| `(.*?)` \|", PAGES["troubleshooting.md"].read_text(), re.MULTILINE)
+    assert len(quotes) > 20
+    assert [
+        part for quote in quotes for part in quote.split("…") if part.strip() not in source
+    ] == []

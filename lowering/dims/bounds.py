@@ -127,7 +127,7 @@ class Bounds:
         if all(direction(size, n) is not None for n in size.names):
             return low, high
         # Terms pull against each other, as in `8*floordiv(n, 8) - n`: let them cancel first.
-        line = self._numeric._line(size)
+        line = self._numeric.line(size)
         if line is None:
             return low, high
         a, b = self._span(line)
@@ -179,7 +179,7 @@ class Bounds:
         largest = self.max(-c, d) if atom.op in ("mod", "rem") else self.max(-a, b)
         return -largest, largest
 
-    def _line(self, size: Size) -> _Line | None:
+    def line(self, size: Size) -> _Line | None:
         if size not in self._lines:
             self._lines[size] = self._relax(size)
         return self._lines[size]
@@ -201,7 +201,7 @@ class Bounds:
                 return _Line({name: Fraction(1)}, Fraction(), Fraction())
             case "mod", (_, int(divisor)):
                 return _flat(0, divisor - 1)
-            case "floordiv", (x, int(divisor)) if (line := self._line(x)) is not None:
+            case "floordiv", (x, int(divisor)) if (line := self.line(x)) is not None:
                 return _flat(Fraction(1 - divisor, divisor), 0).plus(line, Fraction(1, divisor))
             case (("max" | "min") as op, (x, y)):
                 # max(x, y) is x + max(y - x, 0); take the side that leaves the least slack.
@@ -209,7 +209,7 @@ class Bounds:
                 for base, other in ((x, y), (y, x)):
                     low, high = (apply(op, end, 0) for end in self.range(other - base))
                     assert isinstance(low, int) and isinstance(high, int)
-                    if high - low <= _MAX_SLACK and (line := self._line(base)) is not None:
+                    if high - low <= _MAX_SLACK and (line := self.line(base)) is not None:
                         options.append(line.plus(_flat(low, high)))
                 return min(options, key=lambda line: line.high - line.low, default=None)
         return None

@@ -65,9 +65,14 @@ class Expr:
         self.names: frozenset[str] = frozenset().union(*(a.names for m in order for a in m))
         text = ""
         for monomial, k in self.terms.items():
-            factors = [str(abs(k))] * (abs(k) != 1 or not monomial) + [a.text for a in monomial]
-            sign = (" - " if k < 0 else " + ") if text else "-" * (k < 0)
-            text += sign + "*".join(factors)
+            factors = [a.text for a in monomial]
+            if abs(k) != 1 or not factors:
+                factors.insert(0, str(abs(k)))
+            if text:
+                text += " - " if k < 0 else " + "
+            elif k < 0:
+                text = "-"
+            text += "*".join(factors)
         self.text = text
 
     def __repr__(self) -> str:

@@ -9,11 +9,11 @@ import numpy as np
 from polyshape.lowering.dims import apply, var
 from polyshape.lowering.program import Value
 from polyshape.lowering.rules import integers
-from polyshape.lowering.site import Site, rule
+from polyshape.lowering.site import OpSite, rule
 
 
 @rule("func.call")
-def call(site: Site, *operands: Value) -> list[Value]:
+def call(site: OpSite, *operands: Value) -> list[Value]:
     name = site.attribute("callee").value
     quotient = _floor_division(site, name, operands)
     arguments = operands if quotient is None else [x.fresh() for x in operands]
@@ -29,7 +29,7 @@ def call(site: Site, *operands: Value) -> list[Value]:
     return results
 
 
-def _floor_division(site: Site, name: str, operands: Sequence[Value]) -> Value | None:
+def _floor_division(site: OpSite, name: str, operands: Sequence[Value]) -> Value | None:
     """Folds a call to `jnp.floor_divide` or `jnp.remainder` into one `floordiv` or `mod`.
 
     Following their truncating division and sign fix-ups op by op is right too, but unreadable and
@@ -59,7 +59,7 @@ def _floor_division(site: Site, name: str, operands: Sequence[Value]) -> Value |
 
 
 @rule("composite")
-def composite(site: Site, *operands: Value) -> list[Value]:
+def composite(site: OpSite, *operands: Value) -> list[Value]:
     callee = site.lifter.function(site.attribute("decomposition").value, operands)
     return site.emit(
         results=[x.fresh() for x in callee.body.returned],
@@ -69,7 +69,7 @@ def composite(site: Site, *operands: Value) -> list[Value]:
 
 
 @rule("while")
-def while_(site: Site, *initial: Value) -> list[Value]:
+def while_(site: OpSite, *initial: Value) -> list[Value]:
     source = site.op.regions[1].blocks[0]
     returned = source.operations[len(source.operations) - 1].operands
     # What the body hands back untouched keeps its value: dimensions reach the loop this way.
@@ -85,7 +85,7 @@ def while_(site: Site, *initial: Value) -> list[Value]:
 
 
 @rule("case", "if")
-def case(site: Site, selector: Value) -> list[Value]:
+def case(site: OpSite, selector: Value) -> list[Value]:
     count = len(site.op.regions)
     chosen = None if selector.known is None else selector.known.item()
     if isinstance(chosen, int) and integers.fits(site, selector.element, chosen):

@@ -8,16 +8,16 @@ from typing import Any
 from jaxlib.mlir.dialects import sdy, stablehlo
 
 from polyshape.lowering.program import Value
-from polyshape.lowering.site import Site, rule
+from polyshape.lowering.site import OpSite, rule
 
 
-def _mesh_sizes(site: Site, mesh: Any) -> dict[str, int]:
+def _mesh_sizes(site: OpSite, mesh: Any) -> dict[str, int]:
     if hasattr(mesh, "value"):
         mesh = site.lifter.symbols[mesh.value].attributes["mesh"]
     return {a.name: a.size for a in map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes)}
 
 
-def _group_size(site: Site) -> int:
+def _group_size(site: OpSite) -> int:
     """Groups are listed in a table, or named by the mesh axes that they span."""
     groups = site.attribute("replica_groups")
     if hasattr(groups.type, "shape"):
@@ -38,12 +38,12 @@ def _group_size(site: Site) -> int:
     "collective_reduce",
     "cross-replica-sum",
 )
-def same_shape(site: Site, *operands: Value) -> list[Value]:
+def same_shape(site: OpSite, *operands: Value) -> list[Value]:
     return site.emit([x.dims for x in operands])
 
 
 @rule("all_gather", "reduce_scatter", "all_to_all")
-def resized(site: Site, *operands: Value) -> list[Value]:
+def resized(site: OpSite, *operands: Value) -> list[Value]:
     split, joined = {
         "stablehlo.all_gather": (None, "all_gather_dim"),
         "stablehlo.reduce_scatter": ("scatter_dimension", None),
@@ -58,7 +58,7 @@ def resized(site: Site, *operands: Value) -> list[Value]:
     return site.emit(shapes)
 
 
-def _shard_counts(site: Site, name: str) -> list[list[int]]:
+def _shard_counts(site: OpSite, name: str) -> list[list[int]]:
     """For each sharding in the attribute, into how many pieces the manual axes cut each axis."""
     manual = set(sdy.ManualAxesAttr(site.attribute("manual_axes")))
     counts = []
@@ -79,7 +79,7 @@ def _shard_counts(site: Site, name: str) -> list[list[int]]:
 
 
 @rule("sdy.manual_computation")
-def manual_computation(site: Site, *operands: Value) -> list[Value]:
+def manual_computation(site: OpSite, *operands: Value) -> list[Value]:
     local = []
     for x, counts in zip(operands, _shard_counts(site, "in_shardings"), strict=True):
         if math.prod(counts) == 1:

@@ -10,9 +10,9 @@ from jaxlib.mlir.dialects import stablehlo
 
 from polyshape.lowering.dims import Condition, Expr, Shape
 from polyshape.lowering.errors import SpecError, Suggestion
-from polyshape.lowering.program import Block, Function, Node, Text, Value
+from polyshape.lowering.program import Block, Instruction, Routine, Text, Value
 from polyshape.lowering.rules.dynamic import static_slice
-from polyshape.lowering.site import RULES, NeedsSizes, Site, rule
+from polyshape.lowering.site import RULES, NeedsSizes, OpSite, rule
 
 ShapeFunction: TypeAlias = Callable[..., Sequence[Sequence[int]]]
 SHAPE_FUNCTIONS: dict[str, ShapeFunction] = {}
@@ -32,13 +32,13 @@ def register_shape_function(target: str, fn: ShapeFunction) -> None:
 
 
 @rule("custom_call")
-def custom_call(site: Site, *operands: Value) -> Sequence[Value]:
+def custom_call(site: OpSite, *operands: Value) -> Sequence[Value]:
     special = RULES.get("@" + site.scalar("call_target_name"))
     return special(site, *operands) if special else _kernel(site, operands, {})
 
 
 def _kernel(
-    site: Site, operands: Sequence[Value], attributes: dict[str, Text | None]
+    site: OpSite, operands: Sequence[Value], attributes: dict[str, Text | None]
 ) -> list[Value]:
     shapes: Sequence[Shape] | None = None
     positions = site.ints("indices_of_shape_operands")
@@ -68,7 +68,7 @@ def _kernel(
     )
 
 
-def _declared_shapes(site: Site, operands: Sequence[Value]) -> Sequence[Shape]:
+def _declared_shapes(site: OpSite, operands: Sequence[Value]) -> Sequence[Shape]:
     """Result shapes from a registered function, or from aliased operands. Never a guess."""
     target = site.scalar("call_target_name")
     declared = [site.lifter.declared(result.type) for result in site.op.results]
@@ -86,7 +86,7 @@ def _declared_shapes(site: Site, operands: Sequence[Value]) -> Sequence[Shape]:
 
 
 def _call_shape_function(
-    site: Site, target: str, operands: Sequence[Value], declared: Sequence[tuple[int, ...]]
+    site: OpSite, target: str, operands: Sequence[Value], declared: Sequence[tuple[int, ...]]
 ) -> Sequence[Shape]:
     inputs = [x.dims for x in operands]
     if any(isinstance(size, Expr) for shape in inputs for size in shape):
@@ -106,7 +106,7 @@ def _call_shape_function(
 
 
 @rule("@shape_assertion")
-def shape_assertion(site: Site, holds: Value, *inputs: Value) -> list[Value]:
+def shape_assertion(site: OpSite, holds: Value, *inputs: Value) -> list[Value]:
     (truth,) = site.sizes(holds, "condition")
     if truth != 1:
         values = [site.sizes(x, "message")[0] for x in inputs]
@@ -115,12 +115,12 @@ def shape_assertion(site: Site, holds: Value, *inputs: Value) -> list[Value]:
 
 
 @rule("@mhlo.topk")
-def legacy_top_k(site: Site, x: Value) -> list[Value]:
+def legacy_top_k(site: OpSite, x: Value) -> list[Value]:
     return site.emit([(*x.dims[:-1], site.attribute("mhlo.attributes")["k"].value)] * 2)
 
 
 @rule("@stablehlo.dynamic_top_k")
-def dynamic_top_k(site: Site, x: Value, count: Value) -> list[Value]:
+def dynamic_top_k(site: OpSite, x: Value, count: Value) -> list[Value]:
     """Becomes the composite that a static `top_k` serialises to, which XLA recognises."""
     (k,) = site.sizes(count, "k")
     results = site.results([(*x.dims[:-1], k)] * 2)
@@ -128,8 +128,10 @@ def dynamic_top_k(site: Site, x: Value, count: Value) -> list[Value]:
         return [site.zeros(result) for result in results]
     axis = (f"{len(x.dims) - 1} : i64",)
 
-    def node(name: str, operands: list[Value], out: list[Value], **attrs: Text | None) -> Node:
-        return Node(name, operands, out, site.op, attrs, inherits=False)
+    def node(
+        name: str, operands: list[Value], out: list[Value], **attrs: Text | None
+    ) -> Instruction:
+        return Instruction(name, operands, out, site.op, attrs, inherits=False)
 
     scalars = [Value((), e) for e in (x.element, x.element, "i32", "i32")]
     compare = node("stablehlo.compare", scalars[:2], [Value((), "i1")])
@@ -152,7 +154,7 @@ def dynamic_top_k(site: Site, x: Value, count: Value) -> list[Value]:
         for c, r in zip(sort.results, results, strict=True)
     ]
     site.block.nodes.append(node("func.return", heads, []))
-    callee = Function(site.lifter.symbol("chlo.top_k.impl"), site.block, [0])
+    callee = Routine(site.lifter.symbol("chlo.top_k.impl"), site.block, [0])
 
     call = node("stablehlo.composite", [x], results, version=("1 : i32",))
     call.attributes["name"] = ('"chlo.top_k"',)
@@ -164,7 +166,7 @@ def dynamic_top_k(site: Site, x: Value, count: Value) -> list[Value]:
 
 
 @rule("@stablehlo.dynamic_approx_top_k")
-def dynamic_approx_top_k(site: Site, *operands: Value) -> list[Value]:
+def dynamic_approx_top_k(site: OpSite, *operands: Value) -> list[Value]:
     positions = site.ints("indices_of_shape_operands")
     *data, count = operands[: len(operands) - len(positions)]
     (k,) = site.sizes(count, "k")
@@ -177,10 +179,12 @@ def dynamic_approx_top_k(site: Site, *operands: Value) -> list[Value]:
 
 
 @rule("@stablehlo.dynamic_rng_bit_generator")
-def dynamic_rng_bit_generator(site: Site, state: Value, shape: Value) -> list[Value]:
+def dynamic_rng_bit_generator(site: OpSite, state: Value, shape: Value) -> list[Value]:
     results = site.results([state.dims, site.sizes(shape, "output shape")])
     attributes: dict[str, Text | None] = {"rng_algorithm": (str(site.attribute("rng_algorithm")),)}
     site.block.nodes.append(
-        Node("stablehlo.rng_bit_generator", [state], results, site.op, attributes, inherits=False)
+        Instruction(
+            "stablehlo.rng_bit_generator", [state], results, site.op, attributes, inherits=False
+        )
     )
     return results

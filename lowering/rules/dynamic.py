@@ -9,17 +9,17 @@ import numpy as np
 from polyshape.lowering.dims import Size
 from polyshape.lowering.program import Text, Value, array_attribute
 from polyshape.lowering.rules import layout
-from polyshape.lowering.site import Site, rule
+from polyshape.lowering.site import OpSite, rule
 
 
 @rule("get_dimension_size")
-def get_dimension_size(site: Site, x: Value) -> list[Value]:
+def get_dimension_size(site: OpSite, x: Value) -> list[Value]:
     size = x.dims[site.scalar("dimension")]
     return [site.constant(Value((), "i32", np.array(size, object)), size)]
 
 
 @rule("set_dimension_size")
-def set_dimension_size(site: Site, x: Value, size: Value) -> list[Value]:
+def set_dimension_size(site: OpSite, x: Value, size: Value) -> list[Value]:
     shape = list(x.dims)
     (shape[site.scalar("dimension")],) = site.sizes(size, "size")
     (result,) = site.results([shape])
@@ -27,7 +27,7 @@ def set_dimension_size(site: Site, x: Value, size: Value) -> list[Value]:
 
 
 @rule("dynamic_broadcast_in_dim")
-def dynamic_broadcast_in_dim(site: Site, x: Value, shape: Value) -> list[Value]:
+def dynamic_broadcast_in_dim(site: OpSite, x: Value, shape: Value) -> list[Value]:
     (result,) = site.emit(
         [site.sizes(shape, "output shape")],
         name="stablehlo.broadcast_in_dim",
@@ -38,19 +38,19 @@ def dynamic_broadcast_in_dim(site: Site, x: Value, shape: Value) -> list[Value]:
 
 
 @rule("dynamic_reshape")
-def dynamic_reshape(site: Site, x: Value, shape: Value) -> list[Value]:
+def dynamic_reshape(site: OpSite, x: Value, shape: Value) -> list[Value]:
     shapes = [site.sizes(shape, "output shape")]
     return layout.note_reshape(x, site.emit(shapes, name="stablehlo.reshape", operands=[x])[0])
 
 
 @rule("dynamic_iota")
-def dynamic_iota(site: Site, shape: Value) -> list[Value]:
+def dynamic_iota(site: OpSite, shape: Value) -> list[Value]:
     shapes = [site.sizes(shape, "output shape")]
     return layout.note_iota(site, site.emit(shapes, name="stablehlo.iota", operands=[])[0])
 
 
 @rule("dynamic_pad")
-def dynamic_pad(site: Site, x: Value, fill: Value, *amounts: Value) -> list[Value]:
+def dynamic_pad(site: OpSite, x: Value, fill: Value, *amounts: Value) -> list[Value]:
     config = [site.sizes(amount, "padding") for amount in amounts]
     if all(size == 0 for sizes in config for size in sizes):
         return [x]
@@ -61,7 +61,7 @@ def dynamic_pad(site: Site, x: Value, fill: Value, *amounts: Value) -> list[Valu
     return site.emit(shapes, name="stablehlo.pad", operands=[x, fill], attributes=attributes)
 
 
-def static_slice(site: Site, x: Value, result: Value, *window: Sequence[Size]) -> Value:
+def static_slice(site: OpSite, x: Value, result: Value, *window: Sequence[Size]) -> Value:
     """Emits `x[starts:limits:strides]` into `result`."""
     starts, limits, strides = map(array_attribute, window)
     return site.build(
@@ -71,7 +71,7 @@ def static_slice(site: Site, x: Value, result: Value, *window: Sequence[Size]) -
 
 @rule("real_dynamic_slice")
 def real_dynamic_slice(
-    site: Site, x: Value, start: Value, limit: Value, step: Value
+    site: OpSite, x: Value, start: Value, limit: Value, step: Value
 ) -> list[Value]:
     strides = list(site.sizes(step, "strides"))
     if start.known is not None and limit.known is not None:

@@ -11,7 +11,7 @@ from jaxlib.mlir.dialects import stablehlo
 from polyshape.lowering.dims import Shape, Size
 from polyshape.lowering.program import Ramp, Value
 from polyshape.lowering.rules.integers import LIMITS, LOGICAL, ORDERED, RING, fits, foldable
-from polyshape.lowering.site import Site, rule
+from polyshape.lowering.site import OpSite, rule
 
 ELEMENTWISE = """
     abs add and atan2 cbrt ceil clamp compare complex convert cosine count_leading_zeros divide
@@ -38,7 +38,7 @@ def common_shape(operands: Sequence[Value]) -> Shape:
 
 
 @rule(*ELEMENTWISE, *(f"chlo.{name}" for name in CHLO_ELEMENTWISE))
-def elementwise(site: Site, *operands: Value) -> list[Value]:
+def elementwise(site: OpSite, *operands: Value) -> list[Value]:
     name = site.name.removeprefix("stablehlo.")
     shapes = [common_shape(operands)]
     if name == "convert" and site.results(shapes)[0].element == operands[0].element:
@@ -57,7 +57,7 @@ def elementwise(site: Site, *operands: Value) -> list[Value]:
 
 
 def _scalar_function(
-    site: Site, name: str, operands: Sequence[Value], result: Value
+    site: OpSite, name: str, operands: Sequence[Value], result: Value
 ) -> Callable[..., Size] | None:
     bounds = site.lifter.bounds
     if name != "compare" and operands[-1].element == "i1" == result.element:

@@ -15,11 +15,11 @@ from polyshape.lowering.dims import Shape, Size
 from polyshape.lowering.program import Ramp, Value, array_attribute
 from polyshape.lowering.rules.dynamic import static_slice
 from polyshape.lowering.rules.elementwise import ramp_of
-from polyshape.lowering.site import Site, rule
+from polyshape.lowering.site import OpSite, rule
 
 
 @rule("gather", "dynamic_gather")
-def gather(site: Site, x: Value, indices: Value, window: Value | None = None) -> list[Value]:
+def gather(site: OpSite, x: Value, indices: Value, window: Value | None = None) -> list[Value]:
     numbers = stablehlo.GatherDimensionNumbers(site.attribute("dimension_numbers"))
     sizes: Sequence[Size] = (
         site.ints("slice_sizes") if window is None else site.sizes(window, "slice sizes")
@@ -61,7 +61,7 @@ def _index_ramps(indices: Value, numbers: Any) -> Sequence[Ramp] | None:
 
 
 def _as_slice(
-    site: Site,
+    site: OpSite,
     x: Value,
     numbers: Any,
     ramps: Sequence[Ramp],

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from polyshape.lowering.dims import Bounds, Size, apply
 from polyshape.lowering.program import Value
-from polyshape.lowering.site import Site
+from polyshape.lowering.site import OpSite
 
 LIMITS = {"i1": (0, 1), "i32": (-(2**31), 2**31 - 1), "i64": (-(2**63), 2**63 - 1)}
 # Shape tensors have one element per axis; larger tensors are data.
@@ -20,7 +20,7 @@ def foldable(value: Value) -> bool:
     return value.element in LIMITS and is_static and math.prod(value.dims) <= MAX_KNOWN  # type: ignore[operator]
 
 
-def fits(site: Site, element: str, *sizes: Size) -> bool:
+def fits(site: OpSite, element: str, *sizes: Size) -> bool:
     """Assumes that the sizes have not wrapped around in `element`."""
     low, high = LIMITS[element]
     return site.lifter.assume(*(gap for size in sizes for gap in (size - low, high - size)))

@@ -11,7 +11,7 @@ from polyshape.lowering.dims import Size
 from polyshape.lowering.program import Ramp, Value
 from polyshape.lowering.rules.elementwise import ramp_of
 from polyshape.lowering.rules.integers import foldable
-from polyshape.lowering.site import Site, rule
+from polyshape.lowering.site import OpSite, rule
 
 
 def _numbers(value: Value) -> Any:
@@ -20,7 +20,7 @@ def _numbers(value: Value) -> Any:
 
 
 @rule("constant")
-def constant(site: Site) -> list[Value]:
+def constant(site: OpSite) -> list[Value]:
     (result,) = site.emit()
     if foldable(result):
         literal = site.attribute("value")
@@ -29,7 +29,7 @@ def constant(site: Site) -> list[Value]:
     return [result]
 
 
-def note_iota(site: Site, result: Value) -> list[Value]:
+def note_iota(site: OpSite, result: Value) -> list[Value]:
     axis, rank = site.scalar("iota_dimension"), len(result.dims)
     if result.element in ("i32", "i64"):
         result.ramps = (Ramp(0, tuple(int(i == axis) for i in range(rank))),)
@@ -69,12 +69,12 @@ def note_reshape(x: Value, result: Value) -> list[Value]:
 
 
 @rule("iota")
-def iota(site: Site) -> list[Value]:
+def iota(site: OpSite) -> list[Value]:
     return note_iota(site, site.emit()[0])
 
 
 @rule("broadcast_in_dim")
-def broadcast_in_dim(site: Site, x: Value) -> list[Value]:
+def broadcast_in_dim(site: OpSite, x: Value) -> list[Value]:
     axes = site.ints("broadcast_dimensions")
     rank = len(site.lifter.declared(site.op.result.type).shape or ())
     # Only a bounded axis may be dynamic here, and it comes from the operand.
@@ -83,7 +83,7 @@ def broadcast_in_dim(site: Site, x: Value) -> list[Value]:
 
 
 @rule("reshape")
-def reshape(site: Site, x: Value) -> list[Value]:
+def reshape(site: OpSite, x: Value) -> list[Value]:
     declared = site.lifter.declared(site.outputs[0].type)
     if not declared.dynamic:
         return note_reshape(x, site.emit(results=[Value(declared.shape, declared.element)])[0])
@@ -94,7 +94,7 @@ def reshape(site: Site, x: Value) -> list[Value]:
 
 
 @rule("concatenate")
-def concatenate(site: Site, *pieces: Value) -> list[Value]:
+def concatenate(site: OpSite, *pieces: Value) -> list[Value]:
     axis = site.scalar("dimension")
     shape = list(pieces[0].dims)
     shape[axis] = sum(piece.dims[axis] for piece in pieces)
@@ -109,7 +109,7 @@ def concatenate(site: Site, *pieces: Value) -> list[Value]:
 
 
 @rule("slice")
-def slice_(site: Site, x: Value) -> list[Value]:
+def slice_(site: OpSite, x: Value) -> list[Value]:
     windows = list(map(slice, *map(site.ints, ("start_indices", "limit_indices", "strides"))))
     (result,) = site.emit([[len(range(w.start, w.stop, w.step)) for w in windows]])
     if x.known is not None:
@@ -119,7 +119,7 @@ def slice_(site: Site, x: Value) -> list[Value]:
 
 
 @rule("reverse")
-def reverse(site: Site, x: Value) -> list[Value]:
+def reverse(site: OpSite, x: Value) -> list[Value]:
     (result,) = site.emit([x.dims])
     if (ramp := ramp_of(x)) is not None:
         start, steps = ramp.start, list(ramp.steps)
@@ -130,11 +130,11 @@ def reverse(site: Site, x: Value) -> list[Value]:
 
 
 @rule("transpose")
-def transpose(site: Site, x: Value) -> list[Value]:
+def transpose(site: OpSite, x: Value) -> list[Value]:
     return site.emit([[x.dims[axis] for axis in site.ints("permutation")]])
 
 
-def padded_shape(site: Site, x: Value, *config: Sequence[Size]) -> list[Size]:
+def padded_shape(site: OpSite, x: Value, *config: Sequence[Size]) -> list[Size]:
     return [
         size + low + high + interior * site.lifter.bounds.max(size - 1, 0)
         for size, low, high, interior in zip(x.dims, *config, strict=True)
@@ -145,5 +145,5 @@ PAD_ATTRIBUTES = ("edge_padding_low", "edge_padding_high", "interior_padding")
 
 
 @rule("pad")
-def pad(site: Site, x: Value, _: Value) -> list[Value]:
+def pad(site: OpSite, x: Value, _: Value) -> list[Value]:
     return site.emit([padded_shape(site, x, *map(site.ints, PAD_ATTRIBUTES))])

@@ -5,10 +5,10 @@ from __future__ import annotations
 from jaxlib.mlir.dialects import stablehlo
 
 from polyshape.lowering.program import Value, joined
-from polyshape.lowering.site import Site, rule
+from polyshape.lowering.site import OpSite, rule
 
 
-def unknown_op(site: Site, *_: Value) -> list[Value]:
+def unknown_op(site: OpSite, *_: Value) -> list[Value]:
     """An op without a rule is kept if its results are static. It may have effects."""
     return site.emit(effectful=True)
 
@@ -27,48 +27,48 @@ def unknown_op(site: Site, *_: Value) -> list[Value]:
     "@mhlo.erf",
     "@mhlo.tan",
 )
-def like_first_operand(site: Site, x: Value, *_: Value) -> list[Value]:
+def like_first_operand(site: OpSite, x: Value, *_: Value) -> list[Value]:
     return site.emit([x.dims])
 
 
 @rule("sort", "scatter", "optimization_barrier")
-def like_each_operand(site: Site, *operands: Value) -> list[Value]:
+def like_each_operand(site: OpSite, *operands: Value) -> list[Value]:
     return site.emit([x.dims for x in operands])
 
 
 @rule(
     "dynamic_slice", "after_all", "create_token", "rng_bit_generator", "partition_id", "replica_id"
 )
-def always_static(site: Site, *_: Value) -> list[Value]:
+def always_static(site: OpSite, *_: Value) -> list[Value]:
     return site.emit()
 
 
 @rule("triangular_solve")
-def triangular_solve(site: Site, _: Value, b: Value) -> list[Value]:
+def triangular_solve(site: OpSite, _: Value, b: Value) -> list[Value]:
     return site.emit([b.dims])
 
 
 @rule("batch_norm_training", "batch_norm_grad")
-def batch_norm(site: Site, x: Value, scale: Value, *_: Value) -> list[Value]:
+def batch_norm(site: OpSite, x: Value, scale: Value, *_: Value) -> list[Value]:
     return site.emit([x.dims, scale.dims, scale.dims])
 
 
 @rule("bitcast_convert")
-def bitcast_convert(site: Site, x: Value) -> list[Value]:
+def bitcast_convert(site: OpSite, x: Value) -> list[Value]:
     # A change of width adds or removes a last axis, which is static.
     rank = len(site.lifter.declared(site.op.result.type).shape or ())
     return site.emit([(*x.dims, -1)[:rank]])
 
 
 @rule("reduce")
-def reduce(site: Site, *operands: Value) -> list[Value]:
+def reduce(site: OpSite, *operands: Value) -> list[Value]:
     axes = site.ints("dimensions")
     shape = [size for axis, size in enumerate(operands[0].dims) if axis not in axes]
     return site.emit([shape] * (len(operands) // 2))
 
 
 @rule("dot_general")
-def dot_general(site: Site, left: Value, right: Value) -> list[Value]:
+def dot_general(site: OpSite, left: Value, right: Value) -> list[Value]:
     numbers = stablehlo.DotDimensionNumbers(site.attribute("dot_dimension_numbers"))
     shape = [left.dims[axis] for axis in numbers.lhs_batching_dimensions]
     for x, used in (
@@ -80,12 +80,12 @@ def dot_general(site: Site, left: Value, right: Value) -> list[Value]:
 
 
 @rule("dot")
-def dot(site: Site, left: Value, right: Value) -> list[Value]:
+def dot(site: OpSite, left: Value, right: Value) -> list[Value]:
     return site.emit([left.dims[:-1] + right.dims[1:]])
 
 
 @rule("einsum", "unary_einsum")
-def einsum(site: Site, *operands: Value) -> list[Value]:
+def einsum(site: OpSite, *operands: Value) -> list[Value]:
     inputs, _, output = site.scalar("einsum_config").replace(" ", "").partition("->")
     if "." in inputs:
         return site.emit()
@@ -95,18 +95,18 @@ def einsum(site: Site, *operands: Value) -> list[Value]:
 
 
 @rule("torch_index_select")
-def index_select(site: Site, x: Value, index: Value) -> list[Value]:
+def index_select(site: OpSite, x: Value, index: Value) -> list[Value]:
     axis = site.scalar("dim") % len(x.dims)
     return site.emit([x.dims[:axis] + index.dims[site.scalar("batch_dims") :] + x.dims[axis + 1 :]])
 
 
 @rule("broadcast")
-def broadcast(site: Site, x: Value) -> list[Value]:
+def broadcast(site: OpSite, x: Value) -> list[Value]:
     return site.emit([(*site.ints("broadcast_sizes"), *x.dims)])
 
 
 @rule("fft")
-def fft(site: Site, x: Value) -> list[Value]:
+def fft(site: OpSite, x: Value) -> list[Value]:
     kind = stablehlo.FftTypeAttr(site.attribute("fft_type")).value
     length = site.ints("fft_length")[-1]
     last = {"RFFT": length // 2 + 1, "IRFFT": length}.get(kind, x.dims[-1])
@@ -114,12 +114,12 @@ def fft(site: Site, x: Value) -> list[Value]:
 
 
 @rule("rng")
-def rng(site: Site, low: Value, high: Value, shape: Value) -> list[Value]:
+def rng(site: OpSite, low: Value, high: Value, shape: Value) -> list[Value]:
     sizes = site.sizes(shape, "shape")
     literal = site.constant(shape.fresh(), *joined("[", sizes, "]")) if sizes else shape
     return site.emit([sizes], operands=[low, high, literal], effectful=True)
 
 
 @rule("chlo.top_k")
-def top_k(site: Site, x: Value) -> list[Value]:
+def top_k(site: OpSite, x: Value) -> list[Value]:
     return site.emit([(*x.dims[:-1], site.scalar("k"))] * 2)

@@ -7,8 +7,15 @@ from collections.abc import Sequence
 from jaxlib.mlir.dialects import stablehlo
 
 from polyshape.lowering.dims import Size
-from polyshape.lowering.program import Block, Node, Text, Value, array_attribute, padding_attribute
-from polyshape.lowering.site import Site, rule
+from polyshape.lowering.program import (
+    Block,
+    Instruction,
+    Text,
+    Value,
+    array_attribute,
+    padding_attribute,
+)
+from polyshape.lowering.site import OpSite, rule
 
 _WINDOW = ("window_dimensions", "window_strides", "base_dilations", "window_dilations")
 
@@ -18,7 +25,7 @@ def _pairs(flat: Sequence[Size]) -> list[tuple[Size, Size]]:
 
 
 def _window_counts(
-    site: Site,
+    site: OpSite,
     shape: Sequence[Size],
     padding: Sequence[tuple[Size, Size]],
     *window: Sequence[Size],
@@ -34,7 +41,7 @@ def _window_counts(
 
 
 @rule("convolution", "dynamic_conv")
-def convolution(site: Site, x: Value, kernel: Value, amounts: Value | None = None) -> list[Value]:
+def convolution(site: OpSite, x: Value, kernel: Value, amounts: Value | None = None) -> list[Value]:
     numbers = stablehlo.ConvDimensionNumbers(site.attribute("dimension_numbers"))
     ones = [1] * len(numbers.input_spatial_dimensions)
     padding = _pairs(
@@ -63,7 +70,7 @@ def convolution(site: Site, x: Value, kernel: Value, amounts: Value | None = Non
 
 
 @rule("reduce_window")
-def reduce_window(site: Site, *operands: Value) -> list[Value]:
+def reduce_window(site: OpSite, *operands: Value) -> list[Value]:
     shape = operands[0].dims
     padding = _pairs(site.ints("padding", [0, 0] * len(shape)))
     window = [site.ints(name, [1] * len(shape)) for name in _WINDOW]
@@ -71,7 +78,7 @@ def reduce_window(site: Site, *operands: Value) -> list[Value]:
 
 
 @rule("@stablehlo.dynamic_reduce_window")
-def dynamic_reduce_window(site: Site, *operands: Value) -> list[Value]:
+def dynamic_reduce_window(site: OpSite, *operands: Value) -> list[Value]:
     data, count = operands[:-5], (len(operands) - 5) // 2
     window = [site.sizes(value, "window") for value in operands[-5:-1]]
     padding = _pairs(site.sizes(operands[-1], "padding"))
@@ -89,6 +96,8 @@ def dynamic_reduce_window(site: Site, *operands: Value) -> list[Value]:
     )
     attributes["padding"] = padding_attribute(padding)
     site.block.nodes.append(
-        Node("stablehlo.reduce_window", list(data), results, site.op, attributes, False, [body])
+        Instruction(
+            "stablehlo.reduce_window", list(data), results, site.op, attributes, False, [body]
+        )
     )
     return results

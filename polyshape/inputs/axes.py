@@ -183,9 +183,8 @@ class Axes:
     def _assign(self, path: Path, entry: Any, *, broadcast: bool) -> None:
         shape = self._concrete[path]
         where = f"{label(path)}, which has shape {shape}"
-        fixes = [
-            Suggestion(f'select leaves by path: {{"{label(path[:-1])}.<key>": ...}}.')
-        ] * broadcast
+        advice = Suggestion(f'select leaves by path: {{"{label(path[:-1])}.<key>": ...}}.')
+        fixes = [advice] if broadcast else []
         if isinstance(entry, str):
             pairs = list(enumerate(self._notation(entry, len(shape), where, fixes)))
         elif isinstance(entry, Mapping) and all(map(_is_index, entry)):

@@ -67,9 +67,11 @@ class Dim:
 
     @property
     def bounded(self) -> bool:
+        """Whether it has a `max`, or lists its sizes."""
         return self.max is not None or self.sizes is not None
 
     def admits(self, size: int) -> bool:
+        """Whether the dimension can have this size."""
         if self.sizes:
             return size in self.sizes
         return self.low <= size <= self.high and size % self.multiple_of == 0

@@ -141,7 +141,7 @@ class Node:
         if self.kind in ("tuple", "list"):
             return tuple(children) if self.kind == "tuple" else children
         if self.kind in CLASSES:
-            made = originals.get(self.identity, self)._instantiate(children)
+            made = originals.get(self.identity, self).instantiate(children)
             if made is not None:
                 return made
         if self.kind == "namedtuple":
@@ -150,7 +150,7 @@ class Node:
             return tuple(children)
         return dict(zip(self.keys, children, strict=True))
 
-    def _instantiate(self, children: list[Any]) -> Any:
+    def instantiate(self, children: list[Any]) -> Any:
         """An instance of the node's class, or None if this process does not have that."""
         module, _, qualname = self.name.partition(":")
         cls = self.cls or find_loaded(module, qualname)

@@ -19,6 +19,8 @@ def _reachable(value: Any, depth: int) -> Iterator[Any]:
     if is_mutable(value):
         yield value
         return
+    if not depth:
+        return
     inner: list[Any] = []
     match value:
         case types.MethodType():
@@ -34,7 +36,7 @@ def _reachable(value: Any, depth: int) -> Iterator[Any]:
             inner += [*closure(value), *(value.__defaults__ or ())]
         case list() | tuple() | dict() if len(value) <= 64:
             inner = list(value.values() if isinstance(value, dict) else value)
-    for item in inner if depth else ():
+    for item in inner:
         yield from _reachable(item, depth - 1)
 
 

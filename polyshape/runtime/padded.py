@@ -48,10 +48,12 @@ class Padded:
 
     @property
     def dtype(self) -> Any:
+        """That of `data`."""
         return self.data.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -86,6 +88,7 @@ class Padded:
         return np.asarray(self) != other
 
     def block_until_ready(self) -> Padded:
+        """Waits until `data` has been computed."""
         self.data.block_until_ready()
         return self
 

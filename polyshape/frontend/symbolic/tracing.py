@@ -105,7 +105,7 @@ def _guard_reshapes(jaxpr: Any, observer: Observer) -> Guard | None:
         location = frames.equation_location(eqn)
         if not fits.holds(observer.point):
             return Guard(fits.negated(), location)
-        # The usual reason is that a division is exact, as for patches, and JAX can be taught that.
+        # The usual reason is that a division is exact, as for patches, which a guard can say.
         exact = [
             Condition.of(a.args[0] % a.args[1], "==", 0)
             for a in atoms(fits.size)
