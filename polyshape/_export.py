@@ -148,10 +148,9 @@ class _Export:
 
     def run(self, args: Any, kwargs: Any) -> Method:
         with automatic(context_mesh()):
-            return self._run(*jax.tree.map(cropped, (args, kwargs)))
+            return self._run(jax.tree.map(cropped, self.parameters.wrap(args, kwargs)))
 
-    def _run(self, args: Any, kwargs: Any) -> Method:
-        wrapped = self.parameters.wrap(args, kwargs)
+    def _run(self, wrapped: tuple[Any, Any]) -> Method:
         call = self.parameters.describe(wrapped)
         leaves, treedef = jax.tree.flatten(wrapped)
         pairs = zip(call.leaves(), leaves, strict=True)
@@ -179,11 +178,14 @@ class _Export:
             chosen = self.buckets.keys() | package.built_in
             default = default_policy(package, chosen, traces, example)
             policies = {name: p if name in chosen else default for name, p in policies.items()}
+        call = call.as_it_is_now()  # The function may have filled a cache in a static value.
         package = dataclasses.replace(
             package,
+            call=call,
+            params=params and params.as_it_is_now(),
             policies=policies,
             parameters=self.parameters.exported_with(self.fn, call),
-            positional=len(args),
+            positional=len(wrapped[0]),
             weak_matters=weak_matters(function, traces),
             donated=[i for i, path in enumerate(signature.arrays) if path[0] in self.donated],
         )

@@ -14,7 +14,7 @@ from polyshape.frontend.function import call_unchanged
 from polyshape.inputs import options
 from polyshape.inputs.arguments import Parameters, type_of
 from polyshape.inputs.axes import by_path
-from polyshape.inputs.trees import Static
+from polyshape.inputs.trees import Static, unwrapped
 from polyshape.ir.sizes import Report
 from polyshape.jitting import placement
 from polyshape.jitting.cache import Cache, Settings
@@ -155,7 +155,8 @@ class Jitted(Generic[_P, _R]):
         found = cache.usages.get(key)
         if found is None:
             if any(isinstance(x, Padded) for x in arrays):
-                return self._call(*jax.tree.map(cropped, (args, kwargs)))
+                call = self._settings.parameters.wrap(args, kwargs)
+                return self._call(*jax.tree.map(lambda x: cropped(unwrapped(x)), call))
             if any(isinstance(x, jax.Ref) for x in arrays):
                 return cache.store.counting(lambda: self._plain()(*args, **kwargs))
             avals = [*map(type_of, arrays, structure.root.array_paths())]

@@ -251,3 +251,72 @@ def test_one_change_to_a_call_gives_jits_answer_or_an_error(seed, reloaded):
         for model in models:
             with contextlib.suppress(ps.ShapeError):
                 assert_same(model(**base), exported)
+
+
+@dataclasses.dataclass
+class Memo:
+    factor: float
+    cache: dict = dataclasses.field(default_factory=dict)
+    parent: object = None
+
+
+class Plain:
+    def __init__(self, factor):
+        self.factor = factor
+
+
+def test_a_static_value_fits_itself(export):
+    def fn(x, s):
+        if isinstance(s, Memo):
+            s.cache["seen"] = [Memo(i, parent=s) for i in range(8)]
+        return x * (next(iter(s.values())) if isinstance(s, dict) else getattr(s, "factor", 2))
+
+    for value in ({"z": 2, "a": 3}, Memo(2.0), jax.tree_util.Partial(times, 2)):
+        assert_same(export(fn, floats(2), value, static_argnums=1)(floats(3), value), 2 * floats(3))
+
+
+def test_a_loaded_model_notices_that_a_static_object_has_changed(reloaded):
+    setting = Plain(2.0)
+    live = ps.export(
+        lambda x, s: x * s.factor, floats(2), setting, dynamic_axes=AXES, static_argnums=1
+    )
+    setting.factor = 3.0
+    model = reloaded(live)
+    for _ in range(2):
+        setting.factor = 2.0
+        assert_same(model(floats(3), setting), 2 * floats(3))
+        setting.factor = 3.0
+        with pytest.raises(ps.ShapeError, match="static argument s"):
+            model(floats(3), setting)
+
+
+def test_a_class_is_itself_whatever_the_globals_hold(reloaded, monkeypatch):
+    monkeypatch.setitem(globals(), "w", 1.0)
+    model = reloaded(ps.export(apply, Square(W), floats(2), dynamic_axes=AXES))
+    monkeypatch.setitem(globals(), "w", 2.0)
+    check(model, apply, [(Square(W), floats(3))], compiles=1)
+
+
+@pytest.mark.parametrize("kind", [float, np.float32, lambda k: [k]])
+def test_classes_of_one_name_that_differ_in_a_constant(export, kind):
+    def make(k):
+        class Layer(Up):
+            _K = kind(k)
+
+            def __call__(self, x):
+                return x * np.ravel(self._K)[0]
+
+        return Layer(W)
+
+    with pytest.raises(ps.ShapeError, match="other code"):
+        export(apply, make(2), floats(2))(make(3), floats(3))
+
+
+def test_a_wrappers_own_default_counts(export):
+    @functools.wraps(cool)
+    def wrapper(x, bias=(1, 2)):
+        return cool(x, bias=bias)
+
+    with pytest.raises(ps.ShapeError, match="unexpected bias"):
+        export(wrapper, floats(2))(floats(3), bias=None)
+    assert_same(export(jax.jit(cool), floats(2))(floats(3), bias=None), cool(floats(3)))

@@ -1,7 +1,9 @@
 """The passes: what they dump, and which failures may lead to a fallback."""
 
+import jax
 import jax.numpy as jnp
 import pytest
+from jax.interpreters import mlir
 
 import polyshape as ps
 from polyshape.bucketing.site import RULES
@@ -85,3 +87,17 @@ def test_a_full_table_drops_only_its_oldest_entry():
     table = Table(3)
     assert [table.put(key, key.upper()) for key in "abcad"] == [None, None, None, None, "B"]
     assert list(table) == ["c", "a", "d"]
+
+
+def test_an_op_that_refuses_vmap_costs_only_the_batches():
+    def double(x):
+        return 2 * x
+
+    primitive = jax.extend.core.Primitive("unbatchable")
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(double, multiple_results=False))
+    jax.interpreters.batching.primitive_batchers[primitive] = raising(RuntimeError)
+    ps.register_padding(primitive, "...")
+    model = ps.export(lambda x: primitive.bind(x), floats(2), dynamic_axes=("n",), buckets=[8])
+    assert_same(model.map([(floats(3),), (floats(5),)]), [2 * floats(3), 2 * floats(5)])
+    assert model.stats.compiles == 1

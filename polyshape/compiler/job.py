@@ -22,7 +22,7 @@ from polyshape.lowering.errors import Error, RefinementError, Suggestion
 # How JAX refuses a symbolic size where it needs a number, or an op that it cannot batch or lower.
 _JAX_LIMITS = (
     jax.errors.InconclusiveDimensionOperation,
-    NotImplementedError,
+    RuntimeError,
     TypeError,
     ValueError,
     AssertionError,
@@ -114,10 +114,6 @@ def symbolic_limits() -> Iterator[None]:
         raise
     except _JAX_LIMITS as error:
         if frames.raised_in(error).startswith(_PASSES):
-            raise
-        raise NotSymbolic(error) from error
-    except jax.errors.JaxRuntimeError as error:
-        if "INVALID_ARGUMENT" not in str(error):  # How MLIR refuses a dynamic shape.
             raise
         raise NotSymbolic(error) from error
     except AttributeError as error:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from polyshape.inputs import trees
+from polyshape.inputs.digest import is_installed
 from polyshape.inputs.trees import Node, Static
 from polyshape.lowering.errors import ShapeError, SpecError, Suggestion
 
@@ -25,6 +26,20 @@ def _declared(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
         return list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):  # Written in C.
         return None
+
+
+def _defaults(fn: Callable[..., Any]) -> dict[str, Any]:
+    """A library's wrapper, such as `jax.jit`, keeps those of its function. A user's may not."""
+
+    def is_users(wrapper: Any) -> bool:
+        return inspect.isfunction(wrapper) and not is_installed(wrapper.__globals__.get("__name__"))
+
+    inner = inspect.unwrap(fn, stop=is_users)
+    try:
+        declared = inspect.signature(inner, follow_wrapped=not is_users(inner)).parameters
+    except (TypeError, ValueError):
+        return {}
+    return {name: parameter.default for name, parameter in declared.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,16 +70,16 @@ class Parameters:
         keywords = [p.name for p in listed if p.kind == p.KEYWORD_ONLY]
         open_ended = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in listed)
         empty = {
-            p.name: trees.BUILTIN[type(p.default)]
-            for p in listed
-            if type(p.default) in trees.BUILTIN and not p.default
+            name: trees.BUILTIN[type(default)]
+            for name, default in _defaults(fn).items()
+            if type(default) in trees.BUILTIN and not default
         }
         accepted = None if open_ended else (*positional, *keywords)
         return Parameters(tuple(positional), accepted=accepted, empty_defaults=empty)
 
     def exported_with(self, fn: Callable[..., Any], call: Node) -> Parameters:
         """These parameters, with the `optional` ones of the example `call` noted."""
-        defaults = {p.name: p.default for p in _declared(fn) or ()}
+        defaults = _defaults(fn)
         optional = tuple(
             name
             for name, node in zip(call.keys, call.children, strict=True)

@@ -10,7 +10,8 @@ from typing import Any, Generic, Protocol, TypeVar
 from jax.tree_util import default_registry
 
 from polyshape.inputs.arguments import Parameters
-from polyshape.inputs.statics import hash_of, static_key
+from polyshape.inputs.digest import digest
+from polyshape.inputs.statics import hash_of, is_open_object, static_key
 from polyshape.inputs.trees import unwrapped
 from polyshape.lowering import compat
 from polyshape.tables import Table
@@ -52,9 +53,14 @@ class Calls(Generic[_T]):
     Args:
         parameters: Those of the function.
         make: Takes `(args, kwargs)`, with static arguments wrapped.
+        by_state: Whether an object that equals only itself counts by its attributes, as it does
+            for a loaded model.
     """
 
-    def __init__(self, parameters: Parameters, make: Callable[[tuple[Any, Any]], _T]) -> None:
+    def __init__(
+        self, parameters: Parameters, make: Callable[[tuple[Any, Any]], _T], by_state: bool = False
+    ) -> None:
+        self._by_state = by_state
         self._parameters = parameters
         self._make = make
         self._outlines: Table[Hashable, _Outline[_T]] = Table()
@@ -75,6 +81,8 @@ class Calls(Generic[_T]):
             return outline.last[2], leaves
 
         values = [unwrapped(leaves[i]) for i in outline.statics]
+        if self._by_state:
+            values += [digest(value) for value in values if is_open_object(value)]
         if outline.nodes:
             data = compat.node_data(treedef)
             values += [data[i] for i in outline.nodes]

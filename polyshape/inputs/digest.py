@@ -6,7 +6,9 @@ upgrading a library refuses no call.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import dis
 import enum
 import functools
 import hashlib
@@ -26,9 +28,10 @@ _MAX_DEPTH = 40
 _SCRIPTS = ("__main__", "__mp_main__")
 # A traced function's result does not depend on these, and many are written by `dataclasses`.
 _BOOKKEEPING = re.compile(
-    r"__(new|init|post_init|init_subclass|repr|str|eq|ne|hash|[lg][te]|(set|del)attr"
+    r"__(new|init|init_subclass|repr|str|eq|ne|hash|[lg][te]|(set|del)attr"
     r"|[gs]etstate|getnewargs|replace|annotate\w*)__|_(make|replace|asdict)"
 )
+_INTERNAL = re.compile(r"__.*__|_.*_|_fields")
 
 
 class Digest(NamedTuple):
@@ -67,7 +70,7 @@ def find_loaded(module: str, qualname: str) -> Any:
 
 
 def global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from global_names(constant)
@@ -81,7 +84,8 @@ def members(cls: type) -> dict[str, Any]:
         for attribute in ("__func__", "fget", "func"):  # Static methods and properties.
             if not isinstance(member, functools.partial):
                 member = getattr(member, attribute, member)
-        constant = not name.startswith("_") and (is_plain(member) or _is_array(member))
+        is_data = isinstance(member, enum.Enum | np.generic | list) or _is_array(member)
+        constant = not _INTERNAL.fullmatch(name) and (is_plain(member) or is_data)
         if (callable(member) or constant) and not (name in fields or _BOOKKEEPING.fullmatch(name)):
             found[name] = member
     return found
@@ -91,7 +95,7 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer)
 
 
-def _is_installed(module: str | None) -> bool:
+def is_installed(module: str | None) -> bool:
     if module is None or module in _SCRIPTS:
         return False
     path = getattr(sys.modules.get(module), "__file__", None) or ""
@@ -164,7 +168,11 @@ class _Hasher:
             case set() | frozenset():
                 return "set", *sorted(map(self.hash, value))
             case Mapping():
-                return "mapping", kind, *value.items()
+                more = vars(value) if kind.__dictoffset__ and isinstance(value, dict) else {}
+                factory = (
+                    value.default_factory if isinstance(value, collections.defaultdict) else None
+                )
+                return "mapping", kind, factory, *more.items(), *value.items()
         return self._object(value)
 
     def _object(self, value: Any) -> tuple[Any, ...]:
@@ -179,24 +187,34 @@ class _Hasher:
             )
             return "array", str(value.dtype), value.shape, data
         if dataclasses.is_dataclass(value):
-            fields = dataclasses.fields(value)
-            return "dataclass", kind, *(getattr(value, field.name, None) for field in fields)
-        if callable(value) and hasattr(value, "__wrapped__"):  # Such as the result of `jax.jit`.
+            fields = {
+                field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
+            }
+            own = {} if is_installed(kind.__module__) else _attributes(value)
+            return (
+                "dataclass",
+                kind,
+                *(fields | {n: x for n, x in own.items() if n[0] != "_"}).values(),
+            )
+        is_librarys = callable(value) and is_installed(kind.__module__)
+        if is_librarys and hasattr(value, "__wrapped__"):  # Such as the result of `jax.jit`.
             return "wrapper", kind.__name__, value.__wrapped__
-        if callable(value) and hasattr(value, "__name__") and _is_installed(kind.__module__):
-            return "callable", kind.__name__, str(value.__name__)
+        if is_librarys and hasattr(value, "__name__"):
+            held = (x for x in _held(value) if isinstance(x, types.FunctionType))
+            theirs = (fn for fn in held if not is_installed(fn.__globals__.get("__name__")))
+            return "callable", kind.__name__, str(value.__name__), *theirs
         attributes = sorted(_attributes(value).items())
         if kind.__repr__ is object.__repr__:  # type: ignore[comparison-overlap]
             return "object", kind, *attributes
         # A `repr` may leave things out. A library's private attributes tend to be caches.
-        if _is_installed(kind.__module__):
+        if is_installed(kind.__module__):
             attributes = [item for item in attributes if not item[0].startswith("_")]
         return "object", kind, re.sub(r" at 0x[0-9a-f]+", "", repr(value)), *attributes
 
     def _goes_by_name(self, module: str, qualname: str) -> bool:
         if "<lambda>" in qualname:
             return False
-        if _is_installed(module):
+        if is_installed(module):
             return True
         importable = module not in _SCRIPTS and find_loaded(module, qualname) is not None
         self.has_read_importable |= importable
@@ -212,18 +230,20 @@ class _Hasher:
         module, qualname = fn.__globals__.get("__name__", ""), fn.__code__.co_qualname
         if not self._goes_by_name(module, qualname):
             used = ((name, fn.__globals__.get(name)) for name in global_names(fn.__code__))
-            fixed = [item for item in used if _is_fixed(item[1])]
+            fixed = [item for item in used if _is_code(item[1])]
             return "function", fn.__code__, closure(fn), fn.__defaults__, fn.__kwdefaults__, fixed
         if find_loaded(module, qualname) is not None:
             return "function", module, qualname
         return "function", module, qualname, closure(fn), fn.__defaults__, fn.__kwdefaults__
 
 
-def _is_fixed(value: Any) -> bool:
-    """Whether a global is code or a constant, and not state such as a cache or a logger."""
-    return (
-        callable(value)
-        or isinstance(value, types.ModuleType)
-        or is_plain(value)
-        or _is_array(value)
+def _held(value: Any) -> Iterator[Any]:
+    for part in _attributes(value).values():
+        yield from part.values() if isinstance(part, dict) else [part]
+
+
+def _is_code(value: Any) -> bool:
+    """A global that is data, such as a counter, does not make a function another one."""
+    return isinstance(value, type | types.ModuleType) or (
+        callable(value) and hasattr(value, "__name__")
     )

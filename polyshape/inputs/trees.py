@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 
 from polyshape.inputs.digest import Digest, digest, find_loaded, members
 from polyshape.inputs.fingerprint import fingerprint, is_plain
-from polyshape.inputs.statics import static_key
+from polyshape.inputs.statics import is_open_object, static_key
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
 
@@ -56,6 +57,7 @@ class Node:
         value: A static leaf, or an object's auxiliary data. UNKNOWN if it could not be saved.
         cls: The class, if this process made the node.
         snapshot: The `static_key` that the value had then.
+        recorded: What to save, if the value could change without its `snapshot` showing that.
         saved: Set instead if the node comes from a file.
     """
 
@@ -66,6 +68,7 @@ class Node:
     value: Any = UNKNOWN
     cls: Any = None
     snapshot: Hashable = None
+    recorded: Saved | None = None
     saved: Saved | None = None
 
     @property
@@ -87,8 +90,8 @@ class Node:
 
     def record(self) -> Saved:
         """What to save."""
-        if self.saved is not None:
-            return self.saved
+        if known := self.saved or self.recorded:
+            return known
         of_class = digest(self.cls) if self.kind in CLASSES else None
         if self.kind not in ("static", "object"):
             return Saved(None, None, of_class)
@@ -98,6 +101,16 @@ class Node:
                 Suggestion("export again, or use a value that cannot change, such as a tuple."),
             )
         return Saved(self.fingerprint, digest(self.value), of_class)
+
+    def as_it_is_now(self) -> Node:
+        """The node with a new snapshot of each value."""
+        children = tuple(child.as_it_is_now() for child in self.children)
+        if self.value is UNKNOWN:
+            return dataclasses.replace(self, children=children)
+        made = dataclasses.replace(self, children=children, snapshot=static_key(self.value))
+        if is_open_object(self.value):
+            return dataclasses.replace(made, recorded=made.record())
+        return made
 
     def walk(self, path: Path = ()) -> Iterator[tuple[Path, Node]]:
         yield path, self
@@ -233,6 +246,11 @@ class Tree:
         self._treedef = None if original is UNKNOWN else jax.tree.structure(original)
         leaves = enumerate(root.leaves())
         self._statics = [(i, node.value) for i, (_, node) in leaves if node.kind == "static"]
+
+    def as_it_is_now(self) -> Tree:
+        made = copy.copy(self)
+        made.root = self.root.as_it_is_now()
+        return made
 
     def unflatten(self, arrays: Sequence[Any], originals: Mapping[Any, Node] | None = None) -> Any:
         if self.is_array:

@@ -45,7 +45,10 @@ class Method:
     @staticmethod
     def of(runner: Runner, weights: Weights, backward: Backward | None = None) -> Method:
         parameters = runner.package.parameters
-        calls = Calls(parameters, functools.partial(_match, runner.package.call, parameters))
+        call = runner.package.call
+        calls = Calls(
+            parameters, functools.partial(_match, call, parameters), call.saved is not None
+        )
         return Method(runner, weights, backward, calls)
 
     @property

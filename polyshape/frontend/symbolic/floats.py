@@ -69,7 +69,7 @@ compat.register_lowering(_size_float_p, compat.lower_fun(_compute, multiple_resu
 
 def _read(x: Any, watching: observer.Observer) -> Formula | None:
     if isinstance(x, compat.DimExpr):
-        if x.scope is not watching.scope:
+        if x.scope is not watching.scope or not names(from_jax(x)) <= watching.dims.keys():
             return None
         size = from_jax(x)
 
