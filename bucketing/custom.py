@@ -62,12 +62,15 @@ def with_padding(fn: Callable[..., Any], rule: str | Callable[..., Any]) -> Call
     """
     parsed = _as_rule(rule)
 
+    def flat(*arrays: Any) -> list[Any]:
+        return jax.tree.leaves(fn(*arrays))
+
     @functools.wraps(fn)
     def wrapped(*args: Any) -> Any:
         shapes, tree = jax.tree.flatten(jax.eval_shape(fn, *args))
         results = _opaque_p.bind(
             *args,
-            fn=lambda *arrays: jax.tree.leaves(fn(*arrays)),
+            fn=flat,
             rule=parsed,
             results=tuple(jax.core.ShapedArray(s.shape, s.dtype) for s in shapes),
         )

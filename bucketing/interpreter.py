@@ -65,10 +65,12 @@ class Interpreter:
         jaxpr, consts = compat.open_jaxpr(closed)
         env = dict(zip(jaxpr.invars, operands, strict=True))
         for v, const in zip(jaxpr.constvars, consts, strict=True):
-            env[v] = self._wrap(self._constants.get(id(const), const), v.aval)
+            env[v] = self._constant(const, v.aval)
 
         def read(atom: Any) -> Operand:
-            return self._wrap(atom.val, atom.aval) if isinstance(atom, core.Literal) else env[atom]
+            return (
+                self._constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else env[atom]
+            )
 
         for eqn in jaxpr.eqns:
             if eqn.primitive.name in self._stripped:
@@ -89,9 +91,17 @@ class Interpreter:
         has_user = next(compat.user_frames(traceback), None) is not None
         return source_info_util.user_context(traceback if has_user else None, name_stack=stack)
 
-    def _wrap(self, data: Any, aval: Any) -> Operand:
+    def _constant(self, value: Any, aval: Any) -> Operand:
+        data = self._constants.get(id(value), value)
         if isinstance(data, bool | int | float | complex):  # A literal, which has no `dtype`.
-            data = compat.with_weak_type(np.array(data, aval.dtype), aval.weak_type)
+            data = np.array(data, aval.dtype)
+        if getattr(aval, "weak_type", False):
+            data = compat.with_weak_type(data, True)
+        return self._wrap(data, aval)
+
+    def _wrap(self, data: Any, aval: Any) -> Operand:
+        if isinstance(data, bool | int | float | complex):
+            return self._constant(data, aval)
         return Operand(self.extents, data, self.shape_of(aval))
 
     def _equation(self, eqn: Any, operands: list[Operand]) -> list[Operand]:

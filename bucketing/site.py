@@ -125,7 +125,10 @@ class Site:
             jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, weak_type=v.aval.weak_type)
             for v in self.eqn.invars
         ]
-        jaxpr = compat.plain_jaxpr(jax.jit(lambda *args: fn(*args)).trace(*specs))
+        try:
+            jaxpr = compat.plain_jaxpr(jax.jit(lambda *args: fn(*args)).trace(*specs))
+        except jax.errors.InconclusiveDimensionOperation:
+            self.refuse("compares sizes in its own code")
         return self.interpreter.run(jaxpr, operands)
 
     def shift(self, data: Any, axis: int, offset: Size, extent: Any, fill: Any = None) -> Any:

@@ -13,10 +13,28 @@ from polyshape.bucketing.arrays import is_key
 from polyshape.bucketing.extents import from_jax
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Size, names, product
+from polyshape.lowering.dims.expr import atoms
 
 DEBUG_EFFECTS = ("debug_callback", "debug_print")
 CALLBACKS = (*DEBUG_EFFECTS, "pure_callback", "io_callback")
 _UNBOUNDED = ("while", "random_gamma", "random_poisson")
+
+
+class Hole:
+    """Stands in a jaxpr for a constant or a literal that the masked function takes as an input."""
+
+    def __repr__(self) -> str:
+        return "hole"
+
+
+def constants(closed: Any) -> Iterator[tuple[Any, Any]]:
+    """The value and the type of each constant and each literal, but not those of inner jaxprs."""
+    jaxpr, consts = compat.open_jaxpr(closed)
+    yield from zip(consts, (v.aval for v in jaxpr.constvars), strict=False)
+    used = (
+        atom for listed in (*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars) for atom in listed
+    )
+    yield from ((atom.val, atom.aval) for atom in used if isinstance(atom, core.Literal))
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -50,15 +68,29 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def int32_sizes(jaxpr: Any) -> set[Size]:
-    """The sizes that the program holds in an int32, or flattens an index over."""
+    """The sizes of the axes, and those that the program flattens an index over."""
     found: set[Size] = set()
     for eqn in equations(jaxpr):
-        if eqn.primitive.name == "dim_as_value" and eqn.outvars[0].aval.dtype == np.int32:
-            found.add(from_jax(eqn.params["dim"]))
-        elif eqn.primitive.name in ("random_bits", "random_split"):
+        if eqn.primitive.name in ("random_bits", "random_split"):
             found.add(product(map(from_jax, eqn.params["shape"])))
         for out in eqn.outvars:
             found.update(map(from_jax, leaves(out.aval)))
+    return {size for size in found if not isinstance(size, int)}
+
+
+def intermediates(jaxpr: Any) -> set[Size]:
+    """The sizes that the program uses as numbers, and those that it divides or compares for a size.
+
+    A sum or a product may wrap around on the way, as long as these do not.
+    """
+    found: set[Size] = set()
+    dims: set[Any] = set()
+    for eqn in equations(jaxpr):
+        if eqn.primitive.name == "dim_as_value":
+            found.add(from_jax(eqn.params["dim"]))
+        parts = leaves([eqn.params, [out.aval for out in eqn.outvars]])
+        dims.update(x for x in parts if isinstance(x, compat.DimExpr))
+    found.update(arg for dim in dims for atom in atoms(from_jax(dim)) for arg in atom.args)
     return {size for size in found if not isinstance(size, int)}
 
 
@@ -125,14 +157,14 @@ class Survey:
 
     def _jaxpr(self, closed: Any) -> tuple[Any, frozenset[str], bool]:
         if id(closed) not in self._jaxprs:
-            jaxpr, consts = compat.open_jaxpr(closed)
+            jaxpr, _ = compat.open_jaxpr(closed)
             each = [self.uses(eqn) for eqn in jaxpr.eqns]
             variables = names(*map(from_jax, leaves([v.aval for v in jaxpr.invars])))
             self._jaxprs[id(closed)] = (
                 closed,  # Kept alive, so that its id is not reused.
                 variables.union(*(uses.variables for uses in each)),
                 any(uses.marked for uses in each)
-                or any(id(const) in self._constants for const in consts)
+                or any(id(value) in self._constants for value, _ in constants(closed))
                 or any(eqn.primitive.name in self._primitives for eqn in jaxpr.eqns),
             )
         return self._jaxprs[id(closed)]

@@ -33,6 +33,7 @@ from jaxlib import xla_client as _client
 
 # JAX's symbolic dimension class.
 DimExpr: Any = _shape_poly._DimExpr
+ShapeConstraints: Any = _shape_poly.ShapeConstraints
 # Hashable snapshot of the settings that change a trace, such as x64 mode.
 trace_context: Callable[[], Any] = _config.trace_context
 x64_mode: Any = _config.enable_x64
@@ -87,6 +88,20 @@ def is_debugging() -> bool:
     return bool(_config.disable_jit.value or _config.debug_nans.value or _config.debug_infs.value)
 
 
+def guards_transfers() -> bool:
+    """Whether `jax.transfer_guard` restricts moving arrays to or from the host."""
+    to_device, to_host = (
+        _config.transfer_guard_host_to_device,
+        _config.transfer_guard_device_to_host,
+    )
+    return not {to_device.value, to_host.value} <= {None, "allow"}
+
+
+def constant_of(dim: Any) -> int | None:
+    """The value of a symbolic dimension, if it has no variable."""
+    return DimExpr._to_constant(dim)  # type: ignore[no-any-return]
+
+
 def is_tracing() -> bool:
     """Whether the caller runs under `jit`, `grad`, `vmap` or another transformation."""
     return not _core.trace_state_clean()
@@ -121,6 +136,16 @@ def node_data(treedef: Any) -> list[Any]:
         tuple(data) if cls is None and data.__class__ is list else data
         for _, _, data, cls, _, _ in nodes
     ]
+
+
+def map_node_data(treedef: Any, change: Callable[[Any], Any]) -> Any:
+    """A pytree structure, with `change` applied to the auxiliary data of each registered class."""
+    registry, nodes = treedef.__getstate__()
+    nodes = [n if n[3] is None else (*n[:2], change(n[2]), *n[3:]) for n in nodes]
+    cls: Any = type(treedef)
+    made = cls.__new__(cls)
+    made.__setstate__((registry, nodes))
+    return made
 
 
 def is_named_tuple(treedef: Any) -> bool:
@@ -163,9 +188,9 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
-def rebuild_jaxpr(like: Any, consts: Sequence[Any], eqns: Any, outvars: Any) -> Any:
+def rebuild_jaxpr(like: Any, consts: Sequence[Any], eqns: Any, outvars: Any, **more: Any) -> Any:
     """A jaxpr, open or closed as `like` is, with other constants, equations and results."""
-    changed = open_jaxpr(like)[0].replace(eqns=eqns, outvars=outvars)
+    changed = open_jaxpr(like)[0].replace(eqns=eqns, outvars=outvars, **more)
     return like.replace(jaxpr=changed, consts=consts) if hasattr(like, "consts") else changed
 
 
@@ -290,7 +315,13 @@ def sampler(name: str, params: Mapping[str, Any]) -> Callable[..., Any]:
 def homes(name: str) -> list[Any]:
     """The modules in which JAX's own code looks up the global `name`."""
     paths = {
-        "len": ["numpy.lax_numpy", "numpy.setops"],
+        "nonzero": ["numpy.lax_numpy"],
+        "diag_indices": ["numpy.lax_numpy"],
+        "_split": ["numpy.lax_numpy"],
+        "_arange": ["numpy.lax_numpy"],
+        "_parse_indices": ["numpy.indexing"],
+        "concrete_or_error": ["core"],
+        "canonicalize_slice": ["core"],
         "searchsorted": ["numpy.lax_numpy"],
         "associative_scan": ["lax.control_flow.loops"],
         "_shuffle": ["random.core"],

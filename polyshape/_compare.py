@@ -14,12 +14,18 @@ import numpy as np
 
 from polyshape._model import Model, method_of
 from polyshape.bucketing.arrays import is_key
+from polyshape.frontend.symbolic.selection import StaticSizeError
 from polyshape.inputs import trees
 from polyshape.inputs.signature import ArraySpec
 from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import SpecError, Suggestion
 from polyshape.lowering.lifted import format_sizes
-from polyshape.ops.selection import StaticSizeError
+
+_DATA_DEPENDENT = (
+    StaticSizeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.ConcretizationTypeError,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +170,7 @@ def _reference(fn: Callable[..., Any], params: list[Any], args: Any, kwargs: Any
 
     try:
         outputs = jax.jit(flat)(*arrays)
-    except StaticSizeError:  # `jax.jit` cannot express a data-dependent size; eager JAX can.
+    except _DATA_DEPENDENT:  # `jax.jit` cannot express such a size; eager JAX can.
         outputs = flat(*map(jnp.asarray, arrays))
     return results[-1].unflatten(jax.block_until_ready(outputs))
 

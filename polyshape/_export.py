@@ -26,6 +26,7 @@ from polyshape.inputs.axes import Axes, by_path
 from polyshape.inputs.signature import ArraySpec, Signature
 from polyshape.inputs.trees import Node
 from polyshape.ir.package import Package, Vouched
+from polyshape.ir.sizes import BY_REQUEST
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Group
 from polyshape.lowering import backend, compat
@@ -58,6 +59,7 @@ def export(
     pad_values: Mapping[str, Any] | None = None,
     strict: bool = False,
     strip_debug: bool = False,
+    trace: str = "auto",
     **example_kwargs: Any,
 ) -> Model:
     """Traces `fn` with symbolic sizes, and returns a model that serves any valid shape.
@@ -83,6 +85,8 @@ def export(
             a dimension that would otherwise need a compile per size.
         strict: Raise `ExportError` where a dimension would fall back from "padded".
         strip_debug: Leave out `jax.debug.print` and `jax.debug.callback`, which cannot be saved.
+        trace: "auto" tries symbolic sizes first, and traces a dimension at each of its sizes only
+            if the code needs that. "concrete" does so for all of them, and patches nothing in JAX.
         **example_kwargs: Examples of keyword arguments.
     """
     parameters = Parameters.of(fn, skip=params is not None)
@@ -111,6 +115,7 @@ def export(
         shardings=(in_shardings, out_shardings),
         strict=strict,
         strip_debug=strip_debug,
+        concrete=options.is_concrete(trace),
     )
     return Model(
         job.run(example_args, example_kwargs) if example_args or example_kwargs else job.run
@@ -145,6 +150,7 @@ class _Export:
     shardings: tuple[Any, Any]
     strict: bool
     strip_debug: bool
+    concrete: bool
 
     def run(self, args: Any, kwargs: Any) -> Method:
         with automatic(context_mesh()):
@@ -166,7 +172,7 @@ class _Export:
             ArraySpec(a.shape, a.dtype, a.weak_type)
             for a in (type_of(x, ("params",)) for x in arrays)
         ]
-        function = Function(self.fn, signature, call, treedef, params, weights)
+        function = Function(self.fn, signature, call, treedef, params, weights, self.concrete)
         fills = vouch.read_fills(self.pad_values, call, signature)
         vouchable = vouch.vouchable(signature, policies, fills)
         explorer = self._explorer(function, policies, pipeline.EXPORT, example, vouchable)
@@ -194,7 +200,7 @@ class _Export:
         vouched = [name for name, report in explorer.fixed.items() if report.strategy == "vouched"]
         if vouched:  # The padded function has other gradients, so the model has none.
             return self._vouch(method, function, vouched, fills, example)
-        checksums = [backward.checksum(trace.jaxpr) for trace in traces]
+        checksums = [backward.checksum(trace.first.jaxpr) for trace in traces]
         forward = _Forward(
             function, runner, traces, checksums, context_mesh(), compat.trace_settings()
         )
@@ -202,7 +208,10 @@ class _Export:
         return dataclasses.replace(method, backward=pullbacks)
 
     def _explorer(self, function: Function, policies: Mapping[str, Policy], *more: Any) -> Explorer:
-        return Explorer(function, policies, self.platforms, self.strip_debug, *more)
+        explorer = Explorer(function, policies, self.platforms, self.strip_debug, *more)
+        if self.concrete:
+            explorer.fixed |= dict.fromkeys(function.signature.dims, BY_REQUEST)
+        return explorer
 
     def _package(self, explorer: Explorer) -> tuple[Package, list[Any], list[Trace]]:
         """The programs of a function of flat arrays, its closed-over constants, and its traces."""
@@ -230,7 +239,8 @@ class _Export:
         )
         reports = {name: report for v in variants for name, report in v.reports.items()}
         for dim, report in reports.items():
-            announce(package.name, dim, report, strict=self.strict, warn=dim not in explorer.fixed)
+            is_meant = dim in explorer.fixed and bool(function.signature.dims[dim].sizes)
+            announce(package.name, dim, report, strict=self.strict, warn=not is_meant)
         return package, list(constants.values()), traces
 
     def _pullback(self, forward: _Forward, index: int, group: Group) -> Pullback:
@@ -244,6 +254,9 @@ class _Export:
             signature, policies = function.signature, runner.package.policies
             example = typical(signature.dims, signature.constraints)
             explorer = self._explorer(function, policies, pipeline.PLAIN_EXPORT, example)
+            explorer.only = lookup = runner.package.variants[index].lookup
+            if lookup is not None:
+                explorer.fixed |= {name: forward.traces[index].fixed[name] for name in lookup.dims}
             package, constants, _ = self._package(explorer)
             if layout is not None:
                 extra = [()] * (len(signature.arrays) - len(layout.arguments))

@@ -41,6 +41,7 @@ def jit(
     buckets: Any = None,
     constraints: Iterable[str] = (),
     strict: bool = False,
+    trace: str = "auto",
     **jit_options: Any,
 ) -> Jitted[_P, _R]: ...
 
@@ -54,6 +55,7 @@ def jit(
     buckets: Any = None,
     constraints: Iterable[str] = (),
     strict: bool = False,
+    trace: str = "auto",
     **jit_options: Any,
 ) -> Callable[[Callable[_P, _R]], Jitted[_P, _R]]: ...
 
@@ -66,6 +68,7 @@ def jit(
     buckets: Any = None,
     constraints: Iterable[str] = (),
     strict: bool = False,
+    trace: str = "auto",
     **jit_options: Any,
 ) -> Any:
     """Like `jax.jit`, but it compiles once per bucket of sizes. Also a decorator.
@@ -76,6 +79,7 @@ def jit(
         buckets: As in `ps.export`.
         constraints: As in `ps.export`.
         strict: Raise `ExportError` where a dimension would need a compile per size.
+        trace: As in `ps.export`.
         **jit_options: Those of `jax.jit`.
     """
 
@@ -96,6 +100,7 @@ def jit(
             buckets=options.read_buckets(buckets),
             constraints=options.read_constraints(constraints),
             strict=strict,
+            concrete=options.is_concrete(trace),
             donated=donated,
             jit_options=passed_on,
         )
@@ -164,11 +169,11 @@ class Jitted(Generic[_P, _R]):
                 cache.on_fallback("(all)", _EXPLICIT)
                 return cache.store.counting(lambda: self._plain()(*args, **kwargs))
             found = cache.decide(structure, context, avals)
-            cache.usages.put(key, found)
+            cache.usages.put(key, found, found[1].decision.bytes)
         if cache.captured is not None:
             cache.captured.check()
         runner, usage = found
-        return usage.decision.variant.result.unflatten(runner.run(usage, _NO_WEIGHTS, arrays))
+        return usage.decision.result.unflatten(runner.run(usage, _NO_WEIGHTS, arrays))
 
     def _inline(self, args: Any, kwargs: Any) -> Any:
         """Under a transformation, shapes are the outer trace's business."""

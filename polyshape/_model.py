@@ -29,6 +29,7 @@ from polyshape.lowering.errors import (
 )
 from polyshape.runtime import ragged, warmup
 from polyshape.runtime.explain import Explanation, explain
+from polyshape.runtime.launch import Launch
 from polyshape.runtime.method import Method
 from polyshape.runtime.padded import aval_of
 from polyshape.runtime.runner import Runner
@@ -124,7 +125,8 @@ class Model:
         shapes = package.vouched.crop((spec.at(largest) for spec in variant.outputs), chosen)
         dtypes = (spec.dtype for spec in variant.outputs)
         with backend.precision(package.x64):
-            return variant.result.unflatten([*map(jax.ShapeDtypeStruct, shapes, dtypes)])
+            tree = variant.result_at(package.traced_sizes(chosen))
+            return tree.unflatten([*map(jax.ShapeDtypeStruct, shapes, dtypes)])
 
     def specialize(self, /, **sizes: int) -> Any:
         """Binds dimensions.
@@ -197,7 +199,8 @@ class Model:
     def lifted(self, platform: str | None = None) -> View:
         """The unpadded module, with each value's symbolic shape. Of several variants, the first."""
         variant = self._package.variants[0]
-        return View(_exact_module(variant).lifted(platform), variant.variables)
+        module = variant.padded[0].body if variant.lookup else _exact_module(variant)
+        return View(module.lifted(platform), variant.variables)
 
     @property
     def stats(self) -> Stats:
@@ -287,7 +290,27 @@ class Specialized:
         """The static StableHLO, as text. `platform` picks one of those exported for."""
         if self._method.package.traced_sizes(self.sizes) != self.sizes:
             raise RefinementError("A vouched dimension has a program at its buckets only.")
+        if self._variant.lookup is not None:
+            return self._filled_in(platform)
         return _exact_module(self._variant).text(self._variant.values(self.sizes), platform)
+
+    def _filled_in(self, platform: str | None) -> str:
+        """A template's module, with the sizes and the constants of this shape built in."""
+        launch, package = self._method.runner.decide(self.sizes), self._method.package
+        assert isinstance(launch, Launch)
+        program, capacities = launch.instance.program, launch.instance.capacities
+        platform = program.body.choose(platform)
+
+        def main(*inputs: Any) -> Any:
+            return program.body(capacities, launch.vector, *inputs, *launch.filled)
+
+        specs = (
+            *program.layout.weights,
+            *program.layout.arguments[: len(package.signature.arrays)],
+        )
+        with backend.precision(package.x64):
+            traced = jax.jit(main, keep_unused=True).trace(*(s.struct(capacities) for s in specs))
+            return str(traced.lower(lowering_platforms=(platform,)).as_text())
 
 
 def _exact_module(variant: Variant) -> Module:

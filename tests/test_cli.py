@@ -25,7 +25,7 @@ def wrong(params, ids):
 def scaled(params, x):
     return x * params["scale"]
 def measured(x):
-    return x / len(x)
+    return x / int(x.shape[0])
 """
 
 

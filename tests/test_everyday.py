@@ -13,10 +13,11 @@ from tests import everyday_cases
 from tests.harness import assert_same, check, line_of, strategies
 
 CASES = {case.name: case for case in everyday_cases.CASES}
-TRACED = {"numpy_shape_check", "divide_by_len", "spectrum"}
+TRACED = {"spectrum"}
+RETRACED = {"numpy_shape_check"}
 # Branches, or sizes so small that JAX itself takes another path, are compiled apart.
 COMPILES = {"reflect_smooth": 3, "centre_unless_single": 2, "optional_neighbours": 2}
-REFUSED = {*TRACED, "host_check", "optional_neighbours"}
+REFUSED = {*TRACED, *RETRACED, "host_check", "optional_neighbours"}
 
 
 def calls_of(case):
@@ -40,7 +41,9 @@ def test_jit(name):
             expected_compiles(case) - (name == "reflect_smooth"),
             1e-4,
         )
-    assert set(strategies(jitted).values()) == {"traced" if name in TRACED else "padded"}
+    assert set(strategies(jitted).values()) == {
+        "traced" if name in TRACED else "retraced" if name in RETRACED else "padded"
+    }
     assert seen is None or len(seen) == 1
 
 

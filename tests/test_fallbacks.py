@@ -1,5 +1,7 @@
 """A real case of each fallback, through save and load."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -118,10 +120,16 @@ def test_pad_values_are_not_used_where_masks_do():
         (spectrum, floats(2, 4, 3), {"dynamic_axes": ({1: ps.Dim("n", min=3)},)}, "exact"),
         (per_row_kernel, floats(2, 3), {"dynamic_axes": ([ps.Dim("b", max=2)],)}, "baked"),
         (
-            lambda x: x / len(x),
+            lambda x: sum(x),
             floats(2),
             {"dynamic_axes": ([ps.Dim("n", sizes=[2, 3])],)},
             "traced",
+        ),
+        (
+            lambda x: x / math.sqrt(len(x)),
+            floats(2),
+            {"dynamic_axes": ([ps.Dim("n", max=4)],)},
+            "retraced",
         ),
         (bag_of_words, np.ones((2, 3), int), {"pad_values": {"ids": 0}, **VOUCHED}, "vouched"),
     ],
@@ -133,6 +141,4 @@ def test_strict_turns_any_fallback_into_an_error(fn, x, options, strategy):
 
 def test_too_many_listed_sizes_are_refused_at_once():
     with pytest.raises(ps.ExportError, match="the limit is 1024"):
-        ps.export(
-            lambda x: x / len(x), floats(2), dynamic_axes=([ps.Dim("n", sizes=range(1, 5000))],)
-        )
+        ps.export(jnp.fft.fft, floats(2), dynamic_axes=([ps.Dim("n", sizes=range(1, 5000))],))

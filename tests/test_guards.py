@@ -152,7 +152,7 @@ def test_a_declared_multiple_can_be_reshaped():
 
 
 @pytest.mark.parametrize("lookup", [lambda n: n in {1, 2}, lambda n: {2: True}.get(n, False)])
-def test_hashing_a_size_makes_it_traced(lookup):
+def test_hashing_a_size_makes_it_retraced(lookup):
     def fn(x):
         return x.sum() * (10 if lookup(x.shape[0]) else 1)
 
@@ -160,9 +160,8 @@ def test_hashing_a_size_makes_it_traced(lookup):
     with pytest.raises(ps.ExportError, match=r"concrete size for n: .*hashes"):
         ps.export(fn, *calls[0], dynamic_axes=("n, m",))
     jitted = ps.jit(fn, dynamic_axes=("n, m",))
-    with pytest.warns(ps.FallbackWarning, match="hashes"):
-        check(jitted, fn, calls, compiles=2)
-    assert strategies(jitted) == {"n": "traced", "m": "padded"}
+    check(jitted, fn, calls, compiles=2)
+    assert strategies(jitted) == {"n": "retraced", "m": "padded"}
 
 
 def test_too_many_outcomes_are_refused():
@@ -202,10 +201,14 @@ def test_jax_is_left_as_it_was():
         return (
             dict(vars(compat.DimExpr)),
             jnp.searchsorted,
-            [dict(vars(m)) for m in compat.homes("len")],
+            dict(vars(jax.core.Tracer)),
+            dict(vars(jax.core.ShapedArray)),
+            [dict(vars(m)) for m in compat.homes("_split")],
+            len,
+            type,
         )
 
     before = state()
     with pytest.raises(ps.ExportError):
-        ps.export(lambda x: x / len(x), floats(2), dynamic_axes=("n",))
+        ps.export(lambda x: x / int(x.shape[0]), floats(2), dynamic_axes=("n",))
     assert state() == before

@@ -10,7 +10,7 @@ from polyshape.bucketing.site import RULES
 from polyshape.compiler import batching, growth
 from polyshape.compiler.rolling import loops, step
 from polyshape.lowering import site
-from polyshape.tables import Table
+from polyshape.tables import MAX_BYTES, Table
 from tests import golden
 from tests.harness import assert_same, floats
 
@@ -85,8 +85,9 @@ def test_a_dump_folder_that_cannot_be_made(monkeypatch):
 
 def test_a_full_table_drops_only_its_oldest_entry():
     table = Table(3)
-    assert [table.put(key, key.upper()) for key in "abcad"] == [None, None, None, None, "B"]
+    assert [table.put(key, key.upper()) for key in "abcad"] == [[], [], [], [], ["B"]]
     assert list(table) == ["c", "a", "d"]
+    assert table.put("e", "E", MAX_BYTES) == ["C"] and table.put("f", "F", 1) == ["A", "D", "E"]
 
 
 def test_an_op_that_refuses_vmap_costs_only_the_batches():

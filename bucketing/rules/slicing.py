@@ -86,7 +86,7 @@ def slice_(site: Site, x: Operand, *, start_indices: Shape, strides: Shape | Non
 
 @rule("split")
 def split(site: Site, x: Operand, *, sizes: Shape, axis: int) -> list[Any]:
-    if not site.is_padded(*sizes):
+    if not site.is_padded(x.shape[axis], *sizes):
         return list(site.bind(x.data))
     starts = itertools.accumulate(sizes, initial=0)
     return [

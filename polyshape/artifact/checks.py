@@ -7,19 +7,23 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from polyshape.artifact.dtypes import read_dtype
 from polyshape.artifact.schema import ArrayRecord
 from polyshape.bucketing.arrays import is_key
+from polyshape.inputs.metadata import Sized, reachable
 from polyshape.inputs.signature import ArraySpec
+from polyshape.inputs.trees import Tree
+from polyshape.ir.lookup import Lookup
 from polyshape.ir.package import Package
 from polyshape.ir.program import STEP_NUMBER, Layout, Program, Rolled
 from polyshape.ir.sizes import STRATEGIES
 from polyshape.ir.variant import Spec, Variant
 from polyshape.lowering import backend, compat
-from polyshape.lowering.dims import names
+from polyshape.lowering.dims import INT32_MAX, names
 
 
 def _require(holds: Any, what: str) -> None:
@@ -93,22 +97,57 @@ def _check_shardings(b: Package, specs: Sequence[Spec | None], arrays: Sequence[
 
 def _check_variant(b: Package, v: Variant) -> None:
     dims, known = b.signature.dims.keys(), v.variables.keys() | v.computed.keys()
+    free = v.variables.keys() - {n for n, x in v.variables.items() if x.dim in dims}
+    _require(v.lookup or not free, "the variables")
     _require(
-        all(x.dim in dims and x.step > 0 and 0 < x.low <= x.high for x in v.variables.values()),
+        all(x.step > 0 and 0 < x.low <= x.high for x in v.variables.values()),
         "the variables",
     )
     _require(all(g.condition.names <= dims for g in v.guards), "the guards")
     _require(all(g.condition.names <= dims | v.computed.keys() for g in v.deferred), "the guards")
-    _require(_names(v.outputs) | names(*v.computed.values(), *v.int32_sizes) <= known, "the sizes")
-    _require(len(v.result.root.array_paths()) == len(v.outputs), "the results")
+    _require(
+        _names(v.outputs) | names(*v.computed.values(), *v.int32_sizes, *v.intermediates) <= known,
+        "the sizes",
+    )
     ranks = [len(spec.shape) for spec in v.outputs]
     _require(not b.vouched.crops or [*map(len, b.vouched.crops)] == ranks, "the crops")
     _require(all(n in dims and r.strategy in STRATEGIES for n, r in v.reports.items()), "fallbacks")
     _require(v.padded or v.exact, "the programs")
     _require(v.rows is None or v.rows in v.variables, "the rows")
     _require(v.batched is None or v.batched.baked.keys() <= {v.rows}, "the rows")
+    _check_result(v, v.result)
+    if v.lookup is not None:
+        _check_lookup(b, v, v.lookup, free)
     if v.shardings:
         _check_shardings(b, v.shardings, v.outputs)
+
+
+def _check_result(v: Variant, result: Tree) -> None:
+    _require(len(result.root.array_paths()) == len(v.outputs), "the results")
+    parts = (part for _, node in result.root.walk() for part in reachable(node.value))
+    used = names(*(part.size for part in parts if isinstance(part, Sized)))
+    _require(used <= v.variables.keys(), "the results")
+
+
+def _check_lookup(b: Package, v: Variant, lookup: Lookup, free: Collection[str]) -> None:
+    dims = b.signature.dims.keys()
+    _require(v.padded and not v.exact and set(lookup.dims) <= dims, "a lookup")
+    holes = v.padded[0].layout.arguments[len(b.signature.arrays) :]
+    listed = [(point, f) for point, fillings in lookup.fillings.items() for f in fillings]
+    for result in {filling.result for _, filling in listed}:
+        _check_result(v, result)
+    for point, filling in listed:
+        _require(filling.values.keys() == set(free), "a lookup's variables")
+        _require(
+            all(0 < value <= INT32_MAX for value in filling.values.values()), "a lookup's sizes"
+        )
+        _require(all(guard.condition.names <= dims for guard in filling.guards), "the guards")
+        _require(len(point) == len(lookup.dims), "a lookup")
+        kinds = [(x.dtype, x.ndim) for x in filling.arrays]
+        _require(kinds == _kinds(holes), "a lookup's arrays")
+        values = dict(zip(lookup.dims, point, strict=True)) | dict(filling.values)
+        for x, spec in zip(filling.arrays, holes, strict=True):
+            _require(all(map(operator.le, x.shape, spec.at(values))), "a lookup's arrays")
 
 
 def _check_program(b: Package, v: Variant, p: Program, shared: Sequence[ArraySpec]) -> None:
@@ -122,6 +161,8 @@ def _check_program(b: Package, v: Variant, p: Program, shared: Sequence[ArraySpe
     _require(used <= v.variables.keys(), "a program's variables")
     _require(_names([*layout.inputs, *layout.outputs]) <= known, "a program's sizes")
     arguments = _kinds(b.signature.arrays.values())
+    if v.lookup is not None:
+        arguments += _kinds(v.padded[0].layout.arguments[len(arguments) :])
     _require(_kinds(layout.arguments, lanes) == arguments, "a program's inputs")
     _require([*map(str, layout.weights)] == [*map(str, shared)], "the weights")
     outputs = _kinds(layout.outputs, lanes)

@@ -51,7 +51,7 @@ class _Entries:
         return records
 
     def model(self, package: Package) -> schema.ModelRecord:
-        return schema.ModelRecord.of(package, lambda module: self.add("modules", module))
+        return schema.ModelRecord.of(package, self.add)
 
 
 def _equal(a: Any, b: Any, step: int = 2**24) -> bool:

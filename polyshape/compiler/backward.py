@@ -14,7 +14,7 @@ import numpy as np
 from polyshape.bucketing import host
 from polyshape.bucketing.arrays import is_differentiable, is_key
 from polyshape.frontend.function import Function
-from polyshape.frontend.symbolic.floats import Formula
+from polyshape.frontend.symbolic.formulas import Formula
 from polyshape.frontend.symbolic.tracing import trace_again
 from polyshape.inputs import trees
 from polyshape.inputs.signature import ArraySpec, Signature
@@ -22,7 +22,7 @@ from polyshape.ir.content import Keys
 from polyshape.ir.sizes import in_dimensions
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Group, Variant
-from polyshape.lowering.dims import names
+from polyshape.lowering.dims import INT32_MAX, Bounds, Size, names, var
 from polyshape.lowering.errors import ExportError, Suggestion
 
 
@@ -42,7 +42,7 @@ def checksum(jaxpr: Any) -> int:
 
 def check_unchanged(function: Function, trace: Trace, exported: int) -> None:
     """The backward pass calls the function again, and must find the `checksum` of the export."""
-    if checksum(trace_again(function, trace)) != exported:
+    if checksum(trace_again(function, trace.first)) != exported:
         raise ExportError(
             "The function no longer computes what was exported, so its gradient would not be "
             "the model's: a value that it closes over has changed.",
@@ -51,17 +51,26 @@ def check_unchanged(function: Function, trace: Trace, exported: int) -> None:
 
 
 def cotangents(variant: Variant, group: Group) -> tuple[ArraySpec, ...]:
-    """The shapes of some results, in terms of the user's dimensions."""
+    """The shapes of some results, in the user's dimensions. A free size is at its largest."""
     specs = [variant.outputs[i] for i in group]
     if any(names(*spec.shape) & variant.computed.keys() for spec in specs):
         raise ExportError(
             "A result has a data-dependent size, so there is no backward program to store.",
             Suggestion("export the gradient itself: ps.export(jax.grad(loss), ...)."),
         )
-    return tuple(
-        ArraySpec(tuple(in_dimensions(size, variant.variables) for size in spec.shape), spec.dtype)
-        for spec in specs
+    free = (
+        variant.lookup.capacities(dict.fromkeys(variant.lookup.dims, INT32_MAX))
+        if variant.lookup
+        else {}
     )
+    ends = {name: (1, largest) for name, largest in free.items()}
+    ranges = {name: (v.low, v.high) for name, v in variant.variables.items()}
+    bounds = Bounds(ranges, {name: (var(name), var(name)) for name in ranges} | ends)
+
+    def size_of(size: Size) -> Size:
+        return in_dimensions(bounds.interval(size)[1], variant.variables)
+
+    return tuple(ArraySpec(tuple(map(size_of, spec.shape)), spec.dtype) for spec in specs)
 
 
 def pullback(forward: Function, variant: Variant, group: Group) -> Function:
@@ -79,8 +88,12 @@ def pullback(forward: Function, variant: Variant, group: Group) -> Function:
             _, outputs = forward([*(inputs | dict(zip(chosen, varied, strict=True))).values()])
             return [jax.numpy.asarray(outputs[i]) for i in group]
 
-        _, vjp = jax.vjp(floats, *(inputs[i] for i in chosen))
-        return list(vjp(list(args[len(forward.signature.arrays) :])))
+        outputs, vjp = jax.vjp(floats, *(inputs[i] for i in chosen))
+        given = list(args[len(forward.signature.arrays) :])
+        if variant.lookup is not None:
+            pairs = zip(given, outputs, strict=True)
+            given = [jax.lax.slice(x, (0,) * y.ndim, y.shape) for x, y in pairs]
+        return list(vjp(given))
 
     call: Any = (tuple([0] * len(specs)), {})
     root = trees.describe({f"arg{i:06}": 0 for i in range(len(specs))})

@@ -18,17 +18,25 @@ from polyshape.lowering.dims import Condition, names, product, var
 
 # An argument without rows is copied to each of them, so it may have this many elements at most.
 _MAX_SHARED = 1024
+# Each proof reads the whole jaxpr, so only the first few dimensions are tried for rows.
+_MAX_CANDIDATES = 8
 
 
 def batch(job: Job, variant: Variant) -> Variant:
     """A lane is one row if rows are independent, and else one request."""
     trace = job.trace
     dtypes = [aval.dtype for aval in (*trace.jaxpr.in_avals, *trace.jaxpr.out_avals)]
-    if trace.fixed or any(job.baked) or survey.changes_under_vmap(trace.jaxpr):
+    if (
+        (trace.fixed and not trace.generalised)
+        or any(job.baked)
+        or survey.changes_under_vmap(trace.jaxpr)
+    ):
         return variant
     if any(is_key(dtype) or dtype == jax.dtypes.float0 for dtype in dtypes):
         return variant
-    rows = next((name for name in job.padded if _has_independent_rows(job, name)), None)
+    rows = next(
+        (name for name in job.padded[:_MAX_CANDIDATES] if _has_independent_rows(job, name)), None
+    )
     baked = {}
     if rows is not None:
         counts = (product(spec.shape) for spec in job.signature.arrays.values())
@@ -44,8 +52,11 @@ def batch(job: Job, variant: Variant) -> Variant:
 
 def _has_independent_rows(job: Job, name: str) -> bool:
     trace, signature = job.trace, job.signature
+    if trace.generalised and name in (*trace.generalised.dims, *trace.generalised.free):
+        return False
     dim = signature.dims[trace.variables[name].dim]
-    conditions = (*signature.constraints, *(guard.condition for guard in trace.guards))
+    asked = trace.facts if trace.generalised else trace.guards
+    conditions = (*signature.constraints, *(guard.condition for guard in asked))
     # Every count of rows from 1 up must be one that this variant takes.
     if dim.low > 1 or dim.multiple_of > 1 or dim.sizes or trace.computed:
         return False

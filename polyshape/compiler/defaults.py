@@ -29,7 +29,8 @@ _TYPICAL_BUCKETS = 12
 def _multiply_adds(trace: Trace, example: Mapping[str, int]) -> int:
     variables = trace.variables
     sizes = {
-        name: max(v.at(max(example[v.dim], _TYPICAL_SIZE)), v.low) for name, v in variables.items()
+        name: max(v.at(max({**trace.point, **example}[v.dim], _TYPICAL_SIZE)), v.low)
+        for name, v in variables.items()
     }
     sizes |= dict.fromkeys(trace.computed, _TYPICAL_SIZE)
     total = 0

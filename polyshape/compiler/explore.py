@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
-from typing import NoReturn
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import tqdm
 
 from polyshape.bucketing.policies import Policy
 from polyshape.compiler import pipeline
-from polyshape.compiler.job import CannotLower, Job
+from polyshape.compiler.job import CannotLower, Job, NeedsEachSize
+from polyshape.compiler.retracing import Sorter
 from polyshape.frontend import advice, frames
 from polyshape.frontend.function import Function, function_name
 from polyshape.frontend.search import uncovered
 from polyshape.frontend.symbolic.tracing import Failure, fewest, trace_at
 from polyshape.inputs.dim import Dim
-from polyshape.ir.sizes import Report
+from polyshape.ir.lookup import Lookup
+from polyshape.ir.sizes import Report, retraced
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Refusal, Variant
 from polyshape.lowering.errors import ExportError, SpecError, Suggestion
 
-# The outcomes of branching on sizes, for each choice of the sizes that are listed and traced.
+# The outcomes of branching on symbolic sizes, for each choice of the concrete ones.
 MAX_VARIANTS = 64
+MAX_TRACES = 16_384
+MAX_TABLE_BYTES = 2**30
+# Programs for concrete sizes: if `Dim` lists these, and if it only bounds them.
 MAX_TRACED_SIZES = 1024
+MAX_SKELETONS = 256
+_NARROW = Suggestion("narrow the sizes with ps.Dim(min=, max=, multiple_of=) or sizes=.")
+_USE_JIT = Suggestion("use ps.jit, which traces only the sizes that calls need.")
+
+
+class _Again(Exception):
+    """One more dimension has to be concrete, or has to be compiled per size."""
 
 
 @dataclasses.dataclass
@@ -34,6 +49,7 @@ class Explorer:
         example: The sizes of the example arguments.
         vouchable: For dimensions with `pad_values`, a `Dim` that lists their buckets.
         fixed: The dimensions that are traced at each of their sizes. It grows as they are found.
+        only: If given, the sizes that it has no filling for are left out.
     """
 
     function: Function
@@ -44,29 +60,36 @@ class Explorer:
     example: Mapping[str, int]
     vouchable: Mapping[str, Dim] = dataclasses.field(default_factory=dict)
     fixed: dict[str, Report] = dataclasses.field(default_factory=dict)
+    only: Lookup | None = None
 
     def run(self) -> tuple[list[Trace], list[Variant], list[Refusal]]:
-        """Starts again whenever one more dimension turns out to need concrete sizes."""
+        if unbounded := self._unbounded(self.fixed):
+            raise advice.needs_max(self.function.signature, unbounded, self.example, None, None)
+        for name, report in self.fixed.items():
+            self._fix(name, report)
         while True:
-            before = len(self.fixed)
-            traces, refusals = self._explore()
-            variants = self._compile(traces)
-            if len(self.fixed) == before:
-                return traces, variants, refusals
-
-    def _compile(self, traces: Sequence[Trace]) -> list[Variant]:
-        variants = []
-        for trace in traces:
             try:
-                variants.append(pipeline.run(self._job(trace), self.passes))
-            except CannotLower as failure:
-                self._make_concrete(trace, failure)
-                break
-            # Better a compile per bucket that the user vouches for than one per size.
-            for name, report in variants[-1].reports.items():
-                if name in self.vouchable and report.strategy == "exact":
-                    self._fix(name, report)
-        return variants
+                found, refusals = self._explore()
+                return [trace for trace, _ in found], [self._compile(*f) for f in found], refusals
+            except _Again:
+                continue
+
+    def _compile(self, trace: Trace, lookup: Lookup | None) -> Variant:
+        trace = dataclasses.replace(trace, fixed=dict(self.fixed))
+        try:
+            variant = pipeline.run(self._job(trace), self.passes)
+        except NeedsEachSize as failure:
+            self.fixed |= failure.reports
+            raise _Again from None
+        except CannotLower as failure:
+            self._make_concrete(trace, failure)
+            raise _Again from None
+        # Better a compile per bucket that the user vouches for than one per size.
+        for name, report in variant.reports.items():
+            if name in self.vouchable and report.strategy == "exact":
+                self._fix(name, report)
+                raise _Again
+        return dataclasses.replace(variant, lookup=lookup)
 
     def _job(self, trace: Trace) -> Job:
         signature, buckets = self.function.signature, {}
@@ -77,89 +100,159 @@ class Explorer:
         return Job(name, trace, signature, self.policies, buckets, self.platforms, self.strip_debug)
 
     def _fix(self, name: str, report: Report) -> None:
+        strategy = "traced" if self.policies[name].kind == "exact" else "retraced"
         self.fixed[name] = report._replace(
-            strategy="vouched" if name in self.vouchable else "traced"
+            strategy="vouched" if name in self.vouchable else strategy
         )
 
-    def _dims(self) -> dict[str, Dim]:
+    def _unbounded(self, names: Collection[str]) -> list[str]:
+        return [name for name in names if self.function.signature.limits[name] is None]
+
+    def _fix_all(self, names: Collection[str], failure: Failure) -> None:
+        """Makes dimensions concrete because of a failure, and starts again."""
+        if unbounded := self._unbounded(names):
+            error, signature = failure.error, self.function.signature
+            raise advice.needs_max(
+                signature, unbounded, self.example, error, failure.location
+            ) from error
+        for name in names:
+            self._fix(name, failure.report)
+        raise _Again
+
+    def _points(self) -> list[dict[str, int]]:
+        """Each choice of sizes for the fixed dimensions, the largest first."""
+        signature, options = self.function.signature, []
+        for name in self.fixed:
+            dim = self.vouchable.get(name, signature.dims[name])
+            last = signature.limits[name] or 0
+            options.append((dim.sizes or range(dim.low, last + 1, dim.multiple_of))[::-1])
+        own = [c for c in signature.constraints if c.names <= self.fixed.keys()]
+        points = (
+            dict(zip(self.fixed, sizes, strict=True)) for sizes in itertools.product(*options)
+        )
+        points = (p for p in points if all(condition.holds(p) for condition in own))
+        if self.only is not None:
+            points = (p for p in points if self.only.point(p) in self.only.fillings)
+        count = math.prod(map(len, options))
+        listed = [] if count > 64 * MAX_TRACES else [*itertools.islice(points, MAX_TRACES + 1)]
+        limit = MAX_TRACES if retraced(self.fixed) else self._most_programs()
+        if count > 64 * MAX_TRACES or len(listed) > limit:
+            raise self._too_much(f"would be traced at up to {count} sizes; the limit is {limit}")
+        return listed
+
+    def _most_programs(self) -> int:
         dims = self.function.signature.dims
-        return {
-            n: self.vouchable.get(n, dim) if n in self.fixed else dim for n, dim in dims.items()
-        }
+        listed = all(dims[name].sizes or name in self.vouchable for name in self.fixed)
+        return MAX_TRACED_SIZES if listed else MAX_SKELETONS
 
-    def _require_sizes(
-        self, names: Collection[str], error: BaseException, location: str | None
-    ) -> None:
-        signature = self.function.signature
-        unlisted = [n for n in names if not signature.dims[n].sizes and n not in self.vouchable]
-        if unlisted:
-            raise advice.needs_sizes(signature, unlisted, self.example, error, location) from error
+    def _too_much(self, what: str) -> ExportError:
+        report, signature = list(self.fixed.values())[-1], self.function.signature
+        listed = (
+            dataclasses.replace(signature.dims[n], sizes=[self.example[n]]) for n in self.fixed
+        )
+        return ExportError(
+            f"{' and '.join(self.fixed)} {what}. The cause: {report.reason}.",
+            signature.suggest("lower the max, or list the sizes to serve, as in", *listed),
+            _USE_JIT,
+            location=report.location,
+        )
 
-    def _explore(self) -> tuple[list[Trace], list[Refusal]]:
-        signature, dims = self.function.signature, self._dims()
-        listed = math.prod(len(dims[name].sizes or ()) for name in self.fixed)
-        if listed > MAX_TRACED_SIZES:
-            raise ExportError(
-                f"{' and '.join(self.fixed)} would be traced at {listed} sizes; "
-                f"the limit is {MAX_TRACED_SIZES}.",
-                Suggestion("list fewer sizes, or use ps.jit."),
-            )
-        covered = [[constraint.negated()] for constraint in signature.constraints]
-        traces: list[Trace] = []
+    def _explore(self) -> tuple[list[tuple[Trace, Lookup | None]], list[Refusal]]:
+        signature, dims = self.function.signature, retraced(self.fixed)
+        sorter, traces = Sorter(dims), []
         failures: list[Failure] = []
-        example_tried = bool(self.fixed.keys() & self.vouchable.keys())
-        while True:
-            point = uncovered(dims, covered)
-            if point is None and not example_tried:  # It may broadcast where other sizes cannot.
-                example_tried = True
-                if not any(all(g.condition.holds(self.example) for g in t.guards) for t in traces):
-                    point = dict(self.example)
-            if point is None:
-                break
-            if max(len(traces), len(failures) // 4) >= MAX_VARIANTS * listed:
-                self._too_many(traces)
-            try:
-                trace, cause = trace_at(self.function, point, self.fixed)
-            except Failure as failure:
-                failures.append(failure)
-                covered.append([guard.condition for guard in failure.guards])
-                continue
-            if cause is not None:
-                new = [name for name in trace.fixed if name not in self.fixed]
-                self._require_sizes(new, cause.error, cause.location)
-                for name in new:
-                    self._fix(name, trace.fixed[name])
-                return [], []
-            traces.append(trace)
-            covered.append([guard.condition for guard in trace.guards])
-        if not traces:
+        title = f"Tracing {function_name(self.function.fn)!r} at each {' and '.join(self.fixed)}"
+        hidden = sys.stderr is None or not self.fixed
+        for point in tqdm.tqdm(self._points(), title, disable=hidden, delay=2, mininterval=1):
+            for trace in self._traces_at(point, failures):
+                if dims:
+                    sorter.add(trace)
+                else:
+                    traces.append(trace)
+            if sorter.skeletons > self._most_programs():
+                limit = self._most_programs()
+                raise self._too_much(
+                    f"gives more than {limit} different programs, which is the limit"
+                )
+            if sorter.bytes > MAX_TABLE_BYTES:
+                raise self._too_much(
+                    f"needs over {MAX_TABLE_BYTES} bytes of tables, which is the limit"
+                )
+        found = [*((trace, None) for trace in traces), *sorter.traces(signature.dims)]
+        if not found:
             if not failures:
                 raise SpecError(
                     f"No sizes meet the constraints {list(map(str, signature.constraints))}."
                 )
             error = failures[-1].concrete or failures[-1].error
             raise advice.cannot_trace(error, frames.error_location(error)) from error
-        return traces, [
+        shared = {
+            name for trace, _ in found if trace.generalised for name in trace.generalised.dims
+        }
+        for name in set(dims) - shared:
+            if len({trace.point[name] for trace, _ in found}) > 1:
+                self.fixed[name] = self.fixed[name]._replace(strategy="traced")
+        return found, [
             Refusal(f.guards, frames.summary(f.concrete or f.error), f.location) for f in failures
         ]
 
-    def _too_many(self, traces: list[Trace]) -> NoReturn:
+    def _traces_at(self, fixed: Mapping[str, int], failures: list[Failure]) -> Iterator[Trace]:
+        """The traces for all sizes of the symbolic dimensions, at these of the others."""
+        signature = self.function.signature
+        dims = {**signature.dims, **{name: Dim(name, sizes=[size]) for name, size in fixed.items()}}
+        covered = [[constraint.negated()] for constraint in signature.constraints]
+        traces: list[Trace] = []
+        example: dict[str, int] | None = dict(self.example)
+        if any(self.example[name] != size for name, size in fixed.items()):
+            example = None
+        while True:
+            point = uncovered(dims, covered)
+            if point is None and example is not None:  # It may broadcast where others cannot.
+                if not any(all(g.condition.holds(example) for g in t.guards) for t in traces):
+                    point = example
+                example = None
+            if point is None:
+                return
+            if max(len(traces), len(covered) // 5) >= MAX_VARIANTS:
+                self._too_many(traces)
+            try:
+                trace, cause = trace_at(self.function, point, self.fixed)
+            except Failure as failure:
+                # What it would do at the other sizes of a suspect is not known.
+                if failure.suspects and not self._unbounded(failure.suspects):
+                    self._fix_all(sorted(failure.suspects), failure)
+                failures[-1:] = [f.without_frames() for f in failures[-1:]]
+                failures.append(failure)
+                covered.append([guard.condition for guard in failure.guards])
+                continue
+            if cause is not None:
+                self._fix_all([name for name in trace.fixed if name not in self.fixed], cause)
+            traces.append(trace)
+            covered.append([guard.condition for guard in trace.guards])
+            yield trace
+
+    def _too_many(self, traces: list[Trace]) -> None:
         guards = traces[-1].guards if traces else ()
+        reason = f"The code branches on sizes in more than {MAX_VARIANTS} ways"
+        location = next((g.location for g in reversed(guards) if g.location), None)
+        asked = {name for guard in guards for name in guard.condition.names} - self.fixed.keys()
+        if asked and not self._unbounded(asked):
+            for name in sorted(asked):
+                self._fix(name, Report("retraced", reason.lower(), location))
+            raise _Again
         raise ExportError(
-            f"The code branches on sizes in more than {MAX_VARIANTS} ways, the last being "
+            f"{reason}, the last being "
             f"{' and '.join(str(guard.condition) for guard in guards[-3:])}.",
-            Suggestion("narrow the sizes with ps.Dim(min=, max=, multiple_of=) or sizes=."),
-            Suggestion("use ps.jit, which traces only the outcomes that calls need."),
-            location=next((g.location for g in reversed(guards) if g.location), None),
+            _NARROW,
+            _USE_JIT,
+            location=location,
         )
 
     def _make_concrete(self, trace: Trace, failure: CannotLower) -> None:
         """Finds the dimensions without which a trace can be lowered."""
-        error, signature = failure.error, self.function.signature
-        location = failure.location
-        report = Report(
-            "traced", f"it cannot be lowered symbolically ({frames.summary(error)})", location
-        )
+        error, location, signature = failure.error, failure.location, self.function.signature
+        reason = f"it cannot be lowered symbolically ({frames.summary(error)})"
+        report = Report("traced", reason, location)
         point = {name: trace.point[name] for name in signature.dims}
 
         def works(names: set[str]) -> Variant | None:
@@ -172,18 +265,17 @@ class Explorer:
                 return None
 
         symbolic = [variable.dim for variable in trace.variables.values()]
-        symbolic.sort(
-            key=lambda name: not signature.dims[name].sizes and name not in self.vouchable
-        )
+        symbolic.sort(key=lambda name: signature.limits[name] is None)
         chosen, variant = fewest(symbolic, works)
         if variant is None or not chosen:
             raise ExportError(
                 f"The function cannot be lowered: {frames.summary(error)}", location=location
             ) from error
-        try:
-            self._require_sizes(sorted(chosen), error, location)
-        except ExportError as refusal:
+        if unbounded := self._unbounded(sorted(chosen)):
+            refusal = advice.needs_sizes(signature, unbounded, self.example, error, location)
             fixes = [*([failure.fix] if failure.fix else []), *refusal.suggestions]
             raise ExportError(refusal.reason, *fixes, location=refusal.location) from error
         for name in chosen:
-            self._fix(name, report)
+            self.fixed[name] = report._replace(
+                strategy="vouched" if name in self.vouchable else "traced"
+            )

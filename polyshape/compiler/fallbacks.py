@@ -6,16 +6,16 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from polyshape.bucketing.site import Unpaddable
-from polyshape.compiler.job import CannotLower, Job, NotSymbolic
+from polyshape.compiler.job import CannotLower, Job, NeedsEachSize, NotSymbolic
 from polyshape.compiler.masking import Masked, masked
 from polyshape.compiler.modules import lower_program
 from polyshape.frontend import frames
 from polyshape.frontend.symbolic.tracing import fewest
 from polyshape.ir.program import Program
-from polyshape.ir.sizes import Report
+from polyshape.ir.sizes import Report, retraced
 from polyshape.lowering.errors import ExportError, Suggestion
 
 MAX_BAKED = 256
@@ -30,15 +30,31 @@ def without_padding(job: Job, error: Unpaddable) -> Job:
             Suggestion("return the array, and apply the op in a second call."),
             location=location,
         )
-    if job.retrace is not None:
-        report = Report(error.strategy, error.reason, location)
-        blamed = {trace.variables[name].dim: report for name in error.variables}
-        return dataclasses.replace(job, trace=job.retrace({**trace.fixed, **blamed}))
+    if not job.platforms or trace.generalised:
+        blamed = {trace.variables[name].dim for name in error.variables}
+        own = {*trace.generalised.dims, *trace.generalised.free} if trace.generalised else set()
+        if trace.generalised and not blamed.isdisjoint(trace.generalised.free):
+            blamed = {*blamed, *trace.generalised.dims} - set(trace.generalised.free)
+        if not job.platforms:
+            raise NeedsEachSize(
+                dict.fromkeys(blamed, Report(error.strategy, error.reason, location))
+            )
+        if blamed & own or not error.variables & set(job.padded):
+            raise _each_size(job, blamed & own, error.reason, location)
     if not job.padded:
         raise CannotLower(error, location) from None
     # An op with an inner program of exact sizes can only be copied with all of them exact.
     guilty = error.variables if error.variables & set(job.padded) else job.padded
     return _exact(job, dict.fromkeys(guilty, Report("exact", error.reason, location)))
+
+
+def _each_size(job: Job, dims: Collection[str], reason: str, location: str | None) -> Exception:
+    """For a template that cannot be padded along these dimensions, or else along any."""
+    assert job.trace.generalised is not None
+    report = Report("traced", reason, location)
+    return NeedsEachSize(
+        dict.fromkeys(dims or job.trace.generalised.dims or retraced(job.trace.fixed), report)
+    )
 
 
 def _exact(job: Job, reports: Mapping[str, Report]) -> Job:
@@ -54,6 +70,8 @@ def without_symbols(job: Job, failure: NotSymbolic) -> Job:
     report = Report(
         "baked", f"symbolic lowering or refinement failed ({failure})", failure.location
     )
+    if job.trace.generalised:
+        raise _each_size(job, (), report.reason, report.location)
     chosen = [] if any(job.baked) else _to_bake(job)
     dims = [job.signature.dims[job.trace.variables[name].dim] for name in chosen]
     unbounded = [

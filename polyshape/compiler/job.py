@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -41,7 +41,6 @@ class Job:
         buckets: The bucket of each dimension at the trace's point. Programs are tried out there.
         platforms: What to lower for. Empty under `ps.jit`, whose programs stay jaxprs.
         strip_debug: Whether to leave out `jax.debug` callbacks.
-        retrace: Under `ps.jit`, traces again with the given dimensions concrete.
         fallbacks: By variable, those that are exact or baked.
         baked: For each padded program to make, the capacities to build into it.
         failure: Why the padded program could not be lowered, if it could not.
@@ -54,7 +53,6 @@ class Job:
     buckets: Mapping[str, int]
     platforms: tuple[str, ...] = ()
     strip_debug: bool = False
-    retrace: Callable[[Mapping[str, Report]], Trace] | None = None
     fallbacks: Mapping[str, Report] = dataclasses.field(default_factory=dict)
     baked: Sequence[Mapping[str, int]] = ({},)
     failure: NotSymbolic | None = None
@@ -66,8 +64,11 @@ class Job:
         return [
             name
             for name, variable in self.trace.variables.items()
-            if name not in exact and self.policies[variable.dim].kind != "exact"
+            if name not in exact and not self.is_exact(variable.dim)
         ]
+
+    def is_exact(self, dim: str) -> bool:
+        return dim in self.policies and self.policies[dim].kind == "exact"
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -76,7 +77,8 @@ class Job:
 
     def capacities(self, padded: Sequence[str]) -> dict[str, int]:
         """Those of the variables at the trace's point."""
-        return capacities_at(self.trace.variables, self.sizes, padded, self.buckets)
+        point = self.trace.point
+        return capacities_at(self.trace.variables, point, padded, {**point, **self.buckets})
 
 
 class NotSymbolic(Exception):
@@ -97,6 +99,14 @@ class NotSymbolic(Exception):
         self.location = location or (
             error.location if isinstance(error, Error) else frames.error_location(error)
         )
+
+
+class NeedsEachSize(Exception):
+    """Some dimensions must be traced and compiled at each size. `reports` says which, and why."""
+
+    def __init__(self, reports: Mapping[str, Report]) -> None:
+        super().__init__(reports)
+        self.reports = reports
 
 
 class CannotLower(NotSymbolic):

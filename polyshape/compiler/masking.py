@@ -105,6 +105,14 @@ class Masked:
         )
         avals = [*map(jax.typeof, self.constants), *trace.jaxpr.in_avals]
         inputs, first = tuple(map(self._at_capacity, avals)), len(avals) - len(job.signature.arrays)
+        self._holes = trace.generalised.holes if trace.generalised else ()
+        if self._holes:
+            types = {
+                id(x): t for inner in survey.walk(trace.jaxpr) for x, t in survey.constants(inner)
+            }
+            inputs += tuple(
+                self._at_capacity(types[id(x)].update(weak_type=False)) for x in self._holes
+            )
         counts = (ArraySpec((), np.dtype(np.int32)) for _ in trace.computed)
         outputs = (*map(self._at_capacity, trace.jaxpr.out_avals), *counts)
         layout = Layout(tuple(padded), inputs[:first], inputs[first:], outputs)
@@ -116,7 +124,10 @@ class Masked:
 
     def content(self) -> Hashable:
         """Equal for two bodies only if they compute the same at any capacities."""
-        trace, positions = self._trace, {id(x): i for i, x in enumerate(self.constants)}
+        trace, positions = (
+            self._trace,
+            {id(x): i for i, x in enumerate((*self.constants, *self._holes))},
+        )
         keys = content.Keys(
             lambda x: positions[id(x)] if id(x) in positions else content.exactly(x)
         )
@@ -136,16 +147,20 @@ class Masked:
     def _run(self, dims: Mapping[str, Any], *inputs: Any) -> list[Any]:
         trace, count = self._trace, len(self.constants)
         vector, weights, arguments = self.layout.split(inputs)
+        given = len(self._job.signature.arrays)
+        taken = zip(
+            (*self.constants, *self._holes), (*weights[:count], *arguments[given:]), strict=True
+        )
         sizes = {name: vector[0][i] for i, name in enumerate(self.layout.padded)}
         extents = Extents(self._capacities, dims, sizes)
         interpreter = Interpreter(
             extents,
-            dict(zip(map(id, self.constants), weights[:count], strict=True)),
+            {id(constant): x for constant, x in taken},
             strip_debug=self._job.strip_debug,
             same_scope=dims.get("") is trace.scope,
         )
         with resumed(trace):
-            outputs = interpreter.call(trace.jaxpr, *weights[count:], *arguments)
+            outputs = interpreter.call(trace.jaxpr, *weights[count:], *arguments[:given])
         for aval in trace.jaxpr.out_avals:
             for size in self._capacities.shape(aval.shape):
                 extents.require_defined(size)
@@ -211,7 +226,7 @@ def outline(job: Job) -> Variant:
     shape = Capacities(trace.symbols.ranges, (), trace.computed, trace.aliases).shape
     fallbacks = {trace.variables[name].dim: report for name, report in job.fallbacks.items()}
     for variable in trace.variables.values():
-        if job.policies[variable.dim].kind == "exact":
+        if job.is_exact(variable.dim):
             fallbacks[variable.dim] = BY_POLICY
     return Variant(
         guards=trace.guards,
@@ -221,6 +236,7 @@ def outline(job: Job) -> Variant:
         computed=trace.computed,
         deferred=trace.deferred,
         int32_sizes=sorted(survey.int32_sizes(trace.jaxpr), key=str),
+        intermediates=sorted(survey.intermediates(trace.jaxpr), key=str),
         reports={**trace.fixed, **fallbacks},
     )
 
@@ -229,10 +245,16 @@ def mask(job: Job, variant: Variant) -> Variant:
     """Adds the padded programs, and for an export the exact one. An op with no rule shows here."""
     if not job.platforms:
         program = masked(job, job.padded, {})
-        variant.check_int32(job.capacities(job.padded), job.sizes)
+        variant.check_int32(job.capacities(job.padded), job.sizes, are_true=False)
         program.body.static_jaxpr()
         return dataclasses.replace(variant, padded=[program])
-    padded = [masked(job, job.padded, baked) for baked in job.baked] if job.padded else []
+    padded = (
+        [masked(job, job.padded, baked) for baked in job.baked]
+        if job.padded or job.trace.generalised
+        else []
+    )
     for program in padded:
         program.body.symbolic.jaxpr()
+    if job.trace.generalised:  # JAX would check each op's sizes, and cannot follow guessed ones.
+        return dataclasses.replace(variant, padded=padded, why_no_exact="a dimension is retraced")
     return dataclasses.replace(variant, padded=padded, exact=masked(job, [], {}))

@@ -104,11 +104,10 @@ def _optional(job: Job, kind: str, program: Program | None) -> Program | None:
 
 def lower(job: Job, variant: Variant) -> Variant:
     """Lowers each program. If only the exact one cannot be, the variant goes without it."""
-    assert variant.exact is not None
     padded = [lower_program(job, program) for program in variant.padded]
-    exact, why_no_exact = None, ""
+    exact, why_no_exact = None, variant.why_no_exact
     try:
-        exact = lower_program(job, variant.exact)
+        exact = variant.exact and lower_program(job, variant.exact)
     except NotSymbolic as error:
         if not padded:
             cause = job.failure or error

@@ -41,7 +41,7 @@ _dump_numbers = itertools.count()
 
 
 def run(job: Job, passes: Sequence[Pass]) -> Variant:
-    """Raises `CannotLower` if no fallback is left but to trace at concrete sizes."""
+    """Raises `CannotLower` or `NeedsEachSize` if no fallback is left but another trace."""
     while True:
         try:
             variant = outline(job)

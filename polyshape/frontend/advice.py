@@ -5,18 +5,22 @@ from __future__ import annotations
 import ast
 import dataclasses
 import linecache
+import re
 import traceback
 from collections.abc import Collection, Mapping
 
 import jax
-import jax.numpy as jnp
 
+from polyshape.bucketing.policies import power_of_two
 from polyshape.frontend import frames
 from polyshape.frontend.function import SPLIT_AND_MERGE
 from polyshape.inputs.signature import Signature
 from polyshape.lowering.errors import ExportError, Suggestion
 
 _TWINS = {"searchsorted", "associative_scan", "permutation", "unique", "nonzero"}
+# These take a size, and their `jnp` forms give the same array.
+_MAKERS = {"arange", "ones", "zeros", "full", "eye"}
+_PLAIN_PYTHON = re.compile(r"\b(np|numpy|math)\.|\b(int|float|round|range|list|tuple)\(")
 
 
 def _expression(frame: traceback.FrameSummary | None) -> str:
@@ -36,25 +40,16 @@ def _rewrite(text: str, error: BaseException) -> str | None:
         node = ast.parse(f"({text})", mode="eval").body
     except SyntaxError:
         return None
-    boolean_index = isinstance(error, jax.errors.NonConcreteBooleanIndexError)
     match node:
-        case ast.Call(ast.Name("len"), [x]):
-            return ast.unparse(ast.Subscript(ast.Attribute(x, "shape"), ast.Constant(0)))
-        case ast.Call(ast.Name("int"), [x]) if not isinstance(
-            error, jax.errors.ConcretizationTypeError
+        case ast.Call(ast.Name("int"), [x]) if isinstance(
+            error, jax.errors.InconclusiveDimensionOperation
         ):
             return f"({ast.unparse(x)})"
         case ast.Call(ast.Name("float"), [x]):
             return f"(1.0 * ({ast.unparse(x)}))"
-        case ast.Subscript(x, mask) if boolean_index:
-            return f"ps.ops.compress({ast.unparse(mask)}, {ast.unparse(x)})"
-        case ast.Call(ast.Attribute(ast.Subscript(ast.Attribute(x, "at"), mask), how), [y]) if (
-            boolean_index
-        ):
-            target = ast.unparse(x)
-            updated = f"{target}.at[...].{how}({ast.unparse(y)})"
-            return f"jnp.where({ast.unparse(mask)}, {updated}, {target})"
-        case ast.Call(ast.Attribute(ast.Name("np" | "numpy" | "math"), name)) if hasattr(jnp, name):
+        case ast.Call(ast.Attribute(ast.Name("math"), "sqrt"), [x]):
+            return f"(({ast.unparse(x)}) ** 0.5)"
+        case ast.Call(ast.Attribute(ast.Name("np" | "numpy"), name)) if name in _MAKERS:
             return f"jnp.{name}{text[text.index('(') :]}"
         case ast.Call(ast.Attribute(_, name) | ast.Name(name), _, keywords) if (
             name in _TWINS
@@ -70,9 +65,15 @@ def edits(error: BaseException) -> list[Suggestion]:
     """Changes to the user's source that get past `error`."""
     if type(error).__name__ == "TraceContextError":
         return [SPLIT_AND_MERGE]
-    old = _expression(frames.error_frame(error))
+    frame = frames.error_frame(error)
+    old = _expression(frame)
     new = _rewrite(old, error) if old else None
-    if new is not None:
+    # An edit holds only if the value goes straight to JAX, and on to no code that needs a number.
+    line = (frame and frame.line) or ""
+    is_last = line.startswith("return") or "lambda" in line
+    if new is not None and (
+        new.startswith("ps.") or (is_last and len(_PLAIN_PYTHON.findall(line)) <= 1)
+    ):
         return [Suggestion(f"write `{new}` for `{old}`.", replace=(old, new))]
     if old.startswith("range("):
         return [Suggestion("loop with lax.scan or lax.fori_loop, which take a symbolic length.")]
@@ -93,6 +94,34 @@ def cannot_trace(error: BaseException, location: str | None) -> ExportError:
     )
 
 
+def needs_max(
+    signature: Signature,
+    names: Collection[str],
+    example: Mapping[str, int],
+    error: BaseException | None,
+    location: str | None,
+) -> ExportError:
+    """For dimensions that have to be traced at each of their sizes, and have no last one."""
+    least = 128 if len(names) == 1 else 16
+    bounded = [
+        dataclasses.replace(
+            dim, max=power_of_two()(max(example[name], least * dim.multiple_of, dim.low))
+        )
+        for name, dim in signature.dims.items()
+        if name in names
+    ]
+    why = 'trace="concrete" was asked for' if error is None else frames.summary(error)
+    return ExportError(
+        f"The function needs a concrete size for {', '.join(names)}: {why}",
+        *([] if error is None else edits(error)),
+        signature.suggest(
+            "give the largest size to serve, so that each can be traced, as in", *bounded
+        ),
+        Suggestion("use ps.jit, which traces each size as it comes."),
+        location=location if error is None else _with_line(location, error),
+    )
+
+
 def needs_sizes(
     signature: Signature,
     names: Collection[str],
@@ -100,7 +129,7 @@ def needs_sizes(
     error: BaseException,
     location: str | None,
 ) -> ExportError:
-    """For a function that needs concrete sizes of dimensions that list none."""
+    """For dimensions that have to be compiled at each of their sizes, and list none."""
     listed = [dataclasses.replace(signature.dims[name], sizes=[example[name]]) for name in names]
     return ExportError(
         f"The function needs a concrete size for {', '.join(names)}: {frames.summary(error)}",

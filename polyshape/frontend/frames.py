@@ -11,24 +11,29 @@ from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Any
 
+import jax
+
 from polyshape.lowering import compat
 from polyshape.lowering.errors import Error
 
-# Their hashes of shapes are cache keys, and change no result.
-_CACHING_LIBRARIES = {"flax", "equinox", "optax", "einops", "jaxtyping", "chex", "haiku"}
 # JAX functions whose result depends on comparing shapes, and which so count as user code.
-# `meets` is polyshape's own: it checks the limits of a model that is called during a trace.
-_COMPARING_FUNCTIONS = {"array_equal", "array_equiv", "cov", "corrcoef", "meets"}
+# The last two are polyshape's own. `meets` checks the limits of a model that a trace calls.
+_COMPARING_FUNCTIONS = {"array_equal", "array_equiv", "cov", "corrcoef", "meets", "count_distinct"}
 # JAX functions that get a symbolic size from `len(x)` during a trace. They were not written for
 # one, so their comparisons count as user code too.
 MEASURING = {"_interp", "digitize", "_conv", "histogram", "_unique", "_unique_sorted_mask"}
+MEASURING |= {"polyfit"}
+# JAX's, but they only call what they are given.
+_PASSING_ON = tuple(os.path.join(compat.JAX_ROOT, "_src", f) for f in ("tree.py", "tree_util.py"))
+# The function of ours that calls the traced one.
+_ROOT = "call_unchanged"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 class Owner(enum.Enum):
     JAX = enum.auto()
     HELPER = enum.auto()  # NumPy and the standard library act for whoever called them.
-    LIBRARY = enum.auto()
+    LIBRARY = enum.auto()  # Any other installed package.
     USER = enum.auto()
 
 
@@ -43,59 +48,70 @@ def _package(filename: str) -> str | None:
 @functools.cache
 def _file_owner(filename: str) -> Owner:
     package = _package(filename)
+    if filename in _PASSING_ON:
+        return Owner.HELPER
     if filename.startswith((compat.JAX_ROOT, compat.PACKAGE_ROOT)) or package == "jaxlib":
         return Owner.JAX
     standard = package is None and filename.startswith((_STANDARD_LIBRARY, "<frozen"))
     if standard or package in ("numpy", "opt_einsum"):
         return Owner.HELPER
-    return Owner.LIBRARY if package in _CACHING_LIBRARIES else Owner.USER
+    return Owner.USER if package is None else Owner.LIBRARY
 
 
 def owner(code: CodeType) -> Owner:
-    if code.co_name in ("__eq__", "__hash__") and code.co_filename.startswith("<"):
-        return Owner.HELPER  # Written by `dataclasses`.
+    if code.co_name in ("__eq__", "__hash__", "same_type"):  # They act for whoever compares.
+        return Owner.HELPER
     return _file_owner(code.co_filename)
 
 
-def asker(frame: FrameType) -> Owner:
-    """On whose behalf `frame` looks at a size."""
+def acting(frame: FrameType) -> FrameType:
+    """The frame for which `frame` acts: itself, unless it is a helper's."""
     while owner(frame.f_code) is Owner.HELPER and frame.f_back is not None:
-        frame = frame.f_back
-    found = owner(frame.f_code)
-    if found is Owner.JAX and (
-        frame.f_code.co_name in _COMPARING_FUNCTIONS or frame.f_code.co_name in MEASURING
-    ):
-        return Owner.LIBRARY
-    return found
-
-
-def outside_jax(frame: FrameType) -> FrameType:
-    """The innermost frame that called into JAX."""
-    while owner(frame.f_code) in (Owner.JAX, Owner.HELPER) and frame.f_back is not None:
         frame = frame.f_back
     return frame
 
 
-def _best(places: Iterable[tuple[str, Any]]) -> Any:
-    """Of places listed innermost first, the first in the user's code, or else in a library's."""
-    fallback = None
-    for filename, place in places:
-        found = _file_owner(filename)
-        if found is Owner.USER:
-            return place
-        if found is Owner.LIBRARY and fallback is None:
-            fallback = place
-    return fallback
+def asker(frame: FrameType) -> Owner:
+    """On whose behalf `frame` looks at a size."""
+    code = acting(frame).f_code
+    found = owner(code)
+    if found is Owner.JAX and (code.co_name in _COMPARING_FUNCTIONS or code.co_name in MEASURING):
+        return Owner.LIBRARY
+    return found
+
+
+def outside_jax(frame: FrameType) -> tuple[FrameType, FrameType | None]:
+    """The innermost frame that called into JAX, and the first of JAX's frames in that call."""
+    call = None
+    while frame.f_back is not None and frame.f_code.co_name != _ROOT:
+        found = owner(frame.f_code)
+        if found not in (Owner.JAX, Owner.HELPER):
+            break
+        call, frame = frame if found is Owner.JAX else call, frame.f_back
+    return frame, call
 
 
 def _location(places: Iterable[tuple[str, int | None]]) -> str | None:
-    # No directory: locations are saved in artifacts.
-    text: str | None = _best((name, f"{os.path.basename(name)}:{line}") for name, line in places)
-    return text
+    """Of places listed innermost first, the user's own, and that in a library which it called.
+
+    There is no directory outside a package: locations are saved in artifacts.
+    """
+    library = None
+    for filename, line in places:
+        found = _file_owner(filename)
+        if found is Owner.USER:
+            own = f"{os.path.basename(filename)}:{line}"
+            return own if library is None else f"{own}, in {library}"
+        if found is Owner.LIBRARY and library is None:
+            within = filename[filename.rindex("-packages" + os.sep) :].split(os.sep)[1:]
+            library = f"{'/'.join(within)}:{line}"
+    return library
 
 
-def frame_location(frame: FrameType) -> str | None:
-    return _location((f.f_code.co_filename, line) for f, line in traceback.walk_stack(frame))
+def frame_location(frame: FrameType, line: int | None = None) -> str | None:
+    """`line`: where the frame was, if it has moved on."""
+    places = [(f.f_code.co_filename, at) for f, at in traceback.walk_stack(frame)]
+    return _location([(places[0][0], line or places[0][1]), *places[1:]])
 
 
 def equation_location(*eqns: Any) -> str | None:
@@ -104,15 +120,16 @@ def equation_location(*eqns: Any) -> str | None:
 
 
 def error_frame(error: BaseException) -> traceback.FrameSummary | None:
-    """The user's frame, with its columns, in an exception's traceback."""
-    frames = reversed(traceback.extract_tb(error.__traceback__))
-    found: traceback.FrameSummary | None = _best((f.filename, f) for f in frames)
-    return found
+    """The user's frame, with its columns, unless the error arose in a library that it called."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if _file_owner(frame.filename) in (Owner.USER, Owner.LIBRARY):
+            return frame if _file_owner(frame.filename) is Owner.USER else None
+    return None
 
 
 def error_location(error: BaseException) -> str | None:
-    frame = error_frame(error)
-    return None if frame is None else _location([(frame.filename, frame.lineno)])
+    places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    return _location(reversed(places))
 
 
 def raised_in(error: BaseException) -> str:
@@ -127,6 +144,8 @@ def is_our_bug(error: BaseException) -> bool:
     That code raises its own errors, and those of Python's operators for an operand that is wrong.
     """
     deliberate = isinstance(error, Error | TypeError | ValueError | ArithmeticError)
+    deliberate |= isinstance(error, jax.errors.InconclusiveDimensionOperation)
+    deliberate |= isinstance(error, AttributeError) and type(error.obj) is compat.DimExpr
     return raised_in(error).startswith(compat.PACKAGE_ROOT) and not deliberate
 
 

@@ -9,8 +9,10 @@ from typing import Any
 import jax
 
 from polyshape.inputs import trees
+from polyshape.inputs.metadata import AxisOf, replaced
 from polyshape.inputs.signature import ArraySpec, Signature
 from polyshape.inputs.trees import Node, Tree
+from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
 
 SPLIT_AND_MERGE = Suggestion(
@@ -61,6 +63,8 @@ class Function:
         call: The structure of the arguments, keyed by name.
         params: The structure of the weights, if `fn` takes them first.
         weights: Their arrays.
+        concrete: Whether it must never see a symbolic dimension or a patch of JAX.
+        follows_axes: Whether the static data in `treedef` holds an `AxisOf`.
     """
 
     fn: Callable[..., Any]
@@ -69,6 +73,8 @@ class Function:
     treedef: Any
     params: Tree | None = None
     weights: Sequence[ArraySpec] = ()
+    concrete: bool = False
+    follows_axes: bool = False
 
     @property
     def specs(self) -> list[ArraySpec]:
@@ -78,7 +84,14 @@ class Function:
         """Calls `fn` on the weights and arguments; returns its result's structure and arrays."""
         rest = iter(arrays[len(self.weights) :])
         leaves = [next(rest) if n.kind == "array" else n.value for _, n in self.call.leaves()]
-        args, kwargs = self.treedef.unflatten(leaves)
+        treedef = self.treedef
+        if self.follows_axes:
+
+            def size(x: Any) -> Any:
+                return arrays[x.array].shape[x.axis] if isinstance(x, AxisOf) else x
+
+            treedef = compat.map_node_data(treedef, lambda data: replaced(data, size))
+        args, kwargs = treedef.unflatten(leaves)
         if self.params is not None:
             args = (self.params.unflatten(arrays[: len(self.weights)]), *args)
         return trees.split(call_unchanged(self.fn, args, kwargs))

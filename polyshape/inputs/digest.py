@@ -105,7 +105,7 @@ def is_installed(module: str | None) -> bool:
     return standard and module.partition(".")[0] in sys.stdlib_module_names
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes(value: Any) -> dict[str, Any]:
     kind = type(value)
     slots = (n for base in kind.__mro__ for n, m in vars(base).items() if _is_slot(n, m))
     found = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
@@ -190,7 +190,7 @@ class _Hasher:
             fields = {
                 field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
             }
-            own = {} if is_installed(kind.__module__) else _attributes(value)
+            own = {} if is_installed(kind.__module__) else attributes(value)
             return (
                 "dataclass",
                 kind,
@@ -200,16 +200,16 @@ class _Hasher:
         if is_librarys and hasattr(value, "__wrapped__"):  # Such as the result of `jax.jit`.
             return "wrapper", kind.__name__, value.__wrapped__
         if is_librarys and hasattr(value, "__name__"):
-            held = (x for x in _held(value) if isinstance(x, types.FunctionType))
-            theirs = (fn for fn in held if not is_installed(fn.__globals__.get("__name__")))
+            functions = (x for x in _held(value) if isinstance(x, types.FunctionType))
+            theirs = (fn for fn in functions if not is_installed(fn.__globals__.get("__name__")))
             return "callable", kind.__name__, str(value.__name__), *theirs
-        attributes = sorted(_attributes(value).items())
+        held = sorted(attributes(value).items())
         if kind.__repr__ is object.__repr__:  # type: ignore[comparison-overlap]
-            return "object", kind, *attributes
+            return "object", kind, *held
         # A `repr` may leave things out. A library's private attributes tend to be caches.
         if is_installed(kind.__module__):
-            attributes = [item for item in attributes if not item[0].startswith("_")]
-        return "object", kind, re.sub(r" at 0x[0-9a-f]+", "", repr(value)), *attributes
+            held = [item for item in held if not item[0].startswith("_")]
+        return "object", kind, re.sub(r" at 0x[0-9a-f]+", "", repr(value)), *held
 
     def _goes_by_name(self, module: str, qualname: str) -> bool:
         if "<lambda>" in qualname:
@@ -238,7 +238,7 @@ class _Hasher:
 
 
 def _held(value: Any) -> Iterator[Any]:
-    for part in _attributes(value).values():
+    for part in attributes(value).values():
         yield from part.values() if isinstance(part, dict) else [part]
 
 

@@ -19,6 +19,12 @@ def read_constraints(constraints: Iterable[str] | None) -> tuple[Condition, ...]
     return tuple(map(parse_condition, listed))
 
 
+def is_concrete(trace: Any) -> bool:
+    if trace not in ("auto", "concrete"):
+        raise SpecError(f"trace must be 'auto' or 'concrete'; got {trace!r}.")
+    return bool(trace == "concrete")
+
+
 def read_buckets(buckets: Any) -> Policy | dict[str, Policy]:
     if isinstance(buckets, Mapping):
         return {name: as_policy(policy) for name, policy in buckets.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from polyshape.inputs.dim import Dim
 from polyshape.inputs.trees import Path, label
 from polyshape.lowering.dims import (
     INT32_MAX,
+    Bounds,
     Condition,
     Expr,
     Shape,
@@ -70,6 +72,30 @@ class Signature:
                 if isinstance(size, Expr) and str(size) in self.dims:
                     found.setdefault(str(size), (path, axis))
         return found
+
+    @functools.cached_property
+    def limits(self) -> dict[str, int | None]:
+        """The greatest size of each dimension, by its `Dim` and the constraints, if it has one."""
+        ranges = {name: (dim.low, dim.high) for name, dim in self.dims.items()}
+        gaps = [c.size for c in self.constraints if c.op != "!="]
+        gaps += [-c.size for c in self.constraints if c.op == "=="]
+
+        def is_past(name: str, size: int) -> bool:
+            bounds = Bounds(ranges | {name: (size, ranges[name][1])})
+            return any(bounds.range(gap)[1] < 0 for gap in gaps)
+
+        for name in [*self.dims] * 2:  # One dimension's limit may give another's.
+            low, high = ranges[name]
+            count = bisect.bisect(range(low, high + 1), False, key=lambda n: is_past(name, n))
+            ranges[name] = low, max(low + count - 1, low)
+        return {
+            name: high if self.dims[name].bounded or high < INT32_MAX // 4096 else None
+            for name, (_, high) in ranges.items()
+        }
+
+    def admits(self, sizes: Mapping[str, int]) -> bool:
+        within = all(dim.admits(sizes[name]) for name, dim in self.dims.items())
+        return within and all(constraint.holds(sizes) for constraint in self.constraints)
 
     def bind(self, shapes: Sequence[tuple[int, ...] | int]) -> dict[str, int]:
         """The sizes of the dimensions, from each array's shape or its element count."""

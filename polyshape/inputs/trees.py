@@ -6,7 +6,7 @@ import collections
 import copy
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 
 from polyshape.inputs.digest import Digest, digest, find_loaded, members
 from polyshape.inputs.fingerprint import fingerprint, is_plain
+from polyshape.inputs.metadata import Sized, reachable, replaced
 from polyshape.inputs.statics import is_open_object, static_key
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
@@ -111,6 +112,12 @@ class Node:
         if is_open_object(self.value):
             return dataclasses.replace(made, recorded=made.record())
         return made
+
+    def map_metadata(self, change: Callable[[Any], Any]) -> Node:
+        children = tuple(child.map_metadata(change) for child in self.children)
+        value = replaced(self.value, change)
+        snapshot = self.snapshot if value is self.value else static_key(value)
+        return dataclasses.replace(self, children=children, value=value, snapshot=snapshot)
 
     def walk(self, path: Path = ()) -> Iterator[tuple[Path, Node]]:
         yield path, self
@@ -250,6 +257,19 @@ class Tree:
     def as_it_is_now(self) -> Tree:
         made = copy.copy(self)
         made.root = self.root.as_it_is_now()
+        return made
+
+    @functools.cached_property
+    def is_sized(self) -> bool:
+        """Whether its static data holds a size that each call has to fill in."""
+        parts = (part for _, node in self.root.walk() for part in reachable(node.value))
+        return any(isinstance(part, Sized) for part in parts)
+
+    def map_metadata(self, change: Callable[[Any], Any]) -> Tree:
+        """The structure, with `change` applied to each part of its static data."""
+        made = Tree(self.root.map_metadata(change))
+        if self._treedef is not None:
+            made._treedef = compat.map_node_data(self._treedef, lambda x: replaced(x, change))
         return made
 
     def unflatten(self, arrays: Sequence[Any], originals: Mapping[Any, Node] | None = None) -> Any:

@@ -19,6 +19,11 @@ _DERIVATIVE_RULES = {
 }
 
 
+def computing_params(eqn: Any) -> list[tuple[str, Any]]:
+    ignored = _DERIVATIVE_RULES.get(eqn.primitive.name, ())
+    return [item for item in sorted(eqn.params.items()) if item[0] not in ignored]
+
+
 class _Itself:
     """Equals only a wrapper of the same object, which it keeps alive."""
 
@@ -74,8 +79,7 @@ class Keys:
 
     def equation(self, eqn: Any) -> Hashable:
         """It covers the types of the operands, but not where they come from."""
-        ignored = _DERIVATIVE_RULES.get(eqn.primitive.name, ())
-        params = [(k, self.of(v)) for k, v in sorted(eqn.params.items()) if k not in ignored]
+        params = [(name, self.of(value)) for name, value in computing_params(eqn)]
         types = [self.of(atom.aval) for atom in (*eqn.invars, *eqn.outvars)]
         return eqn.primitive, tuple(params), tuple(types), eqn.ctx if self._placed else None
 

@@ -68,13 +68,16 @@ class Module:
                 ),
             )
 
-    def lifted(self, platform: str | None = None) -> Lifted:
-        """The module for one platform: by default the current one, or else its first."""
+    def choose(self, platform: str | None) -> str:
+        """One of its platforms: by default the current one, or else its first."""
         if platform is None:
-            platform = (
-                backend.platform() if backend.platform() in self.platforms else self.platforms[0]
-            )
+            current = backend.platform()
+            return current if current in self.platforms else self.platforms[0]
         self.require(platform)
+        return platform
+
+    def lifted(self, platform: str | None = None) -> Lifted:
+        platform = self.choose(platform)
         with self._cache.lock:
             if platform not in self._cache.lifted:
                 self._cache.lifted[platform] = self._lift(platform)

@@ -10,10 +10,10 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from polyshape.lowering.dims import Condition, Size, substitute, var
+from polyshape.lowering.dims import Condition, Size, names, substitute, var
 
 # From the best to the worst.
-STRATEGIES = ("padded", "baked", "vouched", "exact", "traced")
+STRATEGIES = ("padded", "retraced", "baked", "vouched", "exact", "traced")
 
 
 class Report(NamedTuple):
@@ -25,6 +25,11 @@ class Report(NamedTuple):
 
 
 BY_POLICY = Report("exact", "its bucket policy is exact()")
+BY_REQUEST = Report("retraced", 'trace="concrete" was asked for')
+
+
+def retraced(reports: Mapping[str, Report]) -> list[str]:
+    return [name for name, report in reports.items() if report.strategy == "retraced"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +45,10 @@ class Guard:
 
 @dataclasses.dataclass(frozen=True)
 class Variable:
-    """A variable of a trace, from `low` to `high`. Its dimension is `step * variable + offset`."""
+    """A variable of a trace, from `low` to `high`. Its dimension is `step * variable + offset`.
+
+    A template's free variable has no dimension, and names itself as one.
+    """
 
     dim: str
     step: int
@@ -73,7 +81,8 @@ def capacities_at(
 
 def in_dimensions(size: Size, variables: Mapping[str, Variable]) -> Size:
     """A size over variables, in terms of the user's dimensions."""
-    return substitute(size, {name: v.value(var(v.dim)) for name, v in variables.items()})
+    renamed = (name for name in names(size) if name in variables and variables[name].dim != name)
+    return substitute(size, {n: variables[n].value(var(variables[n].dim)) for n in renamed})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,27 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from polyshape.bucketing.survey import Hole
 from polyshape.inputs.trees import Tree
 from polyshape.ir.sizes import Guard, Report, Symbols, Variable
 from polyshape.lowering.dims import Size
+
+
+@dataclasses.dataclass(frozen=True)
+class Generalised:
+    """What is open in a template, which is a trace that was made from concrete ones.
+
+    Attributes:
+        dims: The retraced dimensions that are variables in it.
+        free: The variables for sizes that follow no formula.
+        holes: They stand in the jaxpr for the constants that differ.
+        source: One of the concrete traces.
+    """
+
+    dims: tuple[str, ...]
+    free: tuple[str, ...]
+    holes: tuple[Hole, ...]
+    source: Trace
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,6 +46,7 @@ class Trace:
         computed: The data-dependent variables, with their upper limits.
         aliases: For sizes that guards make equal, the one to use in place of the others.
         fixed: The dimensions that had to be concrete, and why.
+        generalised: Set if it is a template.
     """
 
     jaxpr: Any
@@ -42,6 +61,12 @@ class Trace:
     computed: Mapping[str, Size]
     aliases: Mapping[Size, Size]
     fixed: Mapping[str, Report] = dataclasses.field(default_factory=dict)
+    generalised: Generalised | None = None
+
+    @property
+    def first(self) -> Trace:
+        """The trace as the function gave it."""
+        return self if self.generalised is None else self.generalised.source
 
     @property
     def variables(self) -> Mapping[str, Variable]:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from polyshape.bucketing.arrays import is_differentiable
+from polyshape.bucketing.extents import to_jax
+from polyshape.inputs.metadata import Sized
 from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import Tree
+from polyshape.ir.lookup import Filling, Lookup
 from polyshape.ir.program import Program
 from polyshape.ir.sizes import Guard, Report, Variable, capacities_at
-from polyshape.lowering.dims import INT32_MAX, Size, evaluate
+from polyshape.lowering.dims import INT32_MAX, Condition, Size, evaluate
 from polyshape.lowering.errors import ShapeError
 from polyshape.lowering.lifted import format_sizes, past_int32
 
@@ -27,6 +30,12 @@ def spec_of(sharding: Any) -> Spec:
     return tuple(e if isinstance(e, tuple) else (e,) if isinstance(e, str) else () for e in entries)
 
 
+def wrapping(sizes: Iterable[Size], values: Mapping[str, int]) -> list[Size]:
+    """Those of the sizes that are past int32 at these values."""
+    fits = {size: Condition.of(size * size, "<=", INT32_MAX**2) for size in sizes}
+    return [size for size, condition in fits.items() if condition.negated().holds(values)]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Variant:
     """The programs for the sizes at which some guards hold.
@@ -37,6 +46,7 @@ class Variant:
         computed: The data-dependent variables and their upper limits.
         deferred: Guards on those.
         int32_sizes: Sizes that must fit in an int32.
+        intermediates: Parts of sizes that the program divides or compares, as int32 too.
         reports: The dimensions that fell back.
         constants: The closed-over arrays that it takes, as positions in the model's list.
         padded: The programs that take padded arrays: one, or one per bucket of baked variables.
@@ -46,6 +56,7 @@ class Variant:
         growing: The padded program in which an axis that grows keeps its capacity.
         rows: A variable whose rows are proven to be independent of each other.
         shardings: How each output is laid out on the mesh, where that was asked for.
+        lookup: If it was made from a template, what fills that in for each size.
     """
 
     guards: Sequence[Guard]
@@ -55,6 +66,7 @@ class Variant:
     computed: Mapping[str, Size] = dataclasses.field(default_factory=dict)
     deferred: Sequence[Guard] = ()
     int32_sizes: Sequence[Size] = ()
+    intermediates: Sequence[Size] = ()
     reports: Mapping[str, Report] = dataclasses.field(default_factory=dict)
     constants: Sequence[int] = ()
     padded: Sequence[Program] = ()
@@ -64,6 +76,7 @@ class Variant:
     growing: Program | None = None
     rows: str | None = None
     shardings: Sequence[Spec | None] = ()
+    lookup: Lookup | None = None
 
     def programs(self) -> dict[str, Program]:
         """All of them, by kind."""
@@ -82,10 +95,32 @@ class Variant:
         return tuple(i for i, spec in enumerate(self.outputs) if is_differentiable(spec.dtype))
 
     def applies(self, sizes: Mapping[str, int]) -> bool:
+        if self.lookup is not None:
+            return self.lookup.find(sizes) is not None
         return all(guard.condition.holds(sizes) for guard in self.guards)
 
+    def filling(self, sizes: Mapping[str, int]) -> Filling:
+        """What is particular to these sizes, at which the variant applies."""
+        found = self.lookup and self.lookup.find(sizes)
+        return found or Filling((), {}, (), self.result)
+
     def values(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        return capacities_at(self.variables, sizes, (), {})
+        return capacities_at(self.variables, {**sizes, **self.filling(sizes).values}, (), {})
+
+    def capacities(
+        self, sizes: Mapping[str, int], padded: Collection[str], buckets: Mapping[str, int]
+    ) -> dict[str, int]:
+        if self.lookup is not None and self.filling(sizes).values:
+            buckets = {**buckets, **self.lookup.capacities(buckets)}
+        return capacities_at(self.variables, sizes, padded, buckets)
+
+    def result_at(self, sizes: Mapping[str, Any]) -> Tree:
+        """The result's structure, with true sizes in its metadata. They may be symbolic."""
+        tree = self.filling(sizes).result
+        if not tree.is_sized:
+            return tree
+        values = {n: v.value(sizes[v.dim]) for n, v in self.variables.items() if v.dim in sizes}
+        return tree.map_metadata(lambda x: to_jax(x.size, values) if isinstance(x, Sized) else x)
 
     def largest(self, values: Mapping[str, int]) -> dict[str, int]:
         """`values`, with each data-dependent variable at its upper limit."""
@@ -94,13 +129,17 @@ class Variant:
             found[name] = evaluate(limit, found)
         return found
 
-    def check_int32(self, values: Mapping[str, int], shown: Mapping[str, int]) -> None:
-        """Refuses sizes that would wrap around, before anything is allocated."""
+    def check_int32(
+        self, values: Mapping[str, int], shown: Mapping[str, int], are_true: bool = True
+    ) -> None:
+        """Refuses true sizes, or capacities, that would wrap around, before any is allocated."""
         largest = self.largest(values)
-        for size in self.int32_sizes:
+        for size in (*self.int32_sizes, *(self.intermediates if are_true else ())):
             try:
                 value = evaluate(size, largest)
             except ZeroDivisionError:
+                if not are_true:  # No size is computed from capacities in this way.
+                    continue
                 message = f"The size {size} divides by zero at {format_sizes(shown)}."
                 raise ShapeError(message) from None
             if abs(value) > INT32_MAX:

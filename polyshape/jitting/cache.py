@@ -42,6 +42,7 @@ class Settings:
     buckets: Policy | Mapping[str, Policy]
     constraints: tuple[Condition, ...]
     strict: bool
+    concrete: bool
     donated: frozenset[str]
     jit_options: Mapping[str, Any]
 
@@ -70,6 +71,7 @@ class Cache:
         self.captured: Captured | None = None
         self._shared = Shared(self.store, self.on_fallback, Table(MAX_EXECUTABLES))
         self._structures: Table[Hashable, Structure] = Table()
+        self._followers: Table[Hashable, tuple[Structure, Structure]] = Table()
         self._runners: Table[Hashable, TracingRunner] = Table()
         self._discoveries: Table[Hashable, Discovery] = Table()
 
@@ -82,6 +84,8 @@ class Cache:
         return Explanation(function_name(self._settings.fn), {}, [], [])
 
     def on_fallback(self, dim: str, report: Report) -> None:
+        if report.strategy == "retraced":  # It is still one compile per bucket.
+            return
         name, strict = function_name(self._settings.fn), self._settings.strict
         announce(name, dim, report, strict=strict, warn=dim not in self._warned)
         self._warned.add(dim)
@@ -91,8 +95,9 @@ class Cache:
     ) -> tuple[TracingRunner, Usage]:
         """How to run calls with arrays of these types, under the settings `context`."""
         shapes = dict(zip(structure.root.array_paths(), (a.shape for a in avals), strict=True))
-        kinds = (structure, context, *((a.dtype, a.weak_type, a.ndim) for a in avals))
         with self._lock:
+            structure = self._following(structure, list(shapes.values()))
+            kinds = (structure, context, *((a.dtype, a.weak_type, a.ndim) for a in avals))
             symbolic, dims = self._axes(structure.root, shapes, kinds)
             key = (kinds, *symbolic.values())
             runner = self._runners.get(key)
@@ -112,6 +117,16 @@ class Cache:
             found = self._structures.get(identity, made)
             self._structures.put(identity, found)
         return found
+
+    def _following(self, structure: Structure, shapes: Sequence[tuple[int, ...]]) -> Structure:
+        """One structure for all sizes, once its static data has been seen to follow an axis."""
+        general = structure.following(shapes)
+        if general is None:
+            return structure
+        identity = general.identity()
+        first, general = self._followers.get(identity, (structure, general))
+        self._followers.put(identity, (first, general))
+        return structure if first is structure else general
 
     def _axes(
         self, root: Node, shapes: Mapping[Path, tuple[int, ...]], kinds: Hashable
@@ -143,7 +158,14 @@ class Cache:
         policies, dims = options.assign_policies(settings.buckets, dims)
         constraints = tuple(c for c in settings.constraints if c.names <= dims.keys())
         signature = Signature(specs, dims, constraints)
-        function = Function(settings.fn, signature, root, treedef)
+        function = Function(
+            settings.fn,
+            signature,
+            root,
+            treedef,
+            concrete=settings.concrete,
+            follows_axes=structure.follows_axes,
+        )
         package = Package(
             name=function_name(settings.fn),
             parameters=settings.parameters,

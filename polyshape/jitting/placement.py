@@ -23,16 +23,21 @@ def inner_options(
     args: tuple[Any, ...],
     donated: frozenset[str],
     variant: Variant,
-    leading: int,
 ) -> dict[str, Any]:
-    """`args` has the structure of the positional arguments; `leading` inputs come before them."""
+    """`args` has the structure of the positional arguments."""
+    layout = variant.padded[0].layout
+    leading = layout.position(0)
     inner = {name: options[name] for name in PASSED_ON if name in options}
     inner["donate_argnums"] = tuple(
         i for i, path in enumerate(call.array_paths(), leading) if path[0] in donated
     )
     if "in_shardings" in options:
         given = shardings.of_arguments(options["in_shardings"], call, args)
-        inner["in_shardings"] = (*[None] * leading, *given)
+        inner["in_shardings"] = (
+            *[None] * leading,
+            *given,
+            *(None for _ in layout.arguments[len(given) :]),
+        )
     if "out_shardings" in options:
         count = len(variant.outputs)
         given = shardings.of_tree("out_shardings", options["out_shardings"], variant.result, count)

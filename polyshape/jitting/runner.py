@@ -7,25 +7,26 @@ size, under an ordinary `jax.jit`. That is what lets callbacks and shardings thr
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
 
 from polyshape.compiler import pipeline
-from polyshape.compiler.job import Job
+from polyshape.compiler.job import Job, NeedsEachSize
 from polyshape.compiler.masking import Masked
 from polyshape.frontend.function import Function
 from polyshape.frontend.symbolic.tracing import Failure, trace_at
 from polyshape.inputs.statics import static_key
 from polyshape.ir.package import Package, round_to_shards
 from polyshape.ir.program import Program
-from polyshape.ir.sizes import BY_POLICY, Report
+from polyshape.ir.sizes import BY_POLICY, BY_REQUEST, Report, retraced
 from polyshape.ir.trace import Trace
-from polyshape.ir.variant import Variant
+from polyshape.ir.variant import Variant, wrapping
 from polyshape.jitting.constants import with_own_constants
+from polyshape.jitting.retracing import Retracer
 from polyshape.logs import log_compile
+from polyshape.lowering.errors import ShapeError
 from polyshape.lowering.lifted import format_sizes
 from polyshape.runtime.instance import Executable, Instance
 from polyshape.runtime.placement import Placement
@@ -85,8 +86,7 @@ class TracingRunner(Runner):
     Args:
         package: The signature and its policies, with no variants yet.
         shards: For some dimensions, a number that must divide their buckets.
-        jit_options: Makes the options of the inner `jax.jit`, given a variant and how many inputs
-            come before the arguments.
+        jit_options: Makes the options of the inner `jax.jit`, for a variant.
         reason: Why this signature is new.
     """
 
@@ -96,7 +96,7 @@ class TracingRunner(Runner):
         package: Package,
         shared: Shared,
         shards: Mapping[str, int],
-        jit_options: Callable[[Variant, int], Mapping[str, Any]],
+        jit_options: Callable[[Variant], Mapping[str, Any]],
         reason: str,
     ) -> None:
         super().__init__(package, Placement(package), shared.store)
@@ -106,7 +106,11 @@ class TracingRunner(Runner):
         self._jit_options = jit_options
         self._reason: str | None = reason
         self._codes: dict[Variant, _Code] = {}
-        self._fixed = {name: BY_POLICY for name, p in package.policies.items() if p.kind == "exact"}
+        self._retracer: Retracer | None = None
+        self._fixed = dict.fromkeys(package.policies, BY_REQUEST) if function.concrete else {}
+        self._fixed |= {
+            name: BY_POLICY for name, p in package.policies.items() if p.kind == "exact"
+        }
 
     def buckets(self, sizes: Mapping[str, int]) -> dict[str, int]:
         buckets = super().buckets(sizes)
@@ -118,7 +122,8 @@ class TracingRunner(Runner):
 
     def variant(self, sizes: Mapping[str, int]) -> Variant:
         known = self.package.variants
-        return next((v for v in known if v.applies(sizes)), None) or self._add_variant(sizes)
+        fitting = (v for v in reversed(known) if v.applies(sizes) and not self._wraps(v, sizes))
+        return next(fitting, None) or self._add_variant(sizes)
 
     def new_instance(
         self, variant: Variant, program: Program, capacities: Mapping[str, int]
@@ -127,42 +132,73 @@ class TracingRunner(Runner):
         reason = reason or f"a new bucket, {format_sizes(capacities)}"
         return JaxprInstance(variant, program, capacities, self._codes[variant], reason)
 
-    def _trace(self, sizes: Mapping[str, int], fixed: Mapping[str, Report]) -> Trace:
-        try:
-            trace, _ = trace_at(self.function, sizes, fixed, separate_empty=True)
-        except Failure as failure:
-            raise (failure.concrete or failure.error) from None
-        return dataclasses.replace(trace, jaxpr=with_own_constants(trace.jaxpr))
+    def _wraps(self, variant: Variant, sizes: Mapping[str, int]) -> bool:
+        """Whether arithmetic on these sizes would leave int32, where Python's would not."""
+        return bool(variant.intermediates) and bool(
+            wrapping(variant.intermediates, variant.largest(variant.values(sizes)))
+        )
 
     def _add_variant(self, sizes: Mapping[str, int]) -> Variant:
-        package, retrace = self.package, functools.partial(self._trace, sizes)
-        buckets, trace = self.buckets(sizes), retrace(self._fixed)
-        job = Job(
-            package.name, trace, package.signature, package.policies, buckets, retrace=retrace
-        )
-        variant = pipeline.run(job, pipeline.JIT)
-        for name, report in variant.reports.items():
-            if name not in self._fixed:
-                self._shared.on_fallback(name, report)
+        package, buckets = self.package, self.buckets(sizes)
         reason = self._why_no_variant_fits(sizes) if package.variants else self._reason
-        self._reason = f"{reason} (at {format_sizes(sizes) or 'static shapes'})"
-        self._fixed = dict(variant.reports)
-        variants = [*package.variants, variant][-MAX_EXECUTABLES:]
-        self._codes = {v: self._codes.get(v) or self._code(v) for v in variants}
-        self.package = dataclasses.replace(package, variants=variants)
+        variant = None
+        while variant is None:
+            try:
+                variant = self._trace(sizes, buckets)
+            except Failure as failure:
+                raise (failure.concrete or failure.error) from None
+            except NeedsEachSize as failure:
+                self._fall_back(failure.reports)
+        if variant not in self._codes:
+            self._reason = f"{reason} (at {format_sizes(sizes) or 'static shapes'})"
+            variants = [*package.variants, variant][-MAX_EXECUTABLES:]
+            self._codes = {v: self._codes.get(v) or self._code(v) for v in variants}
+            self.package = dataclasses.replace(package, variants=variants)
         return variant
+
+    def _fall_back(self, reports: Mapping[str, Report]) -> None:
+        for name, report in reports.items():
+            if self._fixed.get(name) != report:
+                self._shared.on_fallback(name, report)
+                self._fixed[name] = report
+
+    def _trace(self, sizes: Mapping[str, int], buckets: Mapping[str, int]) -> Variant:
+        trace, _ = trace_at(self.function, sizes, self._fixed, lazily=True)
+        self._fall_back(trace.fixed)
+        dims = tuple(retraced(self._fixed))
+        if not dims:
+            return self._compile(dataclasses.replace(trace, jaxpr=with_own_constants(trace.jaxpr)))
+        if self._retracer is None or self._retracer.dims != dims:
+            self._retracer = Retracer(self.package.signature, dims, self._probe, self._compile)
+        variant = self._retracer.variant(trace, buckets)
+        if hopeless := self._retracer.hopeless:
+            raise NeedsEachSize({n: self._fixed[n]._replace(strategy="traced") for n in hopeless})
+        return variant
+
+    def _probe(self, sizes: Mapping[str, int]) -> Trace | None:
+        try:
+            trace, _ = trace_at(self.function, sizes, self._fixed, lazily=True, as_is=True)
+        except (Failure, ShapeError):  # The function may refuse sizes that no call has.
+            return None
+        return trace
+
+    def _compile(self, trace: Trace) -> Variant:
+        package = self.package
+        buckets = self.buckets({name: trace.point[name] for name in package.signature.dims})
+        job = Job(package.name, trace, package.signature, package.policies, buckets)
+        return pipeline.run(job, pipeline.JIT)
 
     def _code(self, variant: Variant) -> _Code:
         body: Masked = variant.padded[0].body
-        options = self._jit_options(variant, body.layout.position(0))
+        options = self._jit_options(variant)
         content, contents = (body.content(), static_key(options)), self._shared.contents
         token = contents.get(content) or object()
         contents.put(content, token)
         return _Code(self.package.name, token, options)
 
     def _why_no_variant_fits(self, sizes: Mapping[str, int]) -> str:
-        guard = next(g for g in self.package.variants[-1].guards if not g.condition.holds(sizes))
+        broken = [g for g in self.package.variants[-1].guards if not g.condition.holds(sizes)]
         for name, report in self._fixed.items():
-            if name in guard.condition.names:
+            if not broken or name in broken[0].condition.names:
                 return f"{name} is {report.strategy}: {report.reason}"
-        return f"the guard {guard} does not hold"
+        return f"the guard {broken[0]} does not hold" if broken else "a size is past int32"

@@ -1,6 +1,6 @@
 """Ops for variable and data-dependent sizes. All work on static shapes too."""
 
-from polyshape.ops.selection import compress, nonzero, unique
+from polyshape.frontend.symbolic.selection import compress, nonzero, repeat, unique
 from polyshape.ops.shapes import dimension_size, dynamic_shape, is_dynamic, top_k_mask
 from polyshape.ops.twins import (
     associative_scan,
@@ -24,6 +24,7 @@ __all__ = [
     "linspace",
     "nonzero",
     "permutation",
+    "repeat",
     "searchsorted",
     "top_k_mask",
     "unique",

@@ -9,8 +9,10 @@ from collections.abc import Mapping, Sequence
 from polyshape.bucketing.policies import Policy
 from polyshape.inputs.dim import Dim
 from polyshape.ir.package import Package
-from polyshape.ir.sizes import BY_POLICY, STRATEGIES, Report
+from polyshape.ir.sizes import BY_POLICY, BY_REQUEST, STRATEGIES, Report
 from polyshape.lowering.errors import ExportError, FallbackWarning, Suggestion
+
+_SHOWN = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +20,7 @@ class DimReport:
     """How one dimension is served.
 
     Attributes:
-        strategy: "padded", "baked", "vouched", "exact" or "traced".
+        strategy: "padded", "retraced", "baked", "vouched", "exact" or "traced".
         reason: Why; for a fallback, the op or the error that forced it.
         location: The user's line behind the reason, as `file:line`.
         dim: Its limits.
@@ -57,7 +59,9 @@ class Explanation:
                 f"    {report.reason}" + (f" ({report.location})" if report.location else "")
             )
         lines += [f"  traced where {' and '.join(guards)}" for guards in self.variants if guards]
-        lines += [f"  refused where {text}" for text in self.refused]
+        lines += [f"  refused where {text}" for text in self.refused[:_SHOWN]]
+        if len(self.refused) > _SHOWN:
+            lines.append(f"  refused in {len(self.refused) - _SHOWN} more cases")
         return "\n".join(lines)
 
 
@@ -83,7 +87,7 @@ def explain(package: Package) -> Explanation:
 
 def announce(name: str, dim: str, report: Report, *, strict: bool, warn: bool = True) -> None:
     """Raises, under `strict`, or warns, that a dimension has fallen back."""
-    if report == BY_POLICY:
+    if report in (BY_POLICY, BY_REQUEST):
         return
     text = f"In {name!r}, the dimension {dim!r} falls back to {report.strategy!r}: {report.reason}"
     if strict:

@@ -19,12 +19,12 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching
 
-from polyshape.bucketing import arrays
+from polyshape.bucketing import arrays, host
 from polyshape.bucketing.extents import to_jax
 from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.site import Site, rule
 from polyshape.inputs.arguments import type_of
-from polyshape.inputs.trees import label
+from polyshape.inputs.trees import Tree, label
 from polyshape.ir.package import Package
 from polyshape.ir.program import Program
 from polyshape.ir.variant import Variant
@@ -51,6 +51,8 @@ class _Target:
         return dict(zip(self.runner.package.signature.dims, sizes, strict=True))
 
     def values(self, sizes: Mapping[str, Any]) -> dict[str, Any]:
+        if self.variant.lookup is not None:
+            return self.variant.values(sizes)
         return {name: v.value(sizes[v.dim]) for name, v in self.variant.variables.items()}
 
     def split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -80,7 +82,11 @@ def _bind_symbolic(package: Package, shapes: Sequence[Any]) -> tuple[dict[str, A
             slope = substitute(size, {name: 1}) - start
             if isinstance(slope, int) and slope and size == start + slope * var(name):
                 sizes[name] = (actual - to_jax(start, sizes)) // slope
-    if len(sizes) < len(signature.dims) or package.vouched.dims:
+    if (
+        len(sizes) < len(signature.dims)
+        or package.vouched.dims
+        or any(v.lookup for v in package.variants)
+    ):
         raise TypeError(f"The model {package.name!r} needs concrete sizes")
     for i, (size, actual) in enumerate(axes):
         if not meets(Condition.of(size, "==", var(f"#{i}")), {**sizes, f"#{i}": actual}):
@@ -108,7 +114,9 @@ def _bind_symbolic(package: Package, shapes: Sequence[Any]) -> tuple[dict[str, A
     raise ShapeError(f"The function behind the model {package.name!r} fails at these sizes.")
 
 
-def _apply(runner: Runner, weights: Weights, args: Sequence[Any]) -> tuple[Variant, list[Any]]:
+def _apply(
+    runner: Runner, weights: Weights, args: Sequence[Any]
+) -> tuple[Variant, dict[str, Any], list[Any]]:
     package = runner.package
     shapes = [jnp.shape(x) for x in args]
     if all(isinstance(size, int) for shape in shapes for size in shape):
@@ -126,21 +134,21 @@ def _apply(runner: Runner, weights: Weights, args: Sequence[Any]) -> tuple[Varia
             Suggestion("call it outside jit, vmap and grad."),
         )
     inputs, target = (*weights.of(variant), *args), _Target(runner, variant)
-    return variant, _model_p.bind(*inputs, target=target, sizes=tuple(sizes.values()))
+    return variant, sizes, _model_p.bind(*inputs, target=target, sizes=tuple(sizes.values()))
 
 
 def call(
     runner: Runner, weights: Weights, programs: Backward | None, args: Sequence[Any]
-) -> tuple[Variant, list[Any]]:
+) -> tuple[Tree, list[Any]]:
     """A call with tracers among its weights or arguments."""
     package, params = runner.package, weights.params
     runner.check_types([*map(type_of, args, package.signature.arrays)])
-    chosen: list[Variant] = []
+    chosen: list[tuple[Variant, dict[str, Any]]] = []
 
     @jax.custom_vjp
     def model(params: Sequence[Any], args: Sequence[Any]) -> list[Any]:
-        variant, outputs = _apply(runner, Weights(weights.constants, params), args)
-        chosen.append(variant)
+        variant, sizes, outputs = _apply(runner, Weights(weights.constants, params), args)
+        chosen.append((variant, sizes))
         return outputs
 
     def backward(inputs: Any, cotangents: Sequence[Any]) -> Any:
@@ -152,7 +160,8 @@ def call(
                 ),
             )
         params, args = inputs
-        index, floats = package.variants.index(chosen[0]), chosen[0].float_results
+        variant, sizes = chosen[0]
+        index, floats = package.variants.index(variant), variant.float_results
         used = tuple(i for i in floats if not isinstance(cotangents[i], SymbolicZero))
         parts = []
         with backend.precision(package.x64):
@@ -163,7 +172,10 @@ def call(
                 ]
                 pullback = programs.program(index, group)
                 held = Weights(pullback.constants, params)
-                parts.append(_apply(pullback.runner, held, [*args, *given])[1])
+                if variant.lookup is not None:  # It takes a free size at its largest.
+                    specs = list(pullback.runner.package.signature.arrays.values())[len(args) :]
+                    given = [*map(_widened, given, (spec.at(sizes) for spec in specs))]
+                parts.append(_apply(pullback.runner, held, [*args, *given])[2])
             found = iter([functools.reduce(jnp.add, each) for each in zip(*parts, strict=True)])
         return tuple(
             [next(found, None) if arrays.is_differentiable(x.dtype) else None for x in xs]
@@ -177,7 +189,15 @@ def call(
     model.defvjp(forward, backward, symbolic_zeros=True)
     inputs = compat.varying_alike([*params, *map(jnp.asarray, args)])
     outputs = model(inputs[: len(params)], inputs[len(params) :])
-    return chosen[0], outputs
+    variant, sizes = chosen[0]
+    return variant.result_at(package.traced_sizes(sizes)), outputs
+
+
+def _widened(x: Any, shape: tuple[int, ...]) -> Any:
+    """Outside a trace it is done in NumPy, which compiles nothing."""
+    if isinstance(x, jax.core.Tracer) or x.shape == shape:
+        return arrays.fit(x, shape)
+    return host.pad(x, shape, x.dtype)
 
 
 _model_p = core.Primitive("polyshape_model")
@@ -212,17 +232,20 @@ def _call(
     capacities: Mapping[str, Any],
     true_sizes: Sequence[Any],
     inputs: Sequence[Any],
+    filled: Sequence[Any] = (),
 ) -> list[Any]:
     placement, fills = target.runner.placement, target.runner.package.vouched.fills
     fills = [*[None] * (len(inputs) - len(fills)), *fills]
-    specs = (*program.layout.weights, *program.layout.arguments)
+    specs, count = (*program.layout.weights, *program.layout.arguments), len(inputs)
     inputs = [
         arrays.fit(x, [to_jax(size, capacities) for size in spec.shape], fill)
-        for x, spec, fill in zip(inputs, specs, fills, strict=True)
+        for x, spec, fill in zip(
+            [*inputs, *filled], specs, [*fills, *(None for _ in filled)], strict=True
+        )
     ]
     if placement.mesh is not None:
-        weights, args = target.split(inputs)
-        inputs = [*weights, *map(lax.with_sharding_constraint, args, placement.arguments)]
+        weights, args = target.split(inputs[:count])
+        inputs[:count] = [*weights, *map(lax.with_sharding_constraint, args, placement.arguments)]
     leading = [jnp.stack(true_sizes).astype(np.int32)] if program.layout.padded else []
     outputs: list[Any] = program.body(capacities, *leading, *inputs)
     return outputs[: len(target.variant.outputs)]
@@ -234,7 +257,9 @@ def _expand(*inputs: Any, target: _Target, sizes: Any) -> list[Any]:
         launch = target.runner.decide(named, unpadded=True)
         assert isinstance(launch, Launch)
         instance, vector = launch.instance, list(launch.vector)
-        outputs = _call(target, instance.program, instance.capacities, vector, inputs)
+        outputs = _call(
+            target, instance.program, instance.capacities, vector, inputs, launch.filled
+        )
     else:
         assert target.variant.exact is not None
         outputs = _call(target, target.variant.exact, target.values(named), (), inputs)
@@ -271,6 +296,8 @@ ad.primitive_jvps[_model_p] = _no_tangents
 
 @rule(_model_p.name, limit="a dimension that the inner model does not pad")
 def _mask(site: Site, *operands: Operand, target: _Target, sizes: Any) -> list[Any]:
+    if target.variant.lookup is not None:
+        site.refuse("has a retraced dimension", strategy="traced")
     variant, values = target.variant, target.values(target.named(sizes))
     program = variant.padded[0] if variant.padded and not variant.padded[0].baked else None
     padded = program.layout.padded if program else ()

@@ -85,9 +85,9 @@ class Instance(abc.ABC):
         """Moves padded arguments to where the executable takes them."""
         return arguments
 
-    def place_vector(self, vector: Any) -> Any:
-        """The true sizes, on the device where that saves each call a transfer."""
-        return vector if self.is_placed else compat.to_default_device(vector)
+    def place_own(self, x: Any) -> Any:
+        """An input that many calls share, on the device where that saves each a transfer."""
+        return x if self.is_placed else compat.to_default_device(x)
 
     @abc.abstractmethod
     def compile(self) -> Executable: ...

@@ -7,12 +7,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from polyshape.bucketing import host
 from polyshape.bucketing.arrays import is_key
 from polyshape.ir.package import Package
-from polyshape.lowering import backend
+from polyshape.lowering import backend, compat
 from polyshape.lowering.compat import is_debugging
 from polyshape.lowering.dims import names
 from polyshape.lowering.errors import ShapeError, Suggestion
@@ -21,7 +22,7 @@ from polyshape.runtime.padded import Padded
 
 
 class Launch:
-    """All that is decided once for calls of one exact shape. It never changes.
+    """All that is decided once for calls of one exact shape. Its answers never change.
 
     Args:
         instance: What runs them.
@@ -29,6 +30,8 @@ class Launch:
 
     Attributes:
         vector: The true sizes, as the executable takes them.
+        filled: The constants that a template takes for these sizes.
+        result: The structure of the result.
         real: The number of elements in the dynamic arguments.
         padded: That number with the padding.
     """
@@ -42,18 +45,20 @@ class Launch:
         self._values = values = variant.values(package.traced_sizes(sizes))
         variant.check_int32(values, sizes)
         buckets = {f"{name}'s bucket": capacities[name] for name in layout.padded}
-        variant.check_int32(capacities, {**sizes, **buckets})
+        variant.check_int32(capacities, {**sizes, **buckets}, are_true=False)
         self.vector = np.array([values[name] for name in layout.padded], np.int32)
-        self._leading = instance.constants
-        if layout.padded:
-            self._leading = (instance.place_vector(self.vector), *instance.constants)
+        self.result = variant.result_at(package.traced_sizes(sizes))
+        self.filled = variant.filling(sizes).arrays
+        self._ends: tuple[list[Any], list[Any]] | None = None
         self._is_placed = instance.is_placed
 
         shapes = [spec.at(sizes) for spec in package.signature.arrays.values()]
-        self._corners = [*map(host.corner, shapes)]
+        self._corners = [*map(host.corner, (*shapes, *(x.shape for x in self.filled)))]
         self._pads = []
         self.real = self.padded = 0
-        for i, (spec, target) in enumerate(zip(layout.arguments, instance.targets, strict=True)):
+        for i, (spec, target) in enumerate(
+            zip(layout.arguments[: len(shapes)], instance.targets, strict=False)
+        ):
             if target != shapes[i]:
                 fill = self._vouched.fills[i] if self._vouched.fills else None
                 corner = host.short_corner(shapes[i], target)
@@ -91,6 +96,9 @@ class Launch:
         They are `jax.Array`s if `on_device`, and else NumPy arrays. With `keep_padding`, those
         with a dynamic axis are `Padded`. Tiny calls spend their time here, hence few helpers.
         """
+        if on_device and compat.guards_transfers():  # Padding is not the user's transfer.
+            with jax.transfer_guard("allow"):
+                return self.run(executable, weights, arrays, on_device, keep_padding)
         for i, target, dtype, fill, corner in self._pads:
             x = arrays[i]
             if type(x) is np.ndarray and fill is None:
@@ -103,7 +111,8 @@ class Launch:
         call = (
             functools.partial(backend.run, executable.call) if is_debugging() else executable.call
         )
-        outputs = call(*self._leading, *weights, *arrays)
+        before, after = self._ends or self._place_own_inputs()
+        outputs = call(*before, *weights, *arrays, *after)
         if self._crops and not on_device:
             for i, corner in self._crops:
                 outputs[i] = np.asarray(outputs[i])[corner].copy()
@@ -114,6 +123,22 @@ class Launch:
         for i in self._dynamic:
             outputs[i] = Padded(outputs[i], shapes[i])
         return outputs
+
+    def _place_own_inputs(self) -> tuple[list[Any], list[Any]]:
+        """The inputs before the weights and after the arguments, which are the same each time."""
+        instance = self.instance
+        vector = [instance.place_own(self.vector)] if instance.program.layout.padded else []
+        targets = instance.targets[len(instance.targets) - len(self.filled) :]
+        pairs = zip(self.filled, targets, strict=True)
+        filled = [instance.place_own(host.pad(x, target, x.dtype)) for x, target in pairs]
+        self._ends = [*vector, *instance.constants], filled
+        return self._ends
+
+    @property
+    def bytes(self) -> int:
+        """How much its own inputs hold."""
+        pairs = zip(reversed(self.filled), reversed(self.instance.targets), strict=False)
+        return sum(x.nbytes + x.itemsize * math.prod(target) for x, target in pairs)
 
     def pad_into(self, buffers: Sequence[Any], arrays: Sequence[Any]) -> None:
         """Pads into lanes of a ragged batch. Each buffer has a leading axis of lanes."""
@@ -140,6 +165,12 @@ class Launch:
         for guard in self.variant.deferred:
             if not guard.condition.holds({**self.sizes, **computed}):
                 found = [computed[name] - 1 for name in computed if name in guard.condition.names]
+                if -1 in found:
+                    raise ShapeError(
+                        "The counts of repeat must be 0 or more, with a sum of at most max_total.",
+                        Suggestion("give it a larger max_total, or clip the counts."),
+                        location=guard.location,
+                    )
                 raise ShapeError(
                     f"The data gave a selection of {' and '.join(map(str, found))} elements, which "
                     f"an op that follows cannot take (it needs {guard.condition}).",

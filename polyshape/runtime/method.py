@@ -77,7 +77,7 @@ class Method:
                 key += (x.shape, x.dtype)
         if usage := runner.usages.get(key):
             results = runner.run(usage, self.weights, [*args])
-            tree = usage.decision.variant.result
+            tree = usage.decision.result
             return results[0] if tree.is_array else tree.unflatten(results)
 
         match, arrays = self.flatten(args, kwargs)
@@ -86,8 +86,8 @@ class Method:
                 return self.call(args, kwargs, keep_padding)
         if match.traced or self.weights.traced:
             arrays = [*map(cropped, arrays)]
-            variant, results = inline.call(runner, self.weights, self.backward, arrays)
+            tree, results = inline.call(runner, self.weights, self.backward, arrays)
         else:
             usage = runner.find(arrays, keep_padding, key if match.is_all_leaves else None)
-            variant, results = usage.decision.variant, runner.run(usage, self.weights, arrays)
-        return variant.result.unflatten(results, match.originals)
+            tree, results = usage.decision.result, runner.run(usage, self.weights, arrays)
+        return tree.unflatten(results, match.originals)

@@ -120,7 +120,8 @@ def at_capacity(x: Any, shape: tuple[int, ...]) -> Any:
         return x
     if x.capacity == shape:
         return x.data
-    (device, *others) = x.data.sharding.device_set
+    devices: Any = x.data.sharding.device_set
+    device, *others = devices
     if others or device.platform != "cpu" or arrays.is_key(x.dtype):
         return _resized(x.data, shape)
     # NumPy reaches a CPU's memory, and needs no compile.

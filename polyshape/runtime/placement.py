@@ -134,6 +134,7 @@ class Placement:
     ) -> tuple[Structs, Structs]:
         """What an executable takes and returns."""
         split = [*self._partition.params, *self._partition.arguments] if self.mesh else []
+        split += [()] * (len(layout.arguments) - len(self._partition.arguments) if split else 0)
         inputs = zip(layout.inputs, [()] * (len(layout.inputs) - len(split)) + split, strict=True)
         outputs = itertools.zip_longest(layout.outputs, variant.shardings)
         return (

@@ -53,7 +53,7 @@ class Promoter:
         """Has a shape compiled without padding, unless that leaves buckets too little room."""
         usage.wasted = 0.0
         crowded = len(self._store.in_memory()) >= self._store.options.max_executables * 3 // 4
-        if exact.instance.program is exact.variant.exact and not crowded:
+        if exact.real == exact.padded and not crowded:
             usage.promoted, usage.is_settled = exact, False
             self._make_later(exact.instance, 0)
 
@@ -114,4 +114,4 @@ class Promoter:
         except (Error, jax.errors.JaxRuntimeError) as error:
             logger.warning("A compile in the background failed: %r", error)
         else:
-            self._failed.pop(instance.key, None)
+            self._failed.discard(instance.key)

@@ -110,8 +110,8 @@ class Mapper:
         self._max_batch = max_batch
         self._warm = warm or not self._store.options.may_compile
 
-    def run(self, requests: Sequence[list[Any]]) -> list[tuple[Variant, list[Any]] | Error]:
-        """For each request's arrays, its variant and its results, or else its error."""
+    def run(self, requests: Sequence[list[Any]]) -> list[tuple[Launch | Split, list[Any]] | Error]:
+        """For each request's arrays, its decision and its results, or else its error."""
         with backend.precision(self._runner.package.x64):
             accepted = [caught(self._accept, arrays) for arrays in requests]
             groups: dict[Hashable, collections.deque[_Request]] = {}
@@ -152,17 +152,18 @@ class Mapper:
 
     def _run_batch(self, instance: Instance, runs: Sequence[_Run]) -> None:
         variant, specs = instance.variant, self._runner.package.signature.arrays.values()
+        dtypes = (spec.dtype for spec in instance.program.layout.arguments)
         dim, variable = (variant.row_dim, variant.rows) if instance.program.baked else (None, None)
         taken = [row_axis(spec, dim) for spec in specs]
         returned = [row_axis(spec, variable) for spec in variant.outputs]
-        stacks = [*map(host.blank, instance.targets, (spec.dtype for spec in specs))]
+        stacks = [*map(host.blank, instance.targets, dtypes)]
         for request, lane, rows, place in runs:
             arrays = zip(request.arrays, taken, strict=True)
             laid_out = [_to_lanes(rows_of(np.asarray(x), axis, rows), axis) for x, axis in arrays]
-            lane.pad_into([stack[place] for stack in stacks], laid_out)
+            lane.pad_into([stack[place] for stack in stacks], [*laid_out, *lane.filled])
         vectors = np.repeat([run.lane.vector for run in runs], [len(run.rows) for run in runs], 0)
         real = sum(run.lane.real * len(run.rows) for run in runs)
-        padded = sum(x.size for x, s in zip(stacks, specs, strict=True) if names(*s.shape))
+        padded = sum(x.size for x, s in zip(stacks, specs, strict=False) if names(*s.shape))
         executable = self._store.for_call(instance, real, padded)
         outputs = run_lanes(executable, vectors, self._weights.of(variant), stacks)
         for request, lane, rows, place in runs:
@@ -174,17 +175,17 @@ class Mapper:
             else:
                 request.parts.append([*map(_from_lanes, results, returned)])
 
-    def _finish(self, request: _Request) -> tuple[Variant, list[Any]]:
+    def _finish(self, request: _Request) -> tuple[Launch | Split, list[Any]]:
         if request.error is not None:
             raise request.error
         usage, variant = request.usage, request.usage.decision.variant
         if request.lane is None or request.done < request.lanes:
-            return variant, self._runner.run(usage, self._weights, request.arrays)
+            return usage.decision, self._runner.run(usage, self._weights, request.arrays)
         usage.calls += 1
         results = joined(variant, request.parts)
         if usage.on_device:
             results = self._runner.placement.results(results, variant)
-        return variant, results
+        return usage.decision, results
 
 
 def _to_lanes(x: Any, row_axis: int | None) -> Any:

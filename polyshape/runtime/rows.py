@@ -10,6 +10,7 @@ import numpy as np
 from polyshape.bucketing import host
 from polyshape.bucketing.policies import NoBucket
 from polyshape.inputs.signature import ArraySpec
+from polyshape.inputs.trees import Tree
 from polyshape.ir.package import Package
 from polyshape.ir.variant import Variant
 from polyshape.lowering.dims import names
@@ -55,6 +56,14 @@ class Split(NamedTuple):
     sizes: Mapping[str, int]
     step: int
     instance: Instance | None = None
+
+    @property
+    def result(self) -> Tree:
+        return self.variant.result_at(self.sizes)
+
+    @property
+    def bytes(self) -> int:
+        return 0
 
     def pieces(
         self, package: Package, arrays: Sequence[Any]

@@ -13,7 +13,6 @@ from polyshape.bucketing.policies import NoBucket
 from polyshape.inputs.matching import check_type
 from polyshape.ir.package import Package
 from polyshape.ir.program import Program
-from polyshape.ir.sizes import capacities_at
 from polyshape.ir.variant import Variant
 from polyshape.lowering.errors import Error, Suggestion
 from polyshape.runtime import growing, rows
@@ -92,10 +91,16 @@ class Runner:
         """
         package, variant = self.package, self.variant(sizes)
         traced = package.traced_sizes(sizes)
-        by_policy = all(package.policies[v.dim].kind == "exact" for v in variant.variables.values())
-        if variant.exact and (unpadded or self._unpadded or by_policy or not variant.padded):
+        unpadded = unpadded or self._unpadded
+        dims = (variable.dim for variable in variant.variables.values())
+        if variant.exact and (
+            unpadded or not variant.padded or all(package.policies[d].kind == "exact" for d in dims)
+        ):
             exact = self.instance(variant, variant.exact, variant.values(traced))
             return Launch(package, exact, sizes)
+        if variant.lookup and unpadded and not variant.padded[0].baked:
+            tight = self.instance(variant, variant.padded[0], variant.values(traced))
+            return Launch(package, tight, sizes)
         try:
             buckets = self.buckets(sizes) | growing.held_buckets(package, held or {})
         except NoBucket:
@@ -103,7 +108,7 @@ class Runner:
                 return Split(variant, sizes, step)
             raise
         padded = variant.padded[0].layout.padded
-        capacities = capacities_at(variant.variables, traced, padded, buckets)
+        capacities = variant.capacities(traced, padded, buckets)
         program = next(p for p in variant.padded if p.baked.items() <= capacities.items())
         room = grows and growing.room_to_grow(package, variant, traced, capacities, held or {})
         if room and variant.growing:

@@ -79,7 +79,7 @@ class Usages(Table[Hashable, Usage]):
         with self._recording:
             if found := self.get(key):
                 return found
-            if dropped := self.put(key, usage):
+            for dropped in self.put(key, usage, usage.decision.bytes):
                 self._record(dropped)
             return usage
 

@@ -38,12 +38,18 @@ def _sizes(package: Package, name: str, growing: bool) -> list[int]:
     conditions = [*(guard.condition for guard in guards), *package.signature.constraints]
     irregular = any(name in c.names for c in conditions)
     for v in package.variants:
-        irregular |= name in v.reports and v.reports[name].strategy in ("exact", "traced")
+        irregular |= name in v.reports and v.reports[name].strategy in (
+            "retraced",
+            "exact",
+            "traced",
+        )
         irregular |= growing and any(
             v.variables[n].dim == name for n in getattr(v.growing, "grown", ())
         )
     if policy.kind == "budget" and not irregular:
         return [dim.low]
+    if limit := package.signature.limits[name]:
+        dim = dataclasses.replace(dim, max=limit) if irregular and not dim.sizes else dim
     if not dim.bounded and policy.kind != "budget":
         limited = dataclasses.replace(dim, max=max(dim.low, 512 * dim.multiple_of))
         raise SpecError(

@@ -162,10 +162,10 @@ class Server:
         size = self._limit if encoding else len(body)
         inference = await _sized(size, self._decode, body, encoding, headers.get(HEADER_LENGTH))
         try:
-            variant, outputs = await self._batcher.submit(inference.arrays)
+            decision, outputs = await self._batcher.submit(inference.arrays)
         except QueueFull:
             raise HTTPException(503, "The queue is full.", {"Retry-After": "1"}) from None
-        results = tensors.results(variant, outputs)
+        results = tensors.results(decision.variant, outputs)
         size = sum(x.nbytes for x in results.values())
         response: Response = await _sized(
             size, self._encode, inference, results, headers.get("Accept-Encoding", "")

@@ -44,7 +44,7 @@ class Batcher:
         return len(self._waiting)
 
     async def submit(self, arrays: list[Any]) -> Any:
-        """The request's variant and outputs."""
+        """The request's decision and outputs."""
         if len(self._waiting) >= self._max_queue:
             raise QueueFull
         future = asyncio.get_running_loop().create_future()

@@ -9,31 +9,33 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import math
-import operator
-import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from polyshape.bucketing.extents import from_jax
 from polyshape.frontend import frames
 from polyshape.frontend.frames import Owner
+from polyshape.frontend.symbolic import callsites
+from polyshape.frontend.symbolic.doubts import Doubts
 from polyshape.ir.sizes import Guard, Symbols, in_dimensions
 from polyshape.ir.trace import Trace
 from polyshape.lowering import compat
-from polyshape.lowering.dims import INT32_MAX, Condition, Size, names
+from polyshape.lowering.dims import INT32_MAX, Bounds, Condition, Size, names
 from polyshape.lowering.errors import ExportError, Suggestion
 
 current: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
+# By the id of their scope, those whose function is running.
+_running: dict[int, Observer] = {}
 
 # The value at which questions about a data-dependent size are answered: any unremarkable one.
 _TYPICAL_COUNT = 5041
 _MAX_NOTED = 64
+# Sizes this close to their least are tried one by one, where bounds prove nothing.
+_SMALL = 256
 _INDEXING_CHECKS = ("_gather_shape_rule", "_scatter_shape_rule")
 
 
@@ -63,7 +65,9 @@ class Observer:
         facts: The guards so far, over the user's dimensions. Shared between retraces.
         aliases: Pairs of sizes that JAX was told are equal, though it cannot tell.
         computed: The data-dependent variables, with their upper limits.
-        hashed: The variables that the user's code hashed, and where.
+        doubts: Where a size may not have behaved as an int.
+        is_stale: Whether the function must run again, now that more is patched.
+        make_ready: Called before a data-dependent size is made, to patch JAX if it is not yet.
         relied_on: The facts that anything asked about, other than the shape checks of indexing.
     """
 
@@ -82,8 +86,11 @@ class Observer:
         self.scope = self.dims.pop("")
         self.aliases: list[tuple[Size, Size]] = []
         self.computed: dict[str, Size] = {}
-        self.counts: dict[int, tuple[Any, Any]] = {}
-        self.hashed: dict[str, str | None] = {}
+        self.counts: dict[Any, tuple[Any, Any]] = {}
+        self.doubts = Doubts()
+        self.is_stale = False
+        self.make_ready: Callable[[], None] = lambda: None
+        self._bounds = Bounds(symbols.ranges)
         self.relied_on: set[Condition] = set()
         self._known = {fact.condition for fact in facts}
         self._noted: list[Question] = []
@@ -106,8 +113,77 @@ class Observer:
         finally:
             current.reset(token)
 
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Like `active`, while the function itself runs."""
+        _running[id(self.scope)] = self
+        try:
+            with self.active():
+                yield
+        finally:
+            del _running[id(self.scope)]
+
+    @property
+    def is_running(self) -> bool:
+        return id(self.scope) in _running
+
+    @property
+    def values(self) -> dict[str, int]:
+        """Each variable's value at the point."""
+        return {name: v.value(self.point[v.dim]) for name, v in self.symbols.variables.items()}
+
+    def refuse(self, error: BaseException, frame: FrameType, *sizes: Any) -> None:
+        """Notes that `error` is raised because these sizes have no value. JAX expects that."""
+        if frames.asker(frame) is Owner.JAX:
+            self.touched(frame, *sizes)
+        else:
+            self.doubts.add(frozenset().union(*map(variables_of, sizes)), error, frame)
+
+    def touched(self, frame: FrameType, *sizes: Any) -> None:
+        """Notes that JAX's code, at `frame`, cannot know what it wants to about these sizes."""
+        caller, call = frames.outside_jax(frame)
+        if call is not None and self.is_running:
+            self.doubts.entered(call, caller, *sizes)
+
+    def wrote(self, variables: frozenset[str], frame: FrameType) -> None:
+        actor, logs = frames.acting(frame), False
+        for inner, _ in traceback.walk_stack(frame):
+            logs |= "logging" in inner.f_globals.get("__name__", "").split(".")
+            if inner is actor:
+                break
+        if not logs and not callsites.writes_a_message(actor):
+            self.doubts.add(variables, "the code makes text of the size", frame)
+
+    def require(self, condition: Condition, frame: FrameType) -> None:
+        """Adds a guard on a data-dependent size, to be checked after each call."""
+        self._known.add(condition)
+        self.relied_on.add(condition)
+        self.facts.append(Guard(condition, frames.frame_location(frame)))
+
+    def _is_proven(self, question: Question) -> bool | None:
+        """The answer to an inequality, if it is the same at all sizes."""
+        if question.op == "==":
+            return None
+        condition = Condition.of(from_jax(question.left), question.op, from_jax(question.right))
+        if not condition.names <= self.symbols.ranges.keys():
+            return None
+        for answer, claim in ((True, condition), (False, condition.negated())):
+            if self._bounds.range(claim.size)[0] >= 0:
+                return answer
+            if len(claim.names) == 1:
+                (name,) = claim.names
+                low, high = self.symbols.ranges[name]
+                large = Bounds({name: (min(low + _SMALL, high), high)})
+                small = range(low, min(low + _SMALL, high))
+                if large.range(large.simplified(claim.size))[0] >= 0 and all(
+                    claim.holds({name: n}) for n in small
+                ):
+                    return answer
+        return None
+
     def new_variable(self, limit: Any) -> Any:
         """A fresh variable for a data-dependent size. It is that size plus 1."""
+        self.make_ready()
         name = f"count{len(self.computed)}_plus1"
         while name in self.dims or name in self.symbols.sizes:
             name += "_"
@@ -122,6 +198,8 @@ class Observer:
 
     def ask(self, question: Question, frame: FrameType) -> bool | None:
         """The answer to a question that JAX cannot decide, or None to leave it to JAX."""
+        if (proven := self._is_proven(question)) is not None:
+            return proven
         internal = frames.asker(frame) is Owner.JAX
         if internal and not self._known:
             self._note(question, frame)
@@ -154,7 +232,8 @@ class Observer:
         self.facts.append(Guard(fact, location))
 
     def _note(self, question: Question, frame: FrameType) -> None:
-        caller = frames.outside_jax(frame)
+        caller, _ = frames.outside_jax(frame)
+        self.touched(frame, question.left, question.right)
         site = (caller.f_code, caller.f_lasti)
         if site != self._site:
             self._site, self._noted = site, []
@@ -178,96 +257,14 @@ class Observer:
         return sorted(found.items(), key=lambda c: (c[1], not undecided and c[0].op == ">="))
 
 
-def _observer_of(dim: Any) -> Observer | None:
+def observer_of(dim: Any) -> Observer | None:
+    """That of a symbolic size's trace, also in a thread that the traced function has started."""
+    if type(dim) is not compat.DimExpr:
+        return None
     observer = current.get()
-    return observer if observer is not None and dim.scope is observer.scope else None
+    return observer if observer and dim.scope is observer.scope else _running.get(id(dim.scope))
 
 
-_ARRAYS = (jax.Array, np.ndarray)
-_ORDER = {"__ge__": ">=", "__gt__": ">", "__le__": "<=", "__lt__": "<"}
-
-
-def _is_size(value: Any, like: Any) -> bool:
-    if isinstance(value, compat.DimExpr):
-        return bool(value.scope is like.scope)
-    return isinstance(value, int | np.integer)
-
-
-def _equality(original: Callable[[Any, Any], bool], negate: bool) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
-        if original(self, other):
-            return not negate
-        observer = _observer_of(self)
-        if observer is None:
-            return negate
-        if isinstance(other, float | np.floating) and float(other).is_integer():
-            other = int(other)
-        if isinstance(other, _ARRAYS) and frames.asker(sys._getframe(1)) is not Owner.JAX:
-            return (jnp.not_equal if negate else jnp.equal)(jnp.asarray(self), other)
-        if not _is_size(other, self) or not isinstance(self - other, compat.DimExpr):
-            return negate
-        return bool(observer.ask(Question(self, "==", other), sys._getframe(1))) != negate
-
-    return method
-
-
-def _ordering(name: str, original: Callable[[Any, Any], bool]) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
-        observer = _observer_of(self)
-        if observer is None:
-            return original(self, other)
-        if isinstance(other, jax.Array) or (isinstance(other, np.ndarray) and other.ndim):
-            return getattr(operator, name)(jnp.asarray(self), other)
-        if isinstance(other, float | np.floating):
-            if not math.isfinite(other):
-                return getattr(operator, name)(0, other)
-            other = math.ceil(other) if name in ("__ge__", "__lt__") else math.floor(other)
-        try:
-            return original(self, other)
-        except jax.errors.InconclusiveDimensionOperation:
-            answer = observer.ask(Question(self, _ORDER[name], other), sys._getframe(1))
-            if answer is None:
-                raise
-            return answer
-
-    return method
-
-
-def _truth(self: Any) -> bool:
-    observer = _observer_of(self)
-    return observer is None or not observer.ask(Question(self, "==", 0), sys._getframe(1))
-
-
-def _hashing(original: Callable[[Any], int]) -> Callable[[Any], int]:
-    def method(self: Any) -> int:
-        # A set or dict lookup, as in `n in {1, 2}`, would miss without ever comparing.
-        observer = _observer_of(self)
-        if observer is not None and frames.asker(sys._getframe(1)) is Owner.USER:
-            for name in names(from_jax(self)):
-                observer.hashed.setdefault(name, frames.frame_location(sys._getframe(1)))
-        return original(self)
-
-    return method
-
-
-def _power(original: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: Any, power: Any, modulo: Any = None) -> Any:
-        fractional = isinstance(power, float) or (isinstance(power, int) and power < 0)
-        if fractional and modulo is None and _observer_of(self):
-            return (1.0 * self) ** float(power)
-        return original(self, power, modulo)
-
-    return method
-
-
-def hooks() -> dict[str, Any]:
-    """Replacements for methods of JAX's dimension class. Outside a trace they change nothing."""
-    cls = compat.DimExpr
-    return {name: _ordering(name, getattr(cls, name)) for name in _ORDER} | {
-        "__eq__": _equality(cls.__eq__, False),
-        "__ne__": _equality(cls.__eq__, True),
-        "__hash__": _hashing(cls.__hash__),
-        "__bool__": _truth,
-        "__pow__": _power(cls.__pow__),
-        "__abs__": lambda self: jax.core.max_dim(self, -self),
-    }
+def variables_of(size: Any) -> frozenset[str]:
+    """Those of a size, in JAX's form or ours. Anything else has none."""
+    return names(from_jax(size) if type(size) is compat.DimExpr else size)

@@ -1,66 +1,101 @@
-"""Changes to JAX that last while polyshape traces, and are undone after.
+"""Changes to JAX, and to the built-in `len`, that are undone when a trace ends.
 
 Each behaves as the original unless it meets a symbolic size, so other threads notice nothing.
 """
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import operator
 import sys
 import threading
+import traceback
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from polyshape.frontend import frames
-from polyshape.frontend.symbolic import floats, observer, twins
+from polyshape.frontend.symbolic import floats, hooks, indexing, observer, pretence, twins
 from polyshape.lowering import compat
 
+# An object, the name of one of its attributes, and the value for that.
+Change: TypeAlias = tuple[Any, str, Any]
 _ABSENT = object()
-_lock = threading.Lock()
-_users = 0
-_saved: list[tuple[Any, str, Any]] = []
 
 
-def _len(value: Any) -> Any:
-    if (
-        isinstance(value, jax.core.Tracer)
-        and value.ndim
-        and sys._getframe(1).f_code.co_name in frames.MEASURING
-    ):
-        return value.shape[0]
-    return len(value)
+class Patches:
+    """Changes that are in force for as long as any thread needs them."""
+
+    def __init__(self, changes: Callable[[], Iterable[Change]]) -> None:
+        self._changes = changes
+        self._lock = threading.RLock()
+        self._users = 0
+        self._saved: list[Change] = []
+
+    def add(self, target: Any, name: str, value: Any) -> None:
+        with self._lock:
+            if self._users:
+                self._saved.append((target, name, vars(target).get(name, _ABSENT)))
+                setattr(target, name, value)
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._users += 1
+                if self._users == 1:
+                    for change in list(self._changes()):
+                        self.add(*change)
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                while self._users == 0 and self._saved:
+                    target, name, value = self._saved.pop()
+                    if value is _ABSENT:
+                        delattr(target, name)
+                    else:
+                        setattr(target, name, value)
 
 
 def _index(value: Any) -> Any:
     return value if isinstance(value, compat.DimExpr) else operator.index(value)
 
 
-def _diverted(original: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def dispatch(*args: Any, **kwargs: Any) -> Any:
-        return twin(original, *args, **kwargs)
+def _skip_assertions(original: Callable[..., Any], *args: Any) -> None:
+    """A model checks shapes itself. Writing JAX's checks takes time quadratic in their number."""
+    watching = observer.current.get()
+    if watching is None or watching.is_running:
+        original(*args)
 
-    return dispatch
+
+def _diverted(public: list[Any], name: str, twin: Callable[..., Any]) -> Iterator[Change]:
+    for module in (*public, *compat.homes(name)):
+        original = getattr(module, name)
+
+        @functools.wraps(original)
+        def dispatch(*args: Any, _original: Any = original, **kwargs: Any) -> Any:
+            return twin(_original, *args, **kwargs)
+
+        yield module, name, dispatch
 
 
-def _replacements() -> Iterator[tuple[Any, str, Any]]:
-    for cls, replaced in ((compat.DimExpr, observer.hooks()), (jax.core.Tracer, {})):
-        for name, method in floats.hooks(cls, replaced).items():
-            yield cls, name, method
-    # `interp`, `digitize`, `convolve`, `histogram` and others fail only on a `len(x)`.
-    for module in compat.homes("len"):
-        yield module, "len", _len
-    # `unique(size=)` and the gradient of a strided convolution, only on an `operator.index`.
+def _for_jax() -> Iterator[Change]:
+    for name, method in hooks.comparisons().items():
+        yield compat.DimExpr, name, method
+    yield builtins, "len", pretence.length
+    yield from _diverted([compat.ShapeConstraints], "shape_assertions", _skip_assertions)
+    # `unique(size=)` and the gradient of a strided convolution fail only on an `operator.index`.
     for module in compat.homes("operator"):
         yield module, "operator", types.SimpleNamespace(**vars(operator) | {"index": _index})
     for public, name, twin in (
         ([jnp], "searchsorted", twins.searchsorted),
+        ([jnp], "diag_indices", twins.diag_indices),
         ([jax.lax], "associative_scan", twins.associative_scan),
         ([jax.lax], "ragged_dot_general", twins.ragged_dot_general),
         ([jax.random], "permutation", twins.permutation),
@@ -70,28 +105,50 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
         ([], "_get_window_mask", twins.window_mask),
         ([], "_shuffle", twins.shuffle),
         ([], "_pad_wrap", twins.pad_wrap),
+        ([], "_split", twins.split),
+        ([], "_arange", twins.arange),
+        ([], "concrete_or_error", twins.concrete_or_error),
+        ([], "_parse_indices", indexing.parse_indices),
+        ([], "canonicalize_slice", indexing.canonicalize_slice),
     ):
-        for module in (*public, *compat.homes(name)):
-            yield module, name, _diverted(getattr(module, name), twin)
+        yield from _diverted(public, name, twin)
 
 
-@contextlib.contextmanager
-def applied() -> Iterator[None]:
-    global _users
-    with _lock:
-        if _users == 0:
-            for target, name, value in list(_replacements()):
-                _saved.append((target, name, vars(target).get(name, _ABSENT)))
-                setattr(target, name, value)
-        _users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            while _users == 0 and _saved:
-                target, name, value = _saved.pop()
-                if value is _ABSENT:
-                    delattr(target, name)
-                else:
-                    setattr(target, name, value)
+def _lend_type(frame: types.FrameType) -> None:
+    """Gives a module of the user's a `type` that knows sizes. Its code may hold the old one."""
+    if frames.owner(frame.f_code) is not frames.Owner.USER or "type" in frame.f_globals:
+        return
+    module = types.new_class("Globals")()
+    module.__dict__ = frame.f_globals
+    for_users.add(module, "type", pretence.Type)
+    within = (f for f, _ in traceback.walk_stack(frame) if f.f_globals is frame.f_globals)
+    if (watching := observer.current.get()) and any("type" in f.f_code.co_names for f in within):
+        watching.is_stale = True
+
+
+def _lending_type(original: Any) -> property:
+    def read(self: Any) -> Any:
+        frame = sys._getframe(1)
+        _lend_type(sys._getframe(2) if frame.f_code is pretence.length.__code__ else frame)
+        return original.fget(self)
+
+    return property(read)
+
+
+def _for_users() -> Iterator[Change]:
+    for name, method in hooks.conversions().items():
+        yield compat.DimExpr, name, method
+    yield jax.core.ShapedArray, "__eq__", hooks.same_type
+    for name in ("shape", "size"):
+        yield jax.core.Tracer, name, _lending_type(vars(jax.core.Tracer)[name])
+    yield from _diverted([jnp], "nonzero", indexing.nonzero)
+    yield from _diverted([jnp], "unique", indexing.unique)
+    for name in ("array", "asarray"):  # They may return their argument, which must be an array.
+        yield from _diverted(
+            [jnp], name, lambda fn, *args, **kwargs: fn(*map(floats.plain, args), **kwargs)
+        )
+
+
+# Whenever JAX works with a trace's sizes; and, on top of those, while the user's function runs.
+applied = Patches(_for_jax)
+for_users = Patches(_for_users)

@@ -31,7 +31,7 @@ def period(size: Size) -> int:
     return min(found, _MAX_PERIOD)
 
 
-def _reach(holds: Callable[[int], bool], sizes: range) -> int:
+def reach(holds: Callable[[int], bool], sizes: range) -> int:
     """The last of `sizes` in the run from the first on which `holds`, by doubling and halving."""
     good, stride = 0, 1
     while good + stride < len(sizes) and holds(sizes[good + stride]):
@@ -65,7 +65,7 @@ def _narrow(sizes: range, condition: Condition, name: str, point: int) -> range:
                 return range(point - (point - sizes[0]) // stride * stride, sizes.stop, stride)
         return sizes
     here = sizes.index(point)
-    return range(_reach(holds, sizes[here::-1]), _reach(holds, sizes[here:]) + 1, step)
+    return range(reach(holds, sizes[here::-1]), reach(holds, sizes[here:]) + 1, step)
 
 
 class Region:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -14,8 +14,8 @@ from polyshape.bucketing import survey
 from polyshape.bucketing.extents import from_jax
 from polyshape.frontend import frames
 from polyshape.frontend.function import Function
-from polyshape.frontend.symbolic import patches
-from polyshape.frontend.symbolic.observer import Observer
+from polyshape.frontend.symbolic import audit, patches
+from polyshape.frontend.symbolic.observer import Observer, variables_of
 from polyshape.frontend.symbolic.region import Region
 from polyshape.inputs.trees import Tree
 from polyshape.ir.sizes import Guard, Report, in_dimensions
@@ -47,6 +47,18 @@ class Failure(Exception):
     suspects: frozenset[str] = frozenset()
     concrete: BaseException | None = None
 
+    @property
+    def report(self) -> Report:
+        reason = f"the code needs a concrete size ({frames.summary(self.error)})"
+        return Report("retraced", reason, self.location)
+
+    def without_frames(self) -> Failure:
+        """Lets go of the trace's arrays, which its errors' frames hold."""
+        for error in (self, self.error, self.concrete):
+            if error is not None:
+                error.__traceback__ = error.__context__ = error.__cause__ = None
+        return self
+
 
 def _run(function: Function, observer: Observer) -> tuple[Any, Tree]:
     sizes = observer.symbols.sizes
@@ -58,10 +70,21 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Tree]:
 
     def traced(*arrays: Any) -> list[Any]:
         structure, outputs = function(arrays)
-        results.append(structure)
+        observer.doubts.after_return(variables_of)
+        results.append(audit.with_sizes_marked(structure, observer))
         return outputs
 
-    with patches.applied(), observer.active():
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def patch() -> None:
+            stack.enter_context(patches.applied())
+            stack.enter_context(patches.for_users())
+
+        observer.make_ready = patch
+        if not function.concrete:
+            patch()
+        stack.enter_context(observer.running())
         specs = [spec.struct(observer.dims) for spec in inputs]
         jaxpr = compat.plain_jaxpr(jax.jit(traced).trace(*specs))
     for eqn in survey.equations(jaxpr):
@@ -80,14 +103,22 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Tree]:
 @contextlib.contextmanager
 def resumed(trace: Trace) -> Iterator[None]:
     """Gives JAX the same answers when it looks at the jaxpr again."""
-    with patches.applied(), Observer.resuming(trace).active():
+    with contextlib.ExitStack() as stack:
+        if trace.dims and not trace.generalised:
+            stack.enter_context(patches.applied())
+            stack.enter_context(Observer.resuming(trace).active())
         yield
 
 
 def trace_again(function: Function, like: Trace) -> Any:
     """The jaxpr that the function gives now, with the answers that an earlier trace was given."""
     point = {name: size for name, size in like.point.items() if name not in like.computed}
-    return _run(function, Observer(like.symbols, list(like.facts), point))[0]
+    with contextlib.nullcontext() if function.concrete else patches.for_users():
+        while True:
+            observer = Observer(like.symbols, list(like.facts), point)
+            jaxpr, _ = _run(function, observer)
+            if not observer.is_stale:
+                return jaxpr
 
 
 def _guard_reshapes(jaxpr: Any, observer: Observer) -> Guard | None:
@@ -151,8 +182,18 @@ def _aliases(observer: Observer) -> dict[Size, Size]:
     return {size: min(group, key=rank) for size, group in groups.items()}
 
 
-def _settle(
-    function: Function, point: Mapping[str, int], fixed: Collection[str], given: Collection[Guard]
+def _settle(function: Function, *args: Any) -> Trace:
+    """What one run of the function has had patched stays so for the next."""
+    with contextlib.nullcontext() if function.concrete else patches.for_users():
+        return _retrace(function, *args)
+
+
+def _retrace(
+    function: Function,
+    point: Mapping[str, int],
+    fixed: Collection[str],
+    given: Collection[Guard],
+    lazily: bool,
 ) -> Trace:
     """Traces again and again, until the symbols express all that the guards say."""
     dims = function.signature.dims
@@ -169,6 +210,10 @@ def _settle(
         unique = {g.condition: g for g in reversed(listed) if g.condition.names}
         return tuple(reversed(unique.values()))
 
+    def concrete() -> Any:
+        with contextlib.suppress(Failure):
+            return _settle(function, point, dims, (), lazily).jaxpr
+
     for _ in range(MAX_RETRACES):
         observer = Observer(region.symbols, facts, point)
         failure: Exception | None = None
@@ -183,13 +228,21 @@ def _settle(
                 raise
             failure = error
         before, region = region, Region(dims, facts, point, fixed)
-        if region.symbols != before.symbols:
+        if observer.is_stale or (region.symbols != before.symbols and not observer.doubts.listed()):
             continue
-        if observer.hashed:
-            cause = TypeError("Python code hashes the size, as a set or dict lookup does")
-            variables = region.symbols.variables
-            suspects = frozenset(v.dim for n, v in variables.items() if n in observer.hashed)
-            raise Failure(cause, next(iter(observer.hashed.values())), guards(), region, suspects)
+        if failure is None and observer.symbols.variables:
+            audit.check_int32(jaxpr, observer, lazily)
+            audit.check_casts(jaxpr, observer)
+            if observer.doubts.in_numpy:
+                audit.check_numpy(jaxpr, observer, concrete)
+        if doubts := observer.doubts.listed():
+            variables = observer.symbols.variables
+            suspects = frozenset(
+                variables[n].dim for d in doubts for n in d.variables if n in variables
+            )
+            raised = (doubt for doubt in doubts if doubt.error is failure)
+            _, cause, location = next(raised, doubts[0])
+            raise Failure(cause, location, guards(), before, suspects)
         if misfit is not None:
             cause = TypeError("cannot reshape: the numbers of elements differ")
             raise Failure(cause, misfit.location, guards(misfit), region)
@@ -244,11 +297,15 @@ def trace_at(
     point: Mapping[str, int],
     fixed: Mapping[str, Report],
     *,
-    separate_empty: bool = False,
+    lazily: bool = False,
+    as_is: bool = False,
 ) -> tuple[Trace, Failure | None]:
     """Traces at `point`, making concrete the `fixed` dimensions and as few others as possible.
 
-    One trace is tried for empty and other sizes together, unless `separate_empty` is set.
+    Args:
+        lazily: Whether other sizes can get traces later. If not, one trace is tried for empty and
+            other sizes together, and it must be right for all that are within the bounds.
+        as_is: Whether to fail where one more dimension would have to be concrete.
 
     Returns:
         The trace and, if more dimensions had to be concrete, the failure that showed it.
@@ -262,16 +319,19 @@ def trace_at(
         for name, dim in dims.items()
         if dim.low == 0
     ]
-    for given in ([], nonempty) if nonempty and not separate_empty else (nonempty,):
+    for given in ([], nonempty) if nonempty and not lazily else (nonempty,):
         try:
-            general = _settle(function, point, fixed, given)
+            general = _settle(function, point, fixed, given, lazily)
             return dataclasses.replace(general, fixed=dict(fixed)), None
         except Failure as error:
             failure = error
+    if as_is or not failure.region.symbols.variables:
+        failure.concrete = failure.error
+        raise failure
 
     def with_concrete(more: set[str]) -> Trace | None:
         try:
-            return _settle(function, point, {*fixed, *failure.suspects, *more}, nonempty)
+            return _settle(function, point, {*fixed, *failure.suspects, *more}, nonempty, lazily)
         except Failure as error:
             failure.concrete = error.error
             return None
@@ -287,10 +347,10 @@ def trace_at(
     if trace is None:
         failure.concrete = failure.concrete or failure.error
         raise failure
-    reason = f"the code needs a concrete size ({frames.summary(failure.error)})"
+    declared = Region(dims, [*map(Guard, function.signature.constraints)], point, ())
     added = {}
-    for name in itertools.chain(chosen, failure.suspects):
-        whole = range(max(dims[name].low, 1), dims[name].high + 1, dims[name].multiple_of)
-        if len(spans[name]) > FEW_SIZES or len(spans[name]) >= len(whole):
-            added[name] = Report("traced", reason, failure.location)
+    for name in sorted({*chosen, *failure.suspects}):
+        whole = declared.spans[name]
+        if len(spans[name]) > FEW_SIZES or len(spans[name]) >= len(whole) - (0 in whole):
+            added[name] = failure.report
     return dataclasses.replace(trace, fixed={**fixed, **added}), failure if added else None

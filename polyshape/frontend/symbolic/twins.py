@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from polyshape.bucketing import arrays
+from polyshape.frontend.symbolic import floats
 from polyshape.lowering import compat
 
 Original = Callable[..., Any]
@@ -211,3 +213,41 @@ def pad_wrap(original: Original, x: Any, widths: Any) -> Any:
             size = x.shape[axis]
             x = jnp.take(x, (jnp.arange(low + size + high) - low) % size, axis, mode="clip")
     return x
+
+
+def diag_indices(original: Original, n: Any, ndim: int = 2) -> Any:
+    return (jnp.arange(n),) * len(original(0, ndim)) if is_symbolic(n) else original(n, ndim)
+
+
+def split(original: Original, op: str, x: Any, sections: Any, axis: Any = 0) -> Any:
+    """`array_split`. JAX's own makes a list with one entry for each of the longer parts."""
+    is_uneven = op == "array_split" and type(sections) is int and sections > 0
+    if not is_uneven or not is_symbolic(*jnp.shape(x)[axis:][:1]):
+        return original(op, x, sections, axis=axis)
+    size = x.shape[axis]
+    counts = [(size + sections - 1 - i) // sections for i in range(sections)]
+    starts = itertools.accumulate(counts, initial=0)
+    return [lax.dynamic_slice_in_dim(x, *part, axis) for part in zip(starts, counts, strict=False)]
+
+
+def arange(
+    original: Original, start: Any, stop: Any = None, step: Any = None, **options: Any
+) -> Any:
+    """With an end such as `n / 2`, as in the times of `stft`."""
+    first, last = (0, start) if stop is None else (start, stop)
+    stride = 1 if step is None else step
+    if floats.is_size_float(last) and {type(first), type(stride)} <= {int, float} and stride > 0:
+        span = (last - first) / stride
+        formula = floats.formula_of(span)
+        if formula is not None and formula.ratio() is not None:
+            dtype = options.get("dtype") or jax.dtypes.canonicalize_dtype(np.float64)
+            if jnp.issubdtype(dtype, jnp.floating):
+                return first + stride * lax.iota(dtype, jax.core.max_dim(math.ceil(span), 0))
+    return original(start, stop=stop, step=step, **options)
+
+
+def concrete_or_error(original: Original, force: Any, value: Any, context: str = "") -> Any:
+    """`polyfit` insists on a number for `rcond`, though it only passes it to a jitted function."""
+    if floats.is_size_float(value) and context.startswith("rcond"):
+        return value
+    return original(force, value, context)

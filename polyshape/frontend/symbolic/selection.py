@@ -6,6 +6,7 @@ on concrete arrays, they are their `jnp` counterparts.
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jax import lax
 from polyshape.bucketing import arrays
 from polyshape.bucketing.rules.computed import define_size_p
 from polyshape.frontend.symbolic import observer
+from polyshape.lowering.dims import Condition, var
 from polyshape.lowering.errors import ExportError, ShapeError, Suggestion
 
 
@@ -23,20 +25,24 @@ class StaticSizeError(ExportError):
     """A data-dependent size under a transformation that needs static ones."""
 
 
+def _concrete(x: Any) -> Any:
+    try:
+        return jax.extend.core.concrete_or_error(None, x)
+    except jax.errors.ConcretizationTypeError:
+        raise StaticSizeError(
+            "jax.jit and jax.vmap cannot express a size that depends on data.",
+            Suggestion("use ps.jit or ps.export around the whole function."),
+        ) from None
+
+
 def _positions(mask: Any) -> Any:
     """Where a vector of booleans is true."""
     trace = observer.current.get()
-    if not isinstance(mask, jax.core.Tracer):
-        return np.flatnonzero(mask)
-    if trace is None:
-        try:
-            return np.flatnonzero(jax.extend.core.concrete_or_error(None, mask))
-        except jax.errors.ConcretizationTypeError:
-            raise StaticSizeError(
-                "jax.jit and jax.vmap cannot express a size that depends on data.",
-                Suggestion("use ps.jit or ps.export around the whole function."),
-            ) from None
+    if trace is None or not isinstance(mask, jax.core.Tracer):
+        return np.flatnonzero(_concrete(mask))
     length = mask.shape[0]
+    if type(length) is int and length == 0:
+        return np.zeros(0, np.int32)
     # One mask gives one size, so that what it selects from different arrays can be combined.
     if id(mask) not in trace.counts:
         variable = trace.new_variable(length)
@@ -89,6 +95,49 @@ def nonzero(x: Any) -> tuple[jax.Array, ...]:
         raise ShapeError("nonzero needs an array with at least one axis.")
     grids = (lax.broadcasted_iota(int, mask.shape, axis) for axis in range(mask.ndim))
     return tuple(compress(mask, list(grids)))
+
+
+def repeat(x: Any, counts: Any, max_total: Any, axis: int = 0) -> jax.Array:
+    """As `jnp.repeat(x, counts, axis)`, for counts that depend on data.
+
+    Args:
+        x: An array.
+        counts: How often to repeat each element along `axis`, or one number for all.
+        max_total: The most that they may add up to, which may be made from sizes. A call in which
+            they add up to more, or one is negative, is refused.
+        axis: The axis that grows.
+    """
+    x, trace = jnp.asarray(x), observer.current.get()
+    if not jnp.issubdtype(jnp.result_type(counts), np.integer):
+        raise ShapeError(f"repeat needs integer counts; got {jnp.result_type(counts)}.")
+    length, axis = x.shape[axis], axis % x.ndim
+    if trace is None:
+        counts = np.broadcast_to(_concrete(counts), (length,))
+        if counts.min(initial=0) < 0 or counts.sum() > max_total:
+            raise ShapeError(
+                f"The counts of repeat must be 0 or more, and add up to at most {max_total}."
+            )
+        return jnp.repeat(x, counts, axis)
+    if (key := (id(counts), str(length), str(max_total))) not in trace.counts:
+        variable = trace.new_variable(max_total)
+        each = jnp.broadcast_to(arrays.as_index(jnp.asarray(counts)), (length,))
+        ends = jnp.cumsum(each)
+        # A sum that wraps around turns negative first. The value 0 is one that no size has.
+        is_valid = ((each >= 0) & (ends >= 0) & (ends <= jnp.asarray(max_total))).all()
+        define_size_p.bind(
+            jnp.where(is_valid, each.sum() + 1, 0).astype(np.int32), variable=variable
+        )
+        trace.require(Condition.of(var(str(variable)), ">=", 1), sys._getframe(1))
+        trace.counts[key] = counts, variable - 1
+    each = jnp.broadcast_to(arrays.as_index(jnp.asarray(counts)), (length,))
+    blank, numbers = (
+        jnp.zeros(trace.counts[key][1], np.int32),
+        lax.ScatterDimensionNumbers((), (0,), (0,)),
+    )
+    steps = lax.scatter_add(
+        blank, jnp.cumsum(each)[:, None], jnp.ones_like(each), numbers, mode="drop"
+    )
+    return _take(x, jnp.cumsum(steps), axis)  # type: ignore[no-any-return]
 
 
 def unique(

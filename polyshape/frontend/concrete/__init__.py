@@ -1,0 +1,1 @@
+"""Traces at concrete sizes, and the templates that let many of them share an executable."""

@@ -1,0 +1,228 @@
+"""Takes a jaxpr apart into a skeleton and slots, and puts one together with other slots.
+
+A *slot* is a place in which traces at different sizes may differ and still share an executable:
+a size in a shape or in a parameter, a literal, or a constant. All the rest is the *skeleton*.
+`Reader` and `Writer` visit the slots in the same order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from polyshape.bucketing.arrays import is_key
+from polyshape.bucketing.extents import from_jax, to_jax
+from polyshape.ir.content import Keys, computing_params
+from polyshape.lowering import compat
+from polyshape.lowering.dims import Size, apply, product, var
+from polyshape.lowering.dims.expr import terms_of
+
+# The parameters that mask rules take as sizes: those that give a shape, and those that do not.
+_EXTENTS = set("shape new_sizes sizes slice_sizes length k reps permutation_size".split())
+_EXTENTS |= {"window_dimensions", "feature_group_count", "batch_group_count"}
+_OFFSETS = set("start_indices limit_indices strides padding padding_config".split())
+_OFFSETS |= {"window_strides"}
+# The primitives whose jaxprs the mask transform runs itself. Any other's are skeleton.
+_ENTERED = set(
+    """
+    jit call closed_call eval_jaxpr composite custom_jvp_call custom_vjp_call custom_vmap_call
+    remat2 custom_linear_solve linear_call cond while scan
+    """.split()
+)
+_JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
+
+
+def _is_size(x: Any) -> bool:
+    return type(x) is int or isinstance(x, np.integer | compat.DimExpr)
+
+
+def _is_slot(aval: Any) -> bool:
+    """Whether a constant of this type can be an argument."""
+    return isinstance(aval, jax.core.ShapedArray) and aval.dtype != jax.dtypes.float0
+
+
+def _terms(size: Size) -> list[tuple[Any, int]]:
+    """With the constant term always there, so that `n + 0` has the form of `n + 1`."""
+    return list((terms_of(size) | {(): terms_of(size).get((), 0)}).items())
+
+
+class Reader:
+    """Lists the slots of what it is given, and returns skeletons.
+
+    Attributes:
+        numbers: The sizes. Of one that is symbolic, the coefficients.
+        is_extent: For each, whether it is the size of an axis.
+        arrays: The literals and constants.
+    """
+
+    def __init__(self) -> None:
+        self.numbers: list[int] = []
+        self.is_extent: list[bool] = []
+        self.arrays: list[Any] = []
+        self._keys = Keys()
+        self._seen: dict[int, tuple[Any, Hashable, list[int], list[bool], list[Any]]] = {}
+
+    def size(self, size: Size, is_extent: bool = True) -> Hashable:
+        if isinstance(size, int):
+            self.numbers.append(size)
+            self.is_extent.append(is_extent)
+            return None
+        skeleton = []
+        for monomial, coefficient in _terms(size):
+            self.size(coefficient, is_extent and bool(monomial))
+            skeleton.append(tuple((a.op, *map(self.size, a.args)) for a in monomial))
+        return tuple(skeleton)
+
+    def jaxpr(self, closed: Any) -> Hashable:
+        return self._once(closed, self._jaxpr)
+
+    def _once(self, x: Any, read: Any) -> Hashable:
+        """Reads an object that occurs often. Which occurrences are one object is no structure."""
+        lists = self.numbers, self.is_extent, self.arrays
+        if id(x) in self._seen:
+            for listed, again in zip(lists, self._seen[id(x)][2:], strict=True):
+                listed.extend(again)  # type: ignore[attr-defined]
+        else:
+            numbers, arrays, skeleton = len(self.numbers), len(self.arrays), read(x)
+            slots = self.numbers[numbers:], self.is_extent[numbers:], self.arrays[arrays:]
+            self._seen[id(x)] = x, skeleton, *slots
+        return self._seen[id(x)][1]
+
+    def _aval(self, aval: Any) -> Hashable:
+        if not isinstance(aval, jax.core.ShapedArray):
+            return self._keys.of(aval)  # type: ignore[no-any-return]
+        shape = tuple(self.size(from_jax(dim)) for dim in aval.shape)
+        return aval.dtype, shape, aval.weak_type, aval.sharding, aval.memory_space, aval.mat
+
+    def _constant(self, value: Any, aval: Any) -> Hashable:
+        if not _is_slot(aval):
+            return None
+        if is_key(aval.dtype):
+            return self._keys.of(np.asarray(jax.random.key_data(value)))  # type: ignore[no-any-return]
+        self.arrays.append(value if isinstance(value, jax.Array) else np.asarray(value, aval.dtype))
+        return None
+
+    def _parameter(self, name: str, value: Any, entered: bool) -> Hashable:
+        if isinstance(value, compat.DimExpr) or (_is_size(value) and name in _EXTENTS | _OFFSETS):
+            return "size", self.size(from_jax(value), name in _EXTENTS)
+        if isinstance(value, jax.core.ShapedArray):
+            return self._once(value, self._aval)
+        if isinstance(value, _JAXPRS) and entered:
+            return self.jaxpr(value)
+        if isinstance(value, tuple | list):
+            return type(value), *(self._parameter(name, part, entered) for part in value)
+        return self._keys.of(value)  # type: ignore[no-any-return]
+
+    def _jaxpr(self, closed: Any) -> Hashable:
+        jaxpr, consts = compat.open_jaxpr(closed)
+        numbers: dict[Any, int] = {}
+
+        def define(listed: Iterable[Any]) -> Hashable:
+            for v in listed:
+                numbers[v] = len(numbers)
+            return tuple(self._once(v.aval, self._aval) for v in listed)
+
+        def use(atom: Any) -> Hashable:
+            if isinstance(atom, core.Literal):
+                return self._once(atom.aval, self._aval), self._constant(atom.val, atom.aval)
+            return numbers[atom]
+
+        steps: list[Hashable] = [define(jaxpr.constvars), define(jaxpr.invars)]
+        steps += map(self._constant, consts, (v.aval for v in jaxpr.constvars))
+        for eqn in jaxpr.eqns:
+            entered = eqn.primitive.name in _ENTERED
+            params = tuple((k, self._parameter(k, v, entered)) for k, v in computing_params(eqn))
+            operands = tuple(map(use, eqn.invars))
+            steps.append((eqn.primitive, eqn.ctx, params, operands, define(eqn.outvars)))
+        return *steps, tuple(map(use, jaxpr.outvars))
+
+
+class Writer:
+    """Rebuilds what a `Reader` read, with an expression for each number and any value for an array.
+
+    Args:
+        dims: JAX's object for each variable.
+    """
+
+    def __init__(self, sizes: Iterable[Size], arrays: Iterable[Any], dims: Any) -> None:
+        self._sizes: Iterator[Size] = iter(sizes)
+        self._arrays = iter(arrays)
+        self._dims = dims
+        self._in_jax: dict[Size, Any] = {}
+
+    def is_done(self) -> bool:
+        return not [*self._sizes, *self._arrays]
+
+    def size(self, size: Size) -> Size:
+        if isinstance(size, int):
+            return next(self._sizes)
+        total: Size = 0
+        for monomial, _ in _terms(size):
+            coefficient = next(self._sizes)
+            atoms = (
+                apply(a.op, *map(self.size, a.args)) if a.args else var(a.op) for a in monomial
+            )
+            total += coefficient * product(atoms)
+        return total
+
+    def _dim(self, dim: Any) -> Any:
+        size = self.size(from_jax(dim))
+        if size not in self._in_jax:
+            self._in_jax[size] = to_jax(size, self._dims)
+        return self._in_jax[size]
+
+    def _aval(self, aval: Any) -> Any:
+        if not isinstance(aval, jax.core.ShapedArray):
+            return aval
+        return aval.update(shape=tuple(map(self._dim, aval.shape)))
+
+    def _constant(self, value: Any, aval: Any) -> Any:
+        return next(self._arrays) if _is_slot(aval) and not is_key(aval.dtype) else value
+
+    def _parameter(self, name: str, value: Any, entered: bool) -> Any:
+        if isinstance(value, compat.DimExpr) or (_is_size(value) and name in _EXTENTS | _OFFSETS):
+            return self._dim(value)
+        if isinstance(value, jax.core.ShapedArray):
+            return self._aval(value)
+        if isinstance(value, _JAXPRS) and entered:
+            return self.jaxpr(value)
+        if isinstance(value, tuple | list):
+            parts = [self._parameter(name, part, entered) for part in value]
+            if any(new is not old for new, old in zip(parts, value, strict=True)):
+                return getattr(value, "_make", type(value))(parts)
+        return value
+
+    def jaxpr(self, closed: Any) -> Any:
+        jaxpr, consts = compat.open_jaxpr(closed)
+        made: dict[Any, Any] = {}
+
+        def define(listed: Iterable[Any]) -> list[Any]:
+            made.update((v, core.Var(self._aval(v.aval))) for v in listed)
+            return [made[v] for v in listed]
+
+        def use(atom: Any) -> Any:
+            if not isinstance(atom, core.Literal):
+                return made[atom]
+            aval = self._aval(atom.aval)
+            return core.Literal(self._constant(atom.val, aval), aval)
+
+        constvars, invars = define(jaxpr.constvars), define(jaxpr.invars)
+        consts = [*map(self._constant, consts, (v.aval for v in constvars))]
+        eqns = []
+        for eqn in jaxpr.eqns:
+            entered = eqn.primitive.name in _ENTERED
+            params = {k: self._parameter(k, v, entered) for k, v in computing_params(eqn)}
+            operands = [*map(use, eqn.invars)]
+            eqns.append(
+                eqn.replace(
+                    params=eqn.params | params, invars=operands, outvars=define(eqn.outvars)
+                )
+            )
+        outvars = [*map(use, jaxpr.outvars)]
+        return compat.rebuild_jaxpr(
+            closed, consts, eqns, outvars, constvars=constvars, invars=invars
+        )

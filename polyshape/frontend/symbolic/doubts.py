@@ -1,0 +1,80 @@
+"""Records each place where a symbolic size may not have behaved as an `int` would.
+
+A trace with a doubt is never used: the dimensions in it are traced at concrete sizes instead.
+"""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from polyshape.frontend import frames
+from polyshape.frontend.symbolic import callsites
+
+
+class Doubt(NamedTuple):
+    """Variables that must be concrete. `error` says why, and may have been raised."""
+
+    variables: frozenset[str]
+    error: BaseException
+    location: str | None
+
+
+class Doubts:
+    """Those of one trace.
+
+    Attributes:
+        in_numpy: The variables that NumPy has seen. What it returns is not weakly typed.
+    """
+
+    def __init__(self) -> None:
+        self.in_numpy: dict[str, str | None] = {}
+        self._found: list[tuple[Doubt, Any]] = []
+        self._caches: dict[int, Any] = {}
+        self._calls: dict[FrameType, tuple[set[Any], FrameType, int]] = {}
+
+    def add(
+        self, variables: Iterable[str], why: str | BaseException, where: Any, table: Any = None
+    ) -> None:
+        """`where` is a frame or a location. It is dropped if `table` proves to be a cache."""
+        error = TypeError(why) if isinstance(why, str) else why
+        location = frames.frame_location(where) if isinstance(where, FrameType) else where
+        self._found.append((Doubt(frozenset(variables), error, location), table))
+
+    def hashed(self, variables: Iterable[str], frame: FrameType) -> None:
+        """A lookup misses where an int might have hit. That is harmless only in a cache."""
+        fn = callsites.callee(frame)
+        if hasattr(fn, "cache_info") or hasattr(fn, "clear_cache"):  # `lru_cache` or `jax.jit`.
+            return
+        table, is_cache = callsites.table(frame)
+        table = callsites.set_builder(frame) or table
+        if is_cache:
+            self.clear(table)
+        else:
+            self.add(
+                variables, "Python code hashes the size, as a set or dict lookup does", frame, table
+            )
+
+    def clear(self, table: Any) -> None:
+        """Drops the doubts about a cache, or about a frame whose set was counted exactly."""
+        self._caches[id(table)] = table
+
+    def entered(self, call: FrameType, caller: FrameType, *sizes: Any) -> None:
+        """Notes that a call into JAX met a question that symbolic sizes leave open."""
+        self._calls.setdefault(call, (set(), caller, caller.f_lineno))[0].update(sizes)
+
+    def after_return(self, variables_of: Any) -> None:
+        """The function has returned, so it has caught the error of any such call that raised."""
+        running = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
+        for call, (sizes, caller, line) in self._calls.items():
+            if call not in running and callsites.has_raised(call):
+                why = "the code catches an error that a symbolic size may have caused"
+                variables = [name for size in sizes for name in variables_of(size)]
+                self.add(variables, why, frames.frame_location(caller, line))
+        self._calls.clear()
+
+    def listed(self) -> list[Doubt]:
+        return [d for d, table in self._found if table is None or id(table) not in self._caches]

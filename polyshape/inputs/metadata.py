@@ -1,0 +1,105 @@
+"""Sizes inside a pytree's static data, such as the `shape` of a sparse matrix."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from polyshape.inputs.digest import attributes
+from polyshape.inputs.fingerprint import closure
+from polyshape.lowering import compat
+from polyshape.lowering.dims import Size
+
+_MAX_DEPTH = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Sized:
+    """In a result's static data: a size, to be worked out for each call."""
+
+    size: Size
+
+
+@dataclasses.dataclass(frozen=True)
+class AxisOf:
+    """In an argument's static data: the size of an axis of one of the call's arrays."""
+
+    array: int
+    axis: int
+
+
+def replaced(value: Any, change: Callable[[Any], Any], depth: int = _MAX_DEPTH) -> Any:
+    """`value`, with `change` applied to all that its containers and dataclasses hold.
+
+    If nothing changes, it is `value` itself.
+    """
+    parts: dict[Any, Any]
+    if isinstance(value, Sized | AxisOf) or not depth:
+        return change(value)
+    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        parts = dict(enumerate(value))
+    elif type(value) is dict:
+        parts = value
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+    else:
+        return change(value)
+    new = {key: replaced(part, change, depth - 1) for key, part in parts.items()}
+    if all(new[key] is part for key, part in parts.items()):
+        return value
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))(new.values())
+    if isinstance(value, dict):
+        return new
+    made = copy.copy(value)
+    for name, part in new.items():
+        object.__setattr__(made, name, part)
+    return made
+
+
+def reachable(value: Any, depth: int = _MAX_DEPTH, seen: Any = None) -> Iterator[Any]:
+    """`value` and what it holds in any way, short of classes, modules and globals."""
+    seen = {} if seen is None else seen
+    if id(value) in seen:
+        return
+    seen[id(value)] = value
+    yield value
+    inner: Any
+    match value:
+        case (
+            Sized()
+            | compat.DimExpr()
+            | type()
+            | types.ModuleType()
+            | str()
+            | int()
+            | float()
+            | jax.Array()
+            | None
+        ):
+            return
+        case tuple() | list() | set() | frozenset():
+            inner = value
+        case dict():
+            inner = [*value, *value.values()]
+        case slice():
+            inner = value.start, value.stop, value.step
+        case jax.ShapeDtypeStruct() | jax.core.ShapedArray():
+            inner = value.shape
+        case jax.tree_util.PyTreeDef():
+            inner = compat.node_data(value)
+        case functools.partial():
+            inner = value.func, value.args, value.keywords
+        case types.FunctionType():
+            inner = [*closure(value), value.__defaults__]
+        case _:
+            inner = attributes(value).values()
+    if depth:
+        for part in inner:
+            yield from reachable(part, depth - 1, seen)
