@@ -17,6 +17,9 @@ from polyshape.lowering.dims.expr import atoms
 
 DEBUG_EFFECTS = ("debug_callback", "debug_print")
 CALLBACKS = (*DEBUG_EFFECTS, "pure_callback", "io_callback")
+_PLAIN = frozenset({int, bool, str, type(None)})
+_SEQUENCES = (tuple, list)
+_LEAVES = (compat.DimExpr, core.Jaxpr, core.ClosedJaxpr)
 _UNBOUNDED = ("while", "random_gamma", "random_poisson")
 
 
@@ -37,19 +40,26 @@ def constants(closed: Any) -> Iterator[tuple[Any, Any]]:
     yield from ((atom.val, atom.aval) for atom in used if isinstance(atom, core.Literal))
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def leaves(value: Any) -> list[Any]:
     """The symbolic dimensions and the jaxprs inside a parameter."""
-    if isinstance(value, compat.DimExpr | core.Jaxpr | core.ClosedJaxpr):
-        yield value
-    elif isinstance(value, jax.core.ShapedArray):
-        yield from leaves(value.shape)
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
+    found, waiting = [], [value]
+    while waiting:
+        x = waiting.pop()
+        if type(x) in _PLAIN:
+            continue
+        if isinstance(x, _SEQUENCES):
+            waiting += reversed(x)
+        elif isinstance(x, dict):
+            waiting += reversed(x.values())
+        elif isinstance(x, jax.core.ShapedArray):
+            waiting += reversed(x.shape)
+        elif isinstance(x, _LEAVES):
+            found.append(x)
+    return found
 
 
 def subjaxprs(eqn: Any) -> list[Any]:
-    return [x for x in leaves(eqn.params) if not isinstance(x, compat.DimExpr)]
+    return [x for x in leaves(eqn.params) if type(x) is not compat.DimExpr] if eqn.params else []
 
 
 def walk(jaxpr: Any, seen: set[int] | None = None) -> Iterator[Any]:
@@ -84,12 +94,14 @@ def intermediates(jaxpr: Any) -> set[Size]:
     A sum or a product may wrap around on the way, as long as these do not.
     """
     found: set[Size] = set()
-    dims: set[Any] = set()
+    avals: set[Any] = set()
+    params = []
     for eqn in equations(jaxpr):
         if eqn.primitive.name == "dim_as_value":
             found.add(from_jax(eqn.params["dim"]))
-        parts = leaves([eqn.params, [out.aval for out in eqn.outvars]])
-        dims.update(x for x in parts if isinstance(x, compat.DimExpr))
+        avals.update(out.aval for out in eqn.outvars)
+        params.append(eqn.params)
+    dims = {id(x): x for x in leaves([params, list(avals)]) if type(x) is compat.DimExpr}.values()
     found.update(arg for dim in dims for atom in atoms(from_jax(dim)) for arg in atom.args)
     return {size for size in found if not isinstance(size, int)}
 
@@ -149,7 +161,7 @@ class Survey:
         self._jaxprs: dict[int, tuple[Any, frozenset[str], bool]] = {}
 
     def uses(self, eqn: Any) -> Uses:
-        found = list(leaves([eqn.params, [v.aval for v in (*eqn.invars, *eqn.outvars)]]))
+        found = leaves([eqn.params, [v.aval for v in (*eqn.invars, *eqn.outvars)]])
         inside = [self._jaxpr(x) for x in found if not isinstance(x, compat.DimExpr)]
         inner = frozenset().union(*(variables for _, variables, _ in inside))
         own = names(*(from_jax(x) for x in found if isinstance(x, compat.DimExpr)))

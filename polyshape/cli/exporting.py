@@ -92,6 +92,7 @@ def _export(fn: Any, f: Any) -> Model:
         parameters.check_name(name, "--input")
     settings = {"params": params, "buckets": buckets, "constraints": f.constraint}
     settings |= {"platforms": f.platforms, "strict": f.strict, "strip_debug": f.strip_debug}
+    settings["trace"] = f.trace
     return export(fn, *args, dynamic_axes=axes, **settings, **examples)
 
 
@@ -107,6 +108,7 @@ def _export(fn: Any, f: Any) -> Model:
     BUCKETS,
     flag("list", "platforms", [], "Where the model will run, as in cpu,cuda."),
     flag("bool", "strict", False, "Fail where a dimension would fall back."),
+    flag("string", "trace", "auto", "'concrete' traces each size, with no symbolic one."),
     flag("bool", "strip_debug", False, "Leave out jax.debug callbacks."),
     flag("bool", "precompile", False, "Embed executables for machines like this one."),
     flag("bool", "vjp", False, "Store the backward program."),

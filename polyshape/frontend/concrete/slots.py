@@ -25,7 +25,7 @@ from polyshape.lowering.dims.expr import terms_of
 _EXTENTS = set("shape new_sizes sizes slice_sizes length k reps permutation_size".split())
 _EXTENTS |= {"window_dimensions", "feature_group_count", "batch_group_count"}
 _OFFSETS = set("start_indices limit_indices strides padding padding_config".split())
-_OFFSETS |= {"window_strides"}
+_SIZES = _EXTENTS | _OFFSETS | {"window_strides"}
 # The primitives whose jaxprs the mask transform runs itself. Any other's are skeleton.
 _ENTERED = set(
     """
@@ -107,7 +107,9 @@ class Reader:
         return None
 
     def _parameter(self, name: str, value: Any, entered: bool) -> Hashable:
-        if isinstance(value, compat.DimExpr) or (_is_size(value) and name in _EXTENTS | _OFFSETS):
+        if value is None or type(value) in (bool, str):
+            return value
+        if isinstance(value, compat.DimExpr) or (_is_size(value) and name in _SIZES):
             return "size", self.size(from_jax(value), name in _EXTENTS)
         if isinstance(value, jax.core.ShapedArray):
             return self._once(value, self._aval)
@@ -184,7 +186,7 @@ class Writer:
         return next(self._arrays) if _is_slot(aval) and not is_key(aval.dtype) else value
 
     def _parameter(self, name: str, value: Any, entered: bool) -> Any:
-        if isinstance(value, compat.DimExpr) or (_is_size(value) and name in _EXTENTS | _OFFSETS):
+        if isinstance(value, compat.DimExpr) or (_is_size(value) and name in _SIZES):
             return self._dim(value)
         if isinstance(value, jax.core.ShapedArray):
             return self._aval(value)

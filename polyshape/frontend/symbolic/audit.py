@@ -48,6 +48,8 @@ def check_int32(jaxpr: Any, observer: Observer, at_point_only: bool) -> None:
 
 def check_casts(jaxpr: Any, observer: Observer) -> None:
     """JAX makes an integer straight from a Python float, but from its float32 from ours."""
+    if not observer.has_floats:
+        return
     made = {}
     for eqn in survey.equations(jaxpr):
         if eqn.primitive is floats.size_float_p:

@@ -105,6 +105,7 @@ def plain(x: Any) -> Any:
 
 
 def _bind(formula: Formula, observer: Observer) -> Any:
+    observer.has_floats = True
     sizes = (to_jax(Expr({(atom,): 1}), observer.dims) for atom in _atoms(formula))
     dtype = jax.dtypes.canonicalize_dtype(np.float64)
     return size_float_p.bind(*map(jnp.asarray, sizes), formula=formula, dtype=dtype)

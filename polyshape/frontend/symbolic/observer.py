@@ -66,6 +66,7 @@ class Observer:
         aliases: Pairs of sizes that JAX was told are equal, though it cannot tell.
         computed: The data-dependent variables, with their upper limits.
         doubts: Where a size may not have behaved as an int.
+        has_floats: Whether a float has been made from a size.
         is_stale: Whether the function must run again, now that more is patched.
         make_ready: Called before a data-dependent size is made, to patch JAX if it is not yet.
         relied_on: The facts that anything asked about, other than the shape checks of indexing.
@@ -88,7 +89,7 @@ class Observer:
         self.computed: dict[str, Size] = {}
         self.counts: dict[Any, tuple[Any, Any]] = {}
         self.doubts = Doubts()
-        self.is_stale = False
+        self.has_floats = self.is_stale = False
         self.make_ready: Callable[[], None] = lambda: None
         self._bounds = Bounds(symbols.ranges)
         self.relied_on: set[Condition] = set()

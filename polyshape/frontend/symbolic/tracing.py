@@ -87,6 +87,12 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Tree]:
         stack.enter_context(observer.running())
         specs = [spec.struct(observer.dims) for spec in inputs]
         jaxpr = compat.plain_jaxpr(jax.jit(traced).trace(*specs))
+    if jaxpr.effects:
+        _check_own_sizes(jaxpr, observer)
+    return jaxpr, results[-1]
+
+
+def _check_own_sizes(jaxpr: Any, observer: Observer) -> None:
     for eqn in survey.equations(jaxpr):
         if (
             eqn.primitive.name == "define_size"
@@ -97,7 +103,6 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Tree]:
                 Suggestion("remove jax.jit from the function that calls ps.ops."),
                 location=frames.equation_location(eqn),
             )
-    return jaxpr, results[-1]
 
 
 @contextlib.contextmanager
@@ -127,7 +132,12 @@ def _guard_reshapes(jaxpr: Any, observer: Observer) -> Guard | None:
     Returns the condition under which one does not fit, if that is so at the observer's point.
     """
     known = {fact.condition for fact in observer.facts}
-    for eqn in (eqn for eqn in survey.equations(jaxpr) if eqn.primitive.name == "reshape"):
+    reshapes = [eqn for eqn in survey.equations(jaxpr) if eqn.primitive.name == "reshape"]
+    seen = set()
+    for eqn in reshapes:
+        if (types := (eqn.invars[0].aval, eqn.outvars[0].aval)) in seen:
+            continue
+        seen.add(types)
         counts = (product(map(from_jax, v[0].aval.shape)) for v in (eqn.invars, eqn.outvars))
         before, after = (in_dimensions(count, observer.symbols.variables) for count in counts)
         fits = Condition.of(before, "==", after)
