@@ -75,3 +75,19 @@ def test_ragged_batches_and_cuda_modules(name, reloaded):
         assert_refines_for_cuda(model, points[0])
         assert_same(model.map(calls), [jax.jit(case.fn)(*call) for call in calls], case.tolerance)
     assert 1 <= model.stats.compiles <= 2
+
+
+@pytest.mark.filterwarnings("ignore::polyshape.FallbackWarning")
+@pytest.mark.parametrize("name", every(8, (), pytest.mark.large))
+def test_concrete_traces(name):
+    """Templates meet the rules with guessed sizes. JAX's own code may differ from size to size."""
+    case = CASES[name]
+    points = case.points([(7, 5, 8), (8, 8, 8), (6, 7, 5), (2, 3, 1)])
+    jitted = ps.jit(case.fn, buckets=[BUCKET], trace="concrete", **case.options)
+    with jax.enable_x64(case.x64):
+        calls = [case.draw(point) for point in points]
+        expected = [jax.jit(case.fn)(*call) for call in calls]
+        assert_same([jitted(*call) for call in calls], expected, case.tolerance)
+    # JAX differentiates a running maximum by a recursion that follows the size's bits.
+    per_size = case.exact or name == "cumulative_grad_with_ties"
+    assert 1 <= jitted.stats.compiles <= (len(calls) if per_size else 2)

@@ -12,15 +12,16 @@ from jax.extend import core
 from polyshape.inputs.statics import hash_of
 from polyshape.lowering import compat
 
-# These parameters say how to differentiate a call. What it computes is in its `call_jaxpr`.
-_DERIVATIVE_RULES = {
+# These parameters are Python functions, for derivatives. What the op computes is in its jaxpr.
+_FUNCTIONS = {
+    "reduce": ("computation",),
     "custom_jvp_call": ("jvp_jaxpr_fun",),
     "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
 }
 
 
 def computing_params(eqn: Any) -> list[tuple[str, Any]]:
-    ignored = _DERIVATIVE_RULES.get(eqn.primitive.name, ())
+    ignored = _FUNCTIONS.get(eqn.primitive.name, ())
     return [item for item in sorted(eqn.params.items()) if item[0] not in ignored]
 
 

@@ -34,7 +34,7 @@ class Doubts:
         self.in_numpy: dict[str, str | None] = {}
         self._found: list[tuple[Doubt, Any]] = []
         self._caches: dict[int, Any] = {}
-        self._calls: dict[FrameType, tuple[set[Any], FrameType, int]] = {}
+        self._calls: dict[FrameType, tuple[dict[int, Any], FrameType, int]] = {}
 
     def add(
         self, variables: Iterable[str], why: str | BaseException, where: Any, table: Any = None
@@ -64,7 +64,8 @@ class Doubts:
 
     def entered(self, call: FrameType, caller: FrameType, *sizes: Any) -> None:
         """Notes that a call into JAX met a question that symbolic sizes leave open."""
-        self._calls.setdefault(call, (set(), caller, caller.f_lineno))[0].update(sizes)
+        known, _, _ = self._calls.setdefault(call, ({}, caller, caller.f_lineno))
+        known.update((id(size), size) for size in sizes)  # A set would compare them.
 
     def after_return(self, variables_of: Any) -> None:
         """The function has returned, so it has caught the error of any such call that raised."""
@@ -72,7 +73,7 @@ class Doubts:
         for call, (sizes, caller, line) in self._calls.items():
             if call not in running and callsites.has_raised(call):
                 why = "the code catches an error that a symbolic size may have caused"
-                variables = [name for size in sizes for name in variables_of(size)]
+                variables = [name for size in sizes.values() for name in variables_of(size)]
                 self.add(variables, why, frames.frame_location(caller, line))
         self._calls.clear()
 
