@@ -316,6 +316,7 @@ def homes(name: str) -> list[Any]:
     """The modules in which JAX's own code looks up the global `name`."""
     paths = {
         "nonzero": ["numpy.lax_numpy"],
+        "unique": ["numpy.setops"],
         "diag_indices": ["numpy.lax_numpy"],
         "_split": ["numpy.lax_numpy"],
         "_arange": ["numpy.lax_numpy"],

@@ -2,12 +2,14 @@
 
 import concurrent.futures
 import dataclasses
+import fractions
 import functools
 import importlib
 import logging
 import math
 import operator
 import sys
+import types
 
 import equinox as eqx
 import jax
@@ -17,6 +19,8 @@ import pytest
 from jax.experimental import sparse
 
 import polyshape as ps
+from polyshape.compiler import explore
+from polyshape.frontend import advice
 from tests.harness import assert_same, check, floats, line_of, strategies
 
 CALLS = [(floats(n),) for n in (4, 6, 12, 45)]
@@ -43,8 +47,9 @@ def memoised(shape):
 
 
 def chatty(x):
-    print("tracing", x.shape, f"{x.shape[0]:>4}")
+    print("tracing", x, x.shape, f"{x.shape[0]:>4}")
     logging.getLogger("user").warning("%s rows", len(x))
+    sys.stderr.write(f"{len(x)} rows\n")
     message = f"{x.shape} is too long"
     if len(x) > 1000:
         raise ValueError(message)
@@ -55,6 +60,38 @@ def counted_in_a_local_dict(x):
     counts = {4: 1}
     counts[len(x)] = counts.get(len(x), 0) + 1
     return x * len(counts)
+
+
+def with_an_override(x):
+    options = types.SimpleNamespace(scales={6: 3.0})
+    return x * options.scales.setdefault(len(x), 1.0)
+
+
+def with_a_warm_cache(x):
+    options = types.SimpleNamespace(scales={(6,): (6, 6**-0.5), (4, 4): None})
+    return x * options.scales.setdefault(x.shape, (len(x), len(x) ** -0.5))[1]
+
+
+def one_length(x):
+    lengths = {len(y) for y in (x, x + 1)}
+    if len(lengths) != 1:
+        raise ValueError(f"These differ: {lengths}")
+    return x * lengths.pop()
+
+
+def intersects(x):
+    sizes = {len(x), 3}
+    return x * (len(sizes) + 10 * bool(sizes & {6}))
+
+
+def float_from_a_loop(x):
+    kept = {}
+
+    def body(carry, _):
+        kept["scale"] = 1 / len(x)
+        return carry, None
+
+    return jax.lax.scan(body, x, length=2)[0] * kept["scale"]
 
 
 def chained(x):
@@ -94,6 +131,12 @@ SYMBOLIC = {
     "caches": (lambda x: x * memoised(x.shape) * cached(len(x)), 1),
     "static_argument": (lambda x: _scale(x, len(x)), 1),
     "distinct": (lambda x: x * len({len(x), 6, x.size}), 2),
+    "warm_cache": (with_a_warm_cache, 1),
+    "one_length": (one_length, 1),
+    "float_is_no_array": (
+        lambda x: x * (1 + eqx.is_array(len(x) / 2) + hasattr(len(x) / 2, "shape")),
+        1,
+    ),
     "messages": (chatty, 1),
     "zero_divisor": (lambda x: x * attempt(lambda: 24 // (len(x) - 6), 7), 2),
     "chained_slices": (chained, 4),
@@ -125,6 +168,13 @@ HANDED_OVER = {
     "numpy_dtype": lambda x: (x > 0).astype("int8") * 100 * np.prod(x.shape),
     "bits": lambda x: x * attempt(lambda: len(x).bit_length() + (len(x) & 3), 0),
     "local_dict": counted_in_a_local_dict,
+    "text_of_a_type": lambda x: x * ("[6]" in str(jax.typeof(x))),
+    "override": with_an_override,
+    "intersection": intersects,
+    "float_from_a_loop": float_from_a_loop,
+    "numpy_truth": lambda x: jnp.where(~(np.prod(x.shape) > 5), x, 0),
+    "numpy_type": lambda x: x * (type(np.prod(x.shape)) is int),
+    "fraction": lambda x: x * (len(x) == fractions.Fraction(6)),
     "member": lambda x: x * (6 in {len(x), 1}),
 }
 
@@ -201,6 +251,13 @@ def test_arguments_whose_metadata_follows_an_axis(axes):
     assert_same(jitted(Sized(floats(7), (2, 3))), fn(Sized(floats(7), (2, 3))))
 
 
+def repeated_twice(x):
+    counts = np.array([1, 0, 1])
+    first = ps.ops.repeat(x, counts, 9, axis=1)
+    counts += 1
+    return first, ps.ops.repeat(x, counts, 9, axis=1), ps.ops.repeat(x, [0, 2, 1], 9, axis=1)
+
+
 DATA_DEPENDENT = {
     "mask": lambda x: x[x[:, 0] > 0],
     "two_axes": lambda x: jnp.log(x[x > 0]).sum(),
@@ -208,6 +265,9 @@ DATA_DEPENDENT = {
     "assign": lambda x: x.at[x > 1].multiply(0.5),
     "nonzero": lambda x: (jnp.nonzero(x > 1), jnp.where(x[:, 0] < 0), jnp.flatnonzero(x > 0)),
     "unique": lambda x: jnp.unique(jnp.round(x).astype(int), return_counts=True),
+    "unique_counts": lambda x: tuple(jnp.unique_counts(jnp.round(x).at[:2, 0].set(np.nan))),
+    "narrow_counts": lambda x: ps.ops.repeat(x, np.uint8([100, 100, 100]), 300, axis=1),
+    "changed_counts": repeated_twice,
     "repeat": lambda x: ps.ops.repeat(x, (abs(x[:, 0]) * 2).astype(int) % 4, 3 * len(x)),
     "repeat_columns": lambda x: ps.ops.repeat(x, (x[0] > 0) * 2, 6, axis=-1).sum(0),
 }
@@ -221,6 +281,26 @@ def test_sizes_that_depend_on_data(name, reloaded):
         assert_same([model(x) for x in calls], [fn(x) for x in calls])
         assert model.stats.compiles == 1
     assert ps.compare(exported, fn, [{"n": 6}]).ok
+
+
+def test_a_nested_jit_keeps_no_size_that_depends_on_data():
+    inner, x = jax.jit(lambda y: y[y > 0].sum()), floats(6)
+    for scale in (1, 2):
+        assert_same(ps.jit(lambda y, k=scale: k * inner(y))(x), scale * x[x > 0].sum())
+    with pytest.raises(jax.errors.NonConcreteBooleanIndexError):
+        inner(x)
+
+
+def test_proposed_bounds_are_within_the_limit_on_traces(monkeypatch):
+    def fn(x):
+        return x * math.log(x.shape[0] * x.shape[1])
+
+    monkeypatch.setattr(advice, "_SUGGESTED_TRACES", 9)
+    monkeypatch.setattr(explore, "MAX_TRACES", 9)
+    with pytest.raises(ps.ExportError) as caught:
+        ps.export(fn, floats(220, 220), dynamic_axes=("h, w",))
+    model = ps.export(fn, floats(220, 220), **caught.value.suggestion.options)
+    check(model, fn, [(floats(219, 221),), (floats(220, 220),)], compiles=1)
 
 
 def test_repeat_refuses_counts_that_do_not_fit():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import linecache
+import math
 import re
 import traceback
 from collections.abc import Collection, Mapping
@@ -14,12 +15,14 @@ import jax
 from polyshape.bucketing.policies import power_of_two
 from polyshape.frontend import frames
 from polyshape.frontend.function import SPLIT_AND_MERGE
+from polyshape.inputs.dim import Dim
 from polyshape.inputs.signature import Signature
 from polyshape.lowering.errors import ExportError, Suggestion
 
 _TWINS = {"searchsorted", "associative_scan", "permutation", "unique", "nonzero"}
 # These take a size, and their `jnp` forms give the same array.
 _MAKERS = {"arange", "ones", "zeros", "full", "eye"}
+_SUGGESTED_TRACES = 4096
 _PLAIN_PYTHON = re.compile(r"\b(np|numpy|math)\.|\b(int|float|round|range|list|tuple)\(")
 
 
@@ -40,6 +43,7 @@ def _rewrite(text: str, error: BaseException) -> str | None:
         node = ast.parse(f"({text})", mode="eval").body
     except SyntaxError:
         return None
+    is_mask = isinstance(error, jax.errors.NonConcreteBooleanIndexError)
     match node:
         case ast.Call(ast.Name("int"), [x]) if isinstance(
             error, jax.errors.InconclusiveDimensionOperation
@@ -56,6 +60,8 @@ def _rewrite(text: str, error: BaseException) -> str | None:
             and not {"size", "axis" if name == "unique" else "size"} & {k.arg for k in keywords}
         ):
             return f"ps.ops.{name}{text[text.index(name) + len(name) :]}"
+        case ast.Subscript(x, mask) if is_mask and not isinstance(mask, ast.Tuple):
+            return f"ps.ops.compress({ast.unparse(mask)}, {ast.unparse(x)})"
         case ast.Call(ast.Attribute(_, "where"), [x], []):
             return f"ps.ops.nonzero({ast.unparse(x)})"
     return None
@@ -94,6 +100,24 @@ def cannot_trace(error: BaseException, location: str | None) -> ExportError:
     )
 
 
+def _bounded(dims: Collection[Dim], example: Mapping[str, int]) -> list[Dim]:
+    """With bounds that hold the example, and leave few enough sizes to trace them all."""
+    least = 128 if len(dims) == 1 else 16
+    lasts = [power_of_two()(max(example[d.name], least * d.multiple_of, d.low)) for d in dims]
+    counts = ((last - d.low) // d.multiple_of + 1 for d, last in zip(dims, lasts, strict=True))
+    if math.prod(counts) <= _SUGGESTED_TRACES:
+        return [dataclasses.replace(d, max=last) for d, last in zip(dims, lasts, strict=True)]
+    reach = int(_SUGGESTED_TRACES ** (1 / len(dims)) - 1) // 2
+    return [
+        dataclasses.replace(
+            dim,
+            min=max(dim.low, example[dim.name] - reach * dim.multiple_of),
+            max=max(dim.low, example[dim.name]) + reach * dim.multiple_of,
+        )
+        for dim in dims
+    ]
+
+
 def needs_max(
     signature: Signature,
     names: Collection[str],
@@ -102,14 +126,7 @@ def needs_max(
     location: str | None,
 ) -> ExportError:
     """For dimensions that have to be traced at each of their sizes, and have no last one."""
-    least = 128 if len(names) == 1 else 16
-    bounded = [
-        dataclasses.replace(
-            dim, max=power_of_two()(max(example[name], least * dim.multiple_of, dim.low))
-        )
-        for name, dim in signature.dims.items()
-        if name in names
-    ]
+    bounded = _bounded([dim for name, dim in signature.dims.items() if name in names], example)
     why = 'trace="concrete" was asked for' if error is None else frames.summary(error)
     return ExportError(
         f"The function needs a concrete size for {', '.join(names)}: {why}",

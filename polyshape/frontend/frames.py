@@ -61,6 +61,8 @@ def _file_owner(filename: str) -> Owner:
 def owner(code: CodeType) -> Owner:
     if code.co_name in ("__eq__", "__hash__", "same_type"):  # They act for whoever compares.
         return Owner.HELPER
+    if (code.co_name, code.co_filename) == ("__repr__", "<string>"):  # `dataclasses` wrote it.
+        return Owner.HELPER
     return _file_owner(code.co_filename)
 
 

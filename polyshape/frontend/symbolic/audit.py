@@ -61,6 +61,15 @@ def check_casts(jaxpr: Any, observer: Observer) -> None:
                 observer.doubts.add(names(*formula.sizes), why, frames.equation_location(eqn))
 
 
+def doubt_inner_floats(jaxpr: Any, observer: Observer) -> None:
+    """For a trace with a stray input. A float may leave a loop's body, but its tracer may not."""
+    outer = set(map(id, jaxpr.eqns))
+    made = [e for e in survey.equations(jaxpr) if e.primitive is floats.size_float_p]
+    for eqn in [e for e in made if id(e) not in outer]:
+        why = "a float that is made from the size is kept beyond its loop or branch"
+        observer.doubts.add(names(*eqn.params["formula"].sizes), why, frames.equation_location(eqn))
+
+
 def _dtypes(jaxpr: Any) -> Any:
     """The results' types, and the arithmetic in dtypes that an int32 or a float32 would widen."""
     wide = [np.dtype(bool), *map(jax.dtypes.canonicalize_dtype, (int, float, complex))]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Sequence
 from types import CodeType, FrameType
@@ -16,6 +17,7 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _NAMES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")
 _RETURNS = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE", "RESUME")
 _ENDS = ("STORE_", "RETURN_", "POP_", "JUMP_", "YIELD_")
+_LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 # How far an instruction is looked for, from one in the same statement.
 _REACH = 200
 
@@ -106,21 +108,71 @@ def table(frame: FrameType) -> tuple[Any, bool]:
     return values[-1], stores and len(values) > named.locals
 
 
+def _consumer(ops: list[dis.Instruction], at: int) -> int:
+    """The instruction that takes the value of the expression at `at`, or one on the way there."""
+    start, end = _span(ops[at])
+    for i in range(at + 1, len(ops)):
+        first, last = _span(ops[i])
+        is_inside = start <= first and last <= end
+        is_around = first <= start and end <= last
+        if not is_inside and (is_around or ops[i].opname.startswith((*_ENDS, "UNPACK_"))):
+            return i
+    return at
+
+
+def _uses(frame: FrameType, at: int) -> list[int]:
+    """What takes the value of the expression at `at`, straight or from a local variable."""
+    ops = _listing(frame.f_code)
+    taker = _consumer(ops, at)
+    if ops[taker].opname != "STORE_FAST":
+        return [taker]
+    reads = (i for i in range(taker, len(ops)) if "LOAD_FAST" in ops[i].opname)
+    return [_consumer(ops, i) for i in reads if ops[taker].argval in _names(ops[i])]
+
+
 def set_builder(frame: FrameType) -> FrameType | None:
-    """The function that is building a set here, if it never tests for a member of anything."""
+    """The function that is building a set here, if it only counts and takes out the members."""
     op, fn = _listing(frame.f_code)[_current(frame)], callee(frame)
     if op.opname not in ("SET_ADD", "BUILD_SET") and fn is not set and fn is not frozenset:
         return None
     if frame.f_code.co_name == "<setcomp>" and frame.f_back is not None:
         frame = frame.f_back
-    return None if any(op.opname == "CONTAINS_OP" for op in _listing(frame.f_code)) else frame
+    ops, at = _listing(frame.f_code), _current(frame)
+    if ops[at].opname == "SET_ADD":
+        at = max(i for i in range(at) if ops[i].opname == "BUILD_SET")
+
+    def is_harmless(use: int) -> bool:
+        op = ops[use]
+        named = _subject(frame, use) if _is_call(op) else None
+        return (
+            op.opname == "UNPACK_SEQUENCE"
+            or (op.opname in _ATTRIBUTES and op.argval in ("pop", "add"))
+            or (named is not None and named.last in ("len", "iter", "min", "max"))
+            or _goes_to_people(frame, use)
+        )
+
+    return frame if all(map(is_harmless, _uses(frame, at))) else None
 
 
-def _is_for_people(fn: Any) -> bool:
+def computes_with_a_truth(frame: FrameType) -> bool:
+    """Whether the comparison that the frame is making is inverted, added or subtracted."""
+    ops, at = _listing(frame.f_code), _current(frame)
+    return ops[at].opname == "COMPARE_OP" and any(
+        ops[use].opname == "UNARY_INVERT" or ops[use].argrepr in ("+", "-", "+=", "-=")
+        for use in _uses(frame, at)
+    )
+
+
+def _is_for_people(named: Named) -> bool:
+    fn = named.values[-1]
     if isinstance(fn, type):
         return issubclass(fn, BaseException)
-    module = getattr(fn, "__module__", None) or ""
-    return any(fn is f for f in (print, warnings.warn, jax.named_scope)) or "logging" in module
+    return (
+        any(fn is f for f in (print, warnings.warn, jax.named_scope, jax.named_call))
+        or any(value is sys.stderr or value is sys.stdout for value in named.values)
+        or "logging" in (getattr(fn, "__module__", None) or "")
+        or (len(named.values) > 1 and named.last in _LOG_LEVELS)
+    )
 
 
 def _goes_to_people(frame: FrameType, at: int) -> bool:
@@ -129,7 +181,7 @@ def _goes_to_people(frame: FrameType, at: int) -> bool:
     for i, op in enumerate(ops[at : at + _REACH], at):
         if _span(op)[0] <= start and end <= _span(op)[1]:
             named = _subject(frame, i) if _is_call(op) else None
-            if op.opname == "RAISE_VARARGS" or (named and _is_for_people(named.values[-1])):
+            if op.opname == "RAISE_VARARGS" or (named and _is_for_people(named)):
                 return True
     return False
 

@@ -28,12 +28,14 @@ class Doubts:
 
     Attributes:
         in_numpy: The variables that NumPy has seen. What it returns is not weakly typed.
+        caches: By its id, each dict in which a size is stored as a key, and where that is done.
     """
 
     def __init__(self) -> None:
         self.in_numpy: dict[str, str | None] = {}
         self._found: list[tuple[Doubt, Any]] = []
-        self._caches: dict[int, Any] = {}
+        self.caches: dict[int, tuple[Any, str | None]] = {}
+        self._cleared: dict[int, Any] = {}
         self._calls: dict[FrameType, tuple[dict[int, Any], FrameType, int]] = {}
 
     def add(
@@ -52,6 +54,7 @@ class Doubts:
         table, is_cache = callsites.table(frame)
         table = callsites.set_builder(frame) or table
         if is_cache:
+            self.caches[id(table)] = table, frames.frame_location(frame)
             self.clear(table)
         else:
             self.add(
@@ -60,7 +63,12 @@ class Doubts:
 
     def clear(self, table: Any) -> None:
         """Drops the doubts about a cache, or about a frame whose set was counted exactly."""
-        self._caches[id(table)] = table
+        self._cleared[id(table)] = table
+
+    def depends_on_numpy(self, variables: frozenset[str], what: str, frame: FrameType) -> None:
+        """The code does what goes otherwise for NumPy's numbers than for Python's."""
+        if variables & self.in_numpy.keys() and frames.asker(frame) is frames.Owner.USER:
+            self.add(variables, f"the code {what} a size that may be NumPy's", frame)
 
     def entered(self, call: FrameType, caller: FrameType, *sizes: Any) -> None:
         """Notes that a call into JAX met a question that symbolic sizes leave open."""
@@ -78,4 +86,4 @@ class Doubts:
         self._calls.clear()
 
     def listed(self) -> list[Doubt]:
-        return [d for d, table in self._found if table is None or id(table) not in self._caches]
+        return [d for d, table in self._found if table is None or id(table) not in self._cleared]

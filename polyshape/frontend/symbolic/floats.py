@@ -26,6 +26,7 @@ from jax.interpreters import batching
 from polyshape.bucketing.extents import from_jax, to_jax
 from polyshape.frontend import frames
 from polyshape.frontend.frames import Owner
+from polyshape.frontend.symbolic import callsites
 from polyshape.frontend.symbolic.formulas import Formula
 from polyshape.frontend.symbolic.observer import Observer, Question, observer_of
 from polyshape.frontend.symbolic.region import reach
@@ -35,6 +36,7 @@ from polyshape.lowering.dims.expr import terms_of
 
 BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _OPS = {"eq": "==", "ne": "==", "ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
+_OF_ARRAYS = {"shape", "dtype", "ndim", "size", "astype", "__array__"}
 _MAX_TEXT = 4096
 # By the id of the tracer that holds the rounded value: its formula, and the trace's observer.
 _known: dict[int, tuple[Formula, Observer]] = {}
@@ -279,13 +281,27 @@ def _float_like(base: Any) -> type:
         formula, observer = _known[id(self)]
         observer.touched(sys._getframe(1), *formula.sizes)
 
-    def python_type(self: Any) -> Any:
-        return type(self) if frames.asker(sys._getframe(1)) is Owner.JAX else type_of(self)
+    def is_probed(self: Any, name: str, frame: FrameType) -> bool:
+        """Whether the code is finding out if this is an array, as with `hasattr(x, "shape")`."""
+        if name not in _OF_ARRAYS or frames.asker(frame) is Owner.JAX:
+            return False
+        return callsites.callee(frame) in (hasattr, getattr) and type_of(self) is float
+
+    def lookup(original: Callable[..., Any]) -> Callable[..., Any]:
+        def method(self: Any, name: str) -> Any:
+            if name == "__class__" and frames.asker(sys._getframe(1)) is not Owner.JAX:
+                return type_of(self)
+            if is_probed(self, name, sys._getframe(1)):
+                raise AttributeError(f"'float' object has no attribute {name!r}")
+            return original(self, name)
+
+        return method
 
     as_int = _needing_value("made an int")
     members: dict[str, Any] = {
         "__slots__": (),
-        "__class__": property(python_type),
+        "__getattribute__": lookup(base.__getattribute__),
+        "__getattr__": lookup(base.__getattr__),
         "__bool__": lambda self: bool(compare("ne", self, 0, sys._getframe(1))),
         "__pos__": lambda self: self,
         "__round__": _needing_value("rounded"),

@@ -6,8 +6,11 @@ looks at a trace's sizes; `conversions` only while the user's function runs.
 
 from __future__ import annotations
 
+import decimal
+import fractions
 import math
 import operator
+import re
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -26,6 +29,7 @@ from polyshape.lowering import compat
 _ARRAYS = (jax.Array, np.ndarray)
 _ORDER = {"__ge__": ">=", "__gt__": ">", "__le__": "<=", "__lt__": "<"}
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
+_WRITERS = ("__str__", "__repr__", "__format__", "str_short")
 _NUMPY_PROBES = ("__array_struct__", "__array_interface__")
 _DTYPE_WORDS = {"dtype", "itemsize", "nbytes", "result_type", "min_scalar_type", "can_cast"}
 Method = Callable[..., Any]
@@ -42,6 +46,13 @@ def _is_size(value: Any, like: Any) -> bool:
     return isinstance(value, int | np.integer)
 
 
+def _check_truth(observer: Observer, size: Any, frame: FrameType) -> None:
+    """`~True` is -2 and `True + True` is 2, unless they are NumPy's."""
+    is_users = observer.doubts.in_numpy and frames.owner(frame.f_code) is Owner.USER
+    if is_users and callsites.computes_with_a_truth(frame):
+        observer.doubts.depends_on_numpy(variables_of(size), "computes with a test of", frame)
+
+
 def _equality(original: Method, negate: bool) -> Method:
     def method(self: Any, other: Any) -> Any:
         if original(self, other):
@@ -49,6 +60,10 @@ def _equality(original: Method, negate: bool) -> Method:
         observer, frame = observer_of(self), sys._getframe(1)
         if observer is None:
             return negate
+        _check_truth(observer, self, frame)
+        if isinstance(other, complex | fractions.Fraction | decimal.Decimal):
+            why = f"the size is compared with a {type(other).__name__}"
+            observer.doubts.add(variables_of(self), why, frame)
         if isinstance(other, float | np.floating) and float(other).is_integer():
             other = int(other)
         if floats.is_size_float(other):
@@ -67,6 +82,7 @@ def _ordering(name: str, original: Method) -> Method:
         observer = observer_of(self)
         if observer is None:
             return original(self, other)
+        _check_truth(observer, self, sys._getframe(1))
         if floats.is_size_float(other):
             return floats.compare(name.strip("_"), self, other, sys._getframe(1))
         if isinstance(other, jax.Array) or (isinstance(other, np.ndarray) and other.ndim):
@@ -176,6 +192,11 @@ def _text(original: Method) -> Method:
     def method(self: Any, *_: Any) -> Any:
         if observer := _users(self, sys._getframe(1)):
             observer.wrote(variables_of(self), sys._getframe(1))
+        elif observer := observer_of(self):  # As in `str(jax.typeof(x))`.
+            caller, call = frames.outside_jax(sys._getframe(1))
+            if call and call.f_code.co_name in _WRITERS and frames.asker(caller) is Owner.USER:
+                words = re.findall(r"\w+", original(self))  # `variables_of` would come back here.
+                observer.wrote(frozenset(words).intersection(observer.dims), caller)
         return original(self)
 
     return method
@@ -184,12 +205,7 @@ def _text(original: Method) -> Method:
 def _attribute(self: Any, name: str) -> Any:
     """Python asks for `__class__` when `isinstance` fails, and NumPy for what an array has."""
     if name == "__class__" and (observer := _users(self, sys._getframe(1))):
-        if (
-            frames.asker(sys._getframe(1)) is Owner.USER
-            and variables_of(self) & observer.doubts.in_numpy.keys()
-        ):
-            why = "the code tests the type of a size that may be NumPy's"
-            observer.doubts.add(variables_of(self), why, sys._getframe(1))
+        observer.doubts.depends_on_numpy(variables_of(self), "tests the type of", sys._getframe(1))
         return int
     return object.__getattribute__(self, name)
 

@@ -62,7 +62,9 @@ def nonzero(original: Original, a: Any, **options: Any) -> Any:
 
 
 def unique(original: Original, ar: Any, *args: Any, **options: Any) -> Any:
-    flags = {name: value for name, value in options.items() if name.startswith("return_")}
+    flags = {
+        name: value for name, value in options.items() if name.startswith(("return_", "equal_"))
+    }
     others = [value for name, value in options.items() if name not in flags and name != "sorted"]
     is_plain = len(args) <= 3 and all(value is None or value is True for value in others)
     return (

@@ -139,6 +139,8 @@ def _for_users() -> Iterator[Change]:
     for name, method in hooks.conversions().items():
         yield compat.DimExpr, name, method
     yield jax.core.ShapedArray, "__eq__", hooks.same_type
+    meta: Any = type(jax.Array)
+    yield meta, "__instancecheck__", pretence.array_test(meta.__instancecheck__)
     for name in ("shape", "size"):
         yield jax.core.Tracer, name, _lending_type(vars(jax.core.Tracer)[name])
     yield from _diverted([jnp], "nonzero", indexing.nonzero)

@@ -1,8 +1,9 @@
-"""Stand-ins for the built-in `len` and `type`, neither of which a size can answer by itself."""
+"""Stand-ins for `len`, `type` and `isinstance`, where a size cannot answer them by itself."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax
 from polyshape.frontend import frames
 from polyshape.frontend.frames import Owner
 from polyshape.frontend.symbolic import floats
-from polyshape.frontend.symbolic.observer import observer_of
+from polyshape.frontend.symbolic.observer import observer_of, variables_of
 
 _len, _Tracer = len, jax.core.Tracer
 
@@ -47,12 +48,26 @@ def count_distinct(listed: list[Any]) -> int:
     return count
 
 
+def array_test(original: Callable[[type, Any], bool]) -> Callable[[type, Any], bool]:
+    """`isinstance(x, jax.Array)`, which a float made from sizes fails unless JAX asks."""
+
+    def test(cls: type, value: Any) -> bool:
+        if floats.is_size_float(value) and frames.asker(sys._getframe(1)) is not Owner.JAX:
+            return False
+        return original(cls, value)
+
+    return test
+
+
 class _Pretending(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is not Type:
             return super().__call__(*args, **kwargs)
         if _len(args) != 1:
             return type(*args, **kwargs)
+        if observer := observer_of(args[0]):
+            variables = variables_of(args[0])
+            observer.doubts.depends_on_numpy(variables, "tests the type of", sys._getframe(1))
         found = floats.type_of(args[0])
         return Type if found is type else found
 

@@ -17,8 +17,24 @@ from jax import lax
 from polyshape.bucketing import arrays
 from polyshape.bucketing.rules.computed import define_size_p
 from polyshape.frontend.symbolic import observer
+from polyshape.inputs.statics import static_key
 from polyshape.lowering.dims import Condition, var
 from polyshape.lowering.errors import ExportError, ShapeError, Suggestion
+
+# Part of the key of `jax.jit`'s caches: a nested one that makes a size must serve no other trace.
+_cache_key = jax.make_user_context()
+_generation = 0
+
+
+def own_caches() -> Any:
+    """A context in which `jax.jit` has nothing cached that holds a data-dependent size."""
+    return _cache_key(_generation)
+
+
+def _define(variable: Any, value: Any) -> None:
+    global _generation
+    _generation += 1
+    define_size_p.bind(value, variable=variable)
 
 
 class StaticSizeError(ExportError):
@@ -46,7 +62,7 @@ def _positions(mask: Any) -> Any:
     # One mask gives one size, so that what it selects from different arrays can be combined.
     if id(mask) not in trace.counts:
         variable = trace.new_variable(length)
-        define_size_p.bind(mask.sum(dtype=np.int32) + 1, variable=variable)
+        _define(variable, mask.sum(dtype=np.int32) + 1)
         trace.counts[id(mask)] = mask, variable - 1
     slots = jnp.where(mask, jnp.cumsum(mask, dtype=np.int32) - 1, length)
     blank = jnp.zeros(trace.counts[id(mask)][1], np.int32)
@@ -108,6 +124,12 @@ def repeat(x: Any, counts: Any, max_total: Any, axis: int = 0) -> jax.Array:
         axis: The axis that grows.
     """
     x, trace = jnp.asarray(x), observer.current.get()
+    if not -x.ndim <= axis < x.ndim:
+        raise ShapeError(f"repeat got axis {axis} for an array of shape {x.shape}.")
+    if isinstance(counts, list | tuple):
+        counts = jnp.asarray(counts)
+    elif isinstance(counts, np.ndarray):
+        counts = counts.copy()  # JAX keeps a reference, and the caller may change it.
     if not jnp.issubdtype(jnp.result_type(counts), np.integer):
         raise ShapeError(f"repeat needs integer counts; got {jnp.result_type(counts)}.")
     length, axis = x.shape[axis], axis % x.ndim
@@ -117,19 +139,18 @@ def repeat(x: Any, counts: Any, max_total: Any, axis: int = 0) -> jax.Array:
             raise ShapeError(
                 f"The counts of repeat must be 0 or more, and add up to at most {max_total}."
             )
-        return jnp.repeat(x, counts, axis)
-    if (key := (id(counts), str(length), str(max_total))) not in trace.counts:
+        return jnp.repeat(x, counts.astype(np.int32), axis)
+    each = jnp.broadcast_to(arrays.as_index(jnp.asarray(counts)), (length,))
+    # The same counts give the same size.
+    identity = static_key(counts) if isinstance(counts, np.ndarray) else id(counts)
+    if (key := (identity, str(length), str(max_total))) not in trace.counts:
         variable = trace.new_variable(max_total)
-        each = jnp.broadcast_to(arrays.as_index(jnp.asarray(counts)), (length,))
         ends = jnp.cumsum(each)
         # A sum that wraps around turns negative first. The value 0 is one that no size has.
         is_valid = ((each >= 0) & (ends >= 0) & (ends <= jnp.asarray(max_total))).all()
-        define_size_p.bind(
-            jnp.where(is_valid, each.sum() + 1, 0).astype(np.int32), variable=variable
-        )
+        _define(variable, jnp.where(is_valid, each.sum() + 1, 0).astype(np.int32))
         trace.require(Condition.of(var(str(variable)), ">=", 1), sys._getframe(1))
         trace.counts[key] = counts, variable - 1
-    each = jnp.broadcast_to(arrays.as_index(jnp.asarray(counts)), (length,))
     blank, numbers = (
         jnp.zeros(trace.counts[key][1], np.int32),
         lax.ScatterDimensionNumbers((), (0,), (0,)),
@@ -141,15 +162,20 @@ def repeat(x: Any, counts: Any, max_total: Any, axis: int = 0) -> jax.Array:
 
 
 def unique(
-    x: Any, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
+    x: Any,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    *,
+    equal_nan: bool = True,
 ) -> Any:
-    """As `jnp.unique` over all elements: the sorted distinct values, with NaNs as one."""
+    """As `jnp.unique` over all elements: the sorted distinct values, by default with one NaN."""
     x = jnp.asarray(x)
     flat = x.reshape(x.size)
     order = jnp.argsort(flat, stable=True)
     ordered = _take(flat, order, 0)
     before = arrays.pad_axes(ordered, {0: (1, -1, 0)})
-    differs = (ordered != before) & ~(jnp.isnan(ordered) & jnp.isnan(before))
+    differs = (ordered != before) & ~(jnp.isnan(ordered) & jnp.isnan(before) & equal_nan)
     first = differs | (lax.iota(np.int32, flat.shape[0]) == 0)
     starts = jnp.asarray(_positions(first), order.dtype)
     results = [_take(ordered, starts, 0)]

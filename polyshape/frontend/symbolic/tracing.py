@@ -14,7 +14,7 @@ from polyshape.bucketing import survey
 from polyshape.bucketing.extents import from_jax
 from polyshape.frontend import frames
 from polyshape.frontend.function import Function
-from polyshape.frontend.symbolic import audit, patches
+from polyshape.frontend.symbolic import audit, caches, patches, selection
 from polyshape.frontend.symbolic.observer import Observer, variables_of
 from polyshape.frontend.symbolic.region import Region
 from polyshape.inputs.trees import Tree
@@ -86,7 +86,10 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Tree]:
             patch()
         stack.enter_context(observer.running())
         specs = [spec.struct(observer.dims) for spec in inputs]
+        stack.enter_context(selection.own_caches())
         jaxpr = compat.plain_jaxpr(jax.jit(traced).trace(*specs))
+    if observer.has_floats and len(jaxpr.in_avals) > len(specs):
+        audit.doubt_inner_floats(jaxpr, observer)
     if jaxpr.effects:
         _check_own_sizes(jaxpr, observer)
     return jaxpr, results[-1]
@@ -243,6 +246,7 @@ def _retrace(
         if failure is None and observer.symbols.variables:
             audit.check_int32(jaxpr, observer, lazily)
             audit.check_casts(jaxpr, observer)
+            caches.check(observer, dims, guards(*declared))
             if observer.doubts.in_numpy:
                 audit.check_numpy(jaxpr, observer, concrete)
         if doubts := observer.doubts.listed():
