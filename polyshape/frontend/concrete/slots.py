@@ -102,7 +102,8 @@ class Reader:
         if not _is_slot(aval):
             return None
         if is_key(aval.dtype):
-            return self._keys.of(np.asarray(jax.random.key_data(value)))  # type: ignore[no-any-return]
+            data = np.asarray(jax.random.key_data(value))
+            return self._keys.of(data)  # type: ignore[no-any-return]
         self.arrays.append(value if isinstance(value, jax.Array) else np.asarray(value, aval.dtype))
         return None
 
