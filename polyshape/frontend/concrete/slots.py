@@ -109,7 +109,7 @@ class Reader:
 
     def _parameter(self, name: str, value: Any, entered: bool) -> Hashable:
         if value is None or type(value) in (bool, str):
-            return value
+            return value  # type: ignore[no-any-return]
         if isinstance(value, compat.DimExpr) or (_is_size(value) and name in _SIZES):
             return "size", self.size(from_jax(value), name in _EXTENTS)
         if isinstance(value, jax.core.ShapedArray):
