@@ -6,7 +6,7 @@ JAX ?=
 PIN := $(if $(JAX),--upgrade '$(JAX)')
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-quick lint test-models test-ray test-large test-gpu fuzz benchmark
+.PHONY: demo test test-quick test-long lint test-models test-ray test-large test-gpu fuzz benchmark
 
 demo: $(VENV)/has-base
 	$(BIN)/python -m examples.demo
@@ -16,6 +16,9 @@ test: $(VENV)/has-test
 
 test-quick: $(VENV)/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m quick
+
+test-long: $(VENV)/has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'long and not large'
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

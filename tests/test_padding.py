@@ -45,6 +45,7 @@ def test_padded_equals_jit(name, reloaded):
         assert strategies(jitted) == expected
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", STOCK)
 def test_three_ways_agree(name):
     """A stock `jax.export` artifact: refined by us, refined by upstream, and `jax.jit`."""
@@ -64,6 +65,7 @@ def test_three_ways_agree(name):
 
 @pytest.mark.filterwarnings("ignore::polyshape.FallbackWarning")
 @pytest.mark.parametrize("name", every(8, (), pytest.mark.large))
+@pytest.mark.long
 def test_ragged_batches_and_cuda_modules(name, reloaded):
     """`make test` takes every eighth case, and `make test-large` the rest."""
     case = CASES[name]
@@ -79,6 +81,7 @@ def test_ragged_batches_and_cuda_modules(name, reloaded):
 
 @pytest.mark.filterwarnings("ignore::polyshape.FallbackWarning")
 @pytest.mark.parametrize("name", every(8, (), pytest.mark.large))
+@pytest.mark.long
 def test_concrete_traces(name):
     """Templates meet the rules with guessed sizes. JAX's own code may differ from size to size."""
     case = CASES[name]
