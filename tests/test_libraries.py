@@ -180,6 +180,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.long
 def test_models_are_padded_and_right(name, reloaded):
     make, axes, calls = MODELS[name]
     fn, options = make(*calls[0]), {"dynamic_axes": axes, "buckets": [16], "strict": True}

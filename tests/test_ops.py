@@ -144,6 +144,7 @@ SELECTIONS = {
 
 
 @pytest.mark.parametrize("name", SELECTIONS)
+@pytest.mark.long
 def test_data_dependent_sizes(name, reloaded):
     def fn(x):
         return SELECTIONS[name](ops, x)

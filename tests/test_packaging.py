@@ -23,6 +23,7 @@ else:
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.long
 def test_install(source, tmp_path):
     copy, site, home = tmp_path / "copy", tmp_path / "site", tmp_path / "home"
     ignored = shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info", "*.polyshape")

@@ -123,5 +123,6 @@ def test_indexing_is_numpys():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.long
 def test_any_program_may_follow_a_growing_axis(seed):
     fuzz.check_growing(seed)

@@ -135,6 +135,7 @@ STACKS = {
 
 
 @pytest.mark.parametrize("name", STACKS)
+@pytest.mark.long
 def test_only_layers_that_are_the_same_are_rolled(name, reloaded):
     fn, count = STACKS[name]
     with fuzz.rolling_anything():
