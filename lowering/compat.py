@@ -24,6 +24,7 @@ from jax._src import util as _util
 from jax._src import xla_bridge as _bridge
 from jax._src.export import shape_poly as _shape_poly
 from jax._src.interpreters import mlir as _mlir
+from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.interpreters import pxla as _pxla
 from jax._src.lax import lax as _lax
 from jax._src.lax import linalg as _linalg
@@ -310,6 +311,14 @@ def sampler(name: str, params: Mapping[str, Any]) -> Callable[..., Any]:
         return functools.partial(module._poisson_impl_local, dtype=params["dtype"])
     impl = getattr(module, "_gamma_impl_local", None) or module._gamma_impl
     return functools.partial(impl, log_space=params["log_space"], use_vmap=True)
+
+
+def forget_library_traces() -> None:
+    """JAX keeps a jaxpr of each `jnp` function for every shape that it has met, without limit."""
+    cache: Any = _partial_eval.trace_to_jaxpr
+    for fn in {key[0]() for key in cache.cache_keys()}:
+        if (getattr(fn, "__module__", None) or "").startswith("jax."):
+            cache.evict_weakref(fn)
 
 
 def homes(name: str) -> list[Any]:

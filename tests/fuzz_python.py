@@ -37,7 +37,7 @@ GRAMMAR = {
         | math.floor(I / K) | math.trunc(F) | math.gcd(I, 12) | math.isqrt(abs(I)) | math.prod(x.shape)
         | np.prod(x.shape) | np.max((I, K)) | np.sum(x.shape) | np.arange(n).sum() | np.int32(I)
         | (np.int64(K) * I) | np.array(x.shape)[0] | np.asarray(n).dtype.itemsize
-        | len(str(I)) | len(f"{I:03d}") | int(repr(n)[-1]) | len(range(0, n, K)) | len([0] * n)
+        | len(str(I)) | len(f"{(I):03d}") | int(repr(n)[-1]) | len(range(0, n, K)) | len([0] * n)
         | len({n, m, K}) | len({x.shape, (K, m)}) | {K: 5, 9: 7}.get(I, 1) | hash(n) | (4, 8, 2)[I % 3]
         | sorted([n, m, K])[1] | sum(i for i in range(I % 4)) | (I if B else I) | (B + I)
         | memo(I) | cached(I) | attempt(lambda: int(I), K) | attempt(lambda: len(list(x)), K)
@@ -117,7 +117,7 @@ def source(seed):
     rng = random.Random(seed)
     uses = (rng.choice(CHOICES["USE"]) for _ in range(rng.randint(1, 2)))
     lines = [expand(use, rng, rng.choice([1, 1, 2, 3])) for use in uses]
-    return "".join(f"    {line}\n" for line in (*lines, "return y, y.sum(0), out"))
+    return "".join(f"    {line}\n" for line in (*lines, "return y, abs(y).sum(0), out"))
 
 
 def function(seed):

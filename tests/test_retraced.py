@@ -16,6 +16,7 @@ from jaxlib.mlir import ir
 import polyshape as ps
 from polyshape import tables
 from polyshape.compiler import explore
+from polyshape.jitting import runner
 from polyshape.lowering import backend, compat
 from tests.harness import assert_same, check, floats, strategies
 from tests.test_artifact import rewrite
@@ -280,6 +281,21 @@ def test_a_buffer_that_the_function_reuses():
 def test_tables_that_were_dropped_are_made_again(monkeypatch):
     monkeypatch.setattr(tables, "MAX_BYTES", 100)
     check(ps.jit(rope, dynamic_axes=([0],)), rope, CALLS * 2, compiles=1)
+
+
+def test_forgetting_the_traces_of_jnp_functions_costs_no_compile(monkeypatch):
+    monkeypatch.setattr(runner, "_TRACES_KEPT_BY_JAX", 1)
+    traced = []
+
+    @jax.jit
+    def own(y):
+        traced.append(y.shape)
+        return jax.nn.relu(y)
+
+    jitted = ps.jit(lambda x: (x * np.arange(len(x))).sum() + own(np.ones(2)), dynamic_axes=([0],))
+    for n in range(20, 28):
+        assert_same(jitted(np.ones(n, np.float32)), np.full(2, n * (n - 1) // 2 + 1, np.float32))
+    assert jitted.stats.compiles == 1 and traced == [(2,)]
 
 
 @pytest.mark.large

@@ -26,6 +26,7 @@ from polyshape.ir.variant import Variant, wrapping
 from polyshape.jitting.constants import with_own_constants
 from polyshape.jitting.retracing import Retracer
 from polyshape.logs import log_compile
+from polyshape.lowering import compat
 from polyshape.lowering.errors import ShapeError
 from polyshape.lowering.lifted import format_sizes
 from polyshape.runtime.instance import Executable, Instance
@@ -33,6 +34,8 @@ from polyshape.runtime.placement import Placement
 from polyshape.runtime.runner import Runner
 from polyshape.runtime.store import MAX_EXECUTABLES, Store
 from polyshape.tables import Table
+
+_TRACES_KEPT_BY_JAX = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +110,7 @@ class TracingRunner(Runner):
         self._reason: str | None = reason
         self._codes: dict[Variant, _Code] = {}
         self._retracer: Retracer | None = None
+        self._retraces = 0
         self._fixed = dict.fromkeys(package.policies, BY_REQUEST) if function.concrete else {}
         self._fixed |= {
             name: BY_POLICY for name, p in package.policies.items() if p.kind == "exact"
@@ -170,6 +174,9 @@ class TracingRunner(Runner):
             return self._compile(dataclasses.replace(trace, jaxpr=with_own_constants(trace.jaxpr)))
         if self._retracer is None or self._retracer.dims != dims:
             self._retracer = Retracer(self.package.signature, dims, self._probe, self._compile)
+        self._retraces += 1
+        if self._retraces % _TRACES_KEPT_BY_JAX == 0:
+            compat.forget_library_traces()
         variant = self._retracer.variant(trace, buckets)
         if hopeless := self._retracer.hopeless:
             raise NeedsEachSize({n: self._fixed[n]._replace(strategy="traced") for n in hopeless})
