@@ -82,10 +82,10 @@ class Reader:
 
     def _once(self, x: Any, read: Any) -> Hashable:
         """Reads an object that occurs often. Which occurrences are one object is no structure."""
-        lists = self.numbers, self.is_extent, self.arrays
+        lists: tuple[list[Any], ...] = self.numbers, self.is_extent, self.arrays
         if id(x) in self._seen:
             for listed, again in zip(lists, self._seen[id(x)][2:], strict=True):
-                listed.extend(again)  # type: ignore[attr-defined]
+                listed.extend(again)
         else:
             numbers, arrays, skeleton = len(self.numbers), len(self.arrays), read(x)
             slots = self.numbers[numbers:], self.is_extent[numbers:], self.arrays[arrays:]
