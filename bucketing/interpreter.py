@@ -7,7 +7,8 @@ garbage, and a rule puts in a neutral value just before its op reads across a pa
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import collections
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ from jax.extend import core, source_info_util
 
 from polyshape.bucketing import arrays, custom, rules
 from polyshape.bucketing.extents import Extents
+from polyshape.bucketing.grouping.running import Buffers
+from polyshape.bucketing.grouping.schedule import Call, Nested, Schedule
 from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.site import RULES, Site, Unpaddable, map_dims
 from polyshape.bucketing.survey import DEBUG_EFFECTS, Survey
@@ -31,6 +34,7 @@ class Interpreter:
         constants: Replacements for the jaxpr's constants, by id.
         strip_debug: Whether to leave out `jax.debug` callbacks.
         same_scope: Whether unpadded variables keep the jaxpr's own symbolic dimensions.
+        offers: Whether the kernels of a schedule are offered beside their plain form, or called.
     """
 
     def __init__(
@@ -40,12 +44,14 @@ class Interpreter:
         *,
         strip_debug: bool = False,
         same_scope: bool = False,
+        offers: bool = False,
     ) -> None:
         self.extents = extents
         self.recomputing = False
         self._constants = constants
         self._stripped = frozenset(DEBUG_EFFECTS if strip_debug else ())
         self._same_scope = same_scope
+        self._offers = offers
         self._survey = Survey(frozenset(constants), self._stripped | {"composite"})
 
     def shape_of(self, aval: Any) -> Shape:
@@ -61,28 +67,46 @@ class Interpreter:
         with self.extents.nested():
             return self.call(jaxpr, *args)
 
-    def run(self, closed: Any, operands: Sequence[Operand]) -> list[Operand]:
-        jaxpr, consts = compat.open_jaxpr(closed)
-        env = dict(zip(jaxpr.invars, operands, strict=True))
-        for v, const in zip(jaxpr.constvars, consts, strict=True):
-            env[v] = self._constant(const, v.aval)
+    def run(self, body: Any, operands: Sequence[Operand]) -> list[Operand]:
+        """Runs a jaxpr or a schedule."""
+        if not isinstance(body, Schedule):
+            jaxpr, consts = compat.open_jaxpr(body)
+            constants = dict(zip(jaxpr.constvars, consts, strict=True))
+            body = Schedule(jaxpr.invars, constants, jaxpr.eqns, jaxpr.outvars)
+        env = dict(zip(body.invars, operands, strict=True))
+        env |= {v: self._constant(const, v.aval) for v, const in body.constants.items()}
+        buffers = Buffers(self.extents, lambda atom: self._read(env, atom), body.packed)
+        for step in body.steps:
+            if isinstance(step, Call):
+                env |= self._kernel(step, env, buffers)
+            elif isinstance(step, Nested):
+                self._step(step.eqn, env, step.params)
+            elif step.primitive.name not in self._stripped:
+                self._step(step, env, {})
+        return [self._read(env, atom) for atom in body.outvars]
 
-        def read(atom: Any) -> Operand:
-            return (
-                self._constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else env[atom]
-            )
+    def _read(self, env: Mapping[Any, Operand], atom: Any) -> Operand:
+        return self._constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else env[atom]
 
-        for eqn in jaxpr.eqns:
-            if eqn.primitive.name in self._stripped:
-                continue
-            try:
-                with self._attributed_to(eqn), eqn.ctx.manager:
-                    results = self._equation(eqn, [read(atom) for atom in eqn.invars])
-            except Unpaddable as error:
-                error.eqns.append(eqn)
-                raise
-            env.update(zip(eqn.outvars, results, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+    def _step(self, eqn: Any, env: MutableMapping[Any, Operand], bodies: Mapping[str, Any]) -> None:
+        try:
+            with self._attributed_to(eqn), eqn.ctx.manager:
+                results = self._equation(eqn, [self._read(env, x) for x in eqn.invars], bodies)
+        except Unpaddable as error:
+            error.eqns.append(eqn)
+            raise
+        env.update(zip(eqn.outvars, results, strict=True))
+
+    def _kernel(self, call: Call, env: dict[Any, Operand], buffers: Buffers) -> dict[Any, Operand]:
+        plain = None
+        if self._offers:  # Nothing else may use these values: with the kernel they are dead code.
+            plain = collections.ChainMap({}, env)
+            for eqn in call.eqns:
+                self._step(eqn, plain, {})
+        shapes = {v: self.shape_of(v.aval) for v in call.outputs}
+        with self._attributed_to(call.eqns[-1]):
+            results = buffers.run(call, shapes, plain)
+            return {v: self._finish(x, v.aval, shapes[v]) for v, x in results.items()}
 
     def _attributed_to(self, eqn: Any) -> Any:
         """Gives new ops the equation's source. Inside JAX's own functions, the caller's stays."""
@@ -100,17 +124,22 @@ class Interpreter:
         return self._wrap(data, aval)
 
     def _wrap(self, data: Any, aval: Any) -> Operand:
+        if isinstance(data, Operand):
+            return data
         if isinstance(data, bool | int | float | complex):
             return self._constant(data, aval)
         return Operand(self.extents, data, self.shape_of(aval))
 
-    def _equation(self, eqn: Any, operands: list[Operand]) -> list[Operand]:
+    def _equation(
+        self, eqn: Any, operands: list[Operand], bodies: Mapping[str, Any]
+    ) -> list[Operand]:
+        """`bodies` are the parameters in which schedules stand for jaxprs."""
         uses = self._survey.uses(eqn)
         site = Site(self, eqn, uses.variables)
         padded = uses.variables & self.extents.capacities.padded
         rule = custom.rule_for(eqn) or RULES.get(site.name)
         # JAX cannot lower a composite with symbolic sizes, so it is always replaced by its body.
-        must_enter = uses.inner and (not self._same_scope or site.name == "composite")
+        must_enter = bodies or (uses.inner and (not self._same_scope or site.name == "composite"))
         if not padded and not must_enter and not (uses.marked and rule):
             results = site.bind(*(x.data for x in operands))
         elif rule is None:
@@ -121,7 +150,7 @@ class Interpreter:
             results = [arrays.zeros(s, a.dtype) for s, a in zip(shapes, site.avals, strict=True)]
         else:
             size = self.extents.capacities.size
-            params = {k: map_dims(v, size) for k, v in eqn.params.items()}
+            params = {k: map_dims(v, size) for k, v in eqn.params.items()} | dict(bodies)
             results = rule.fn(
                 site, *(x if rule.merged else x.leading() for x in operands), **params
             )

@@ -33,9 +33,10 @@ class Operand:
         data: The array, at capacity. What is not real is garbage.
         shape: The true shape.
         layout: One entry per axis.
+        slice_of: In the body of a `scan`, the array that it is a slice of, and the index.
     """
 
-    __slots__ = ("_derived", "data", "extents", "layout", "shape")
+    __slots__ = ("_derived", "data", "extents", "layout", "shape", "slice_of")
 
     def __init__(
         self, extents: Extents, data: Any, shape: Shape, layout: Sequence[Layout] | None = None
@@ -44,6 +45,7 @@ class Operand:
         self.data = data
         self.shape = shape
         self.layout = (Order.LEADING,) * len(shape) if layout is None else tuple(layout)
+        self.slice_of: tuple[Any, Any] | None = None
         self._derived: dict[Any, Any] = {}
 
     @property

@@ -58,6 +58,8 @@ class Policy:
         (least,) = self.values
         if size <= least:
             return least
+        if self.kind == "power_of_four":
+            return least << 2 * -(-((size - 1) // least).bit_length() // 2)
         top = 1 << (size - 1).bit_length()
         steps = {"linear": least, "power_of_two": top, "two_bit": top // 4, "three_bit": top // 8}
         step = max(steps[self.kind], 1)
@@ -90,8 +92,13 @@ class Policy:
         return f"{self.kind}({''.join(f'{keyword}{v}' for v in self.values)})"
 
 
+def power_of_four(min: int = 2) -> Policy:
+    """2, 8, 32, 128, ...: `min`, times 4 each time. It suits a model that runs in the kernels."""
+    return Policy("power_of_four", (checked_int(min, "power_of_four's min", 1),))
+
+
 def power_of_two(min: int = 1) -> Policy:
-    """1, 2, 4, 8, ...: the fewest compiles. Sizes up to `min` share one bucket."""
+    """1, 2, 4, 8, ...: few compiles. Sizes up to `min` share one bucket."""
     return Policy("power_of_two", (checked_int(min, "power_of_two's min", 1),))
 
 
@@ -201,7 +208,7 @@ def restore(kind: str, values: list[int], per: str | None) -> Policy:
     if kind == "budget":
         return budget(values[0], per)  # type: ignore[arg-type]
     makers: dict[str, Any] = {
-        f.__name__: f for f in (power_of_two, two_bit, three_bit, linear, exact)
+        f.__name__: f for f in (power_of_four, power_of_two, two_bit, three_bit, linear, exact)
     }
     policy: Policy = as_policy(values) if kind == "list" else makers[kind](*values)
     return policy

@@ -18,6 +18,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
 from polyshape.lowering import compat
+from polyshape.lowering.kernels import library
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -137,7 +138,8 @@ def capabilities() -> dict[str, dict[str, Any]]:
     Returns:
         Per platform: `available` (a device is present), `dynamic_shapes` (polyshape serves
         variable shapes on it), `native_dynamic_shapes` (XLA itself takes dynamic inputs, which
-        it does nowhere), and `dim_dtype`.
+        it does nowhere), `dim_dtype`, and `kernels`: the instruction set of the kernels that
+        compute only true sizes, or None, in which case `why_no_kernels` says why.
     """
 
     def available(name: str) -> bool:
@@ -152,6 +154,8 @@ def capabilities() -> dict[str, dict[str, Any]]:
             "dynamic_shapes": True,
             "native_dynamic_shapes": False,
             "dim_dtype": "int32",
+            "kernels": library.instruction_set() if name == "cpu" else None,
+            "why_no_kernels": library.why_missing() if name == "cpu" else "they are for the CPU",
         }
         for name in ("cpu", "cuda")
     }

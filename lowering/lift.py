@@ -42,13 +42,15 @@ class Lifter:
     """The state of lifting one module.
 
     Attributes:
+        kernels: Whether to take the kernels that the module offers.
         checks: Assertions and bounds, to be tested at each binding.
         assumptions: Sizes that the lifted form takes to be non-negative. At a binding where one
             is not, the module is lifted again with numbers.
     """
 
-    def __init__(self, module: Any, ranges: Ranges) -> None:
+    def __init__(self, module: Any, ranges: Ranges, kernels: bool = False) -> None:
         self.module = module
+        self.kernels = kernels
         self.symbols = {
             ir.StringAttr(op.attributes["sym_name"]).value: op.operation
             for op in module.body.operations

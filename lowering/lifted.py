@@ -59,6 +59,7 @@ class Lifted:
         *,
         platform_index: int | None = None,
         shape_only: Collection[int] = (),
+        kernels: bool = False,
     ) -> None:
         """Lifts `module`.
 
@@ -69,13 +70,14 @@ class Lifted:
             ranges: The least and greatest size of each dimension.
             platform_index: The value of the leading argument of a multi-platform module.
             shape_only: Positions in `shapes` of arguments that only carry dimensions.
+            kernels: Whether to take the kernels that it offers, in place of their plain form.
         """
         self._module = module
         self._shapes = shapes
         self._ranges = ranges
         self._platform_index = platform_index
         self._shape_only = shape_only
-        self._lifter = Lifter(module, ranges)
+        self._lifter = Lifter(module, ranges, kernels)
         try:
             self._main: Routine | None = self._lift()
         except NeedsSizes:
@@ -156,6 +158,7 @@ class Lifted:
             {},
             platform_index=self._platform_index,
             shape_only=self._shape_only,
+            kernels=self._lifter.kernels,
         )
         return concrete._refine(sizes, shown)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from polyshape._compare import compare
 from polyshape._model import Model
 from polyshape.bucketing.policies import Policy
 from polyshape.compiler import backward, pipeline, vouch
-from polyshape.compiler.defaults import default_policy
+from polyshape.compiler.defaults import default_policy, suits_coarse_buckets
 from polyshape.compiler.explore import Explorer
 from polyshape.compiler.masking import large_constants
 from polyshape.compiler.partition import automatic, context_mesh, partition
@@ -34,6 +35,7 @@ from polyshape.lowering.dims import Condition
 from polyshape.lowering.errors import ExportError, ShapeError, SpecError, Suggestion
 from polyshape.runtime.backward import Backward, Pullback
 from polyshape.runtime.explain import announce
+from polyshape.runtime.kernels import with_kernels
 from polyshape.runtime.method import Method
 from polyshape.runtime.padded import cropped
 from polyshape.runtime.placement import Placement
@@ -60,6 +62,7 @@ def export(
     strict: bool = False,
     strip_debug: bool = False,
     trace: str = "auto",
+    kernels: bool = True,
     **example_kwargs: Any,
 ) -> Model:
     """Traces `fn` with symbolic sizes, and returns a model that serves any valid shape.
@@ -87,9 +90,13 @@ def export(
         strip_debug: Leave out `jax.debug.print` and `jax.debug.callback`, which cannot be saved.
         trace: "auto" tries symbolic sizes first, and traces a dimension at each of its sizes only
             if the code needs that. "concrete" does so for all of them, and patches nothing in JAX.
+        kernels: False leaves all to plain XLA, without the CPU kernels that compute only true sizes.
         **example_kwargs: Examples of keyword arguments.
     """
     parameters = Parameters.of(fn, skip=params is not None)
+    if kernels is not True and kernels is not False and _has_parameter(fn, "kernels"):
+        example_kwargs["kernels"], kernels = kernels, True
+    options.check_flag("kernels", kernels)
     for name in example_kwargs:
         parameters.check_name(name, "ps.export has no such option, and a keyword")
     listed = (
@@ -116,10 +123,16 @@ def export(
         strict=strict,
         strip_debug=strip_debug,
         concrete=options.is_concrete(trace),
+        kernels=kernels,
     )
     return Model(
         job.run(example_args, example_kwargs) if example_args or example_kwargs else job.run
     )
+
+
+def _has_parameter(fn: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(fn).parameters
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,6 +164,7 @@ class _Export:
     strict: bool
     strip_debug: bool
     concrete: bool
+    kernels: bool
 
     def run(self, args: Any, kwargs: Any) -> Method:
         with automatic(context_mesh()):
@@ -180,21 +194,26 @@ class _Export:
         package, mesh = partition(
             function, wrapped, [*arrays, *given.values()], package, traces, *self.shardings
         )
+        coarse = {}
         if isinstance(self.buckets, Mapping):
             chosen = self.buckets.keys() | package.built_in
-            default = default_policy(package, chosen, traces, example)
+            default = default_policy(traces, example)
             policies = {name: p if name in chosen else default for name, p in policies.items()}
+            if all(map(suits_coarse_buckets, traces, package.variants)):
+                coarse = dict.fromkeys(sorted(policies.keys() - chosen), default)
         call = call.as_it_is_now()  # The function may have filled a cache in a static value.
         package = dataclasses.replace(
             package,
             call=call,
             params=params and params.as_it_is_now(),
             policies=policies,
+            coarse=coarse,
             parameters=self.parameters.exported_with(self.fn, call),
             positional=len(wrapped[0]),
             weak_matters=weak_matters(function, traces),
             donated=[i for i, path in enumerate(signature.arrays) if path[0] in self.donated],
         )
+        package = with_kernels(package, mesh, self.kernels)
         runner = Runner(package, Placement(package, mesh), Store())
         method = Method.of(runner, runner.placement.weights(constants, arrays))
         vouched = [name for name, report in explorer.fixed.items() if report.strategy == "vouched"]
@@ -208,7 +227,8 @@ class _Export:
         return dataclasses.replace(method, backward=pullbacks)
 
     def _explorer(self, function: Function, policies: Mapping[str, Policy], *more: Any) -> Explorer:
-        explorer = Explorer(function, policies, self.platforms, self.strip_debug, *more)
+        kernels = self.kernels and "cpu" in self.platforms and self.shardings == (None, None)
+        explorer = Explorer(function, policies, self.platforms, self.strip_debug, kernels, *more)
         if self.concrete:
             explorer.fixed |= dict.fromkeys(function.signature.dims, BY_REQUEST)
         return explorer
@@ -261,7 +281,8 @@ class _Export:
             if layout is not None:
                 extra = [()] * (len(signature.arrays) - len(layout.arguments))
                 layout = dataclasses.replace(layout, arguments=[*layout.arguments, *extra])
-            package = dataclasses.replace(package, partition=layout)
+            why = runner.package.why_no_kernels
+            package = dataclasses.replace(package, partition=layout, why_no_kernels=why)
             placement = Placement(package, runner.placement.mesh or runner.placement.devices[0])
             held = list(placement.weights(constants).constants)
             return Pullback(Runner(package, placement, runner.store), held)

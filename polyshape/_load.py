@@ -27,6 +27,7 @@ def load(
     cache_dir: str | os.PathLike[str] | None = None,
     max_executables: int = MAX_EXECUTABLES,
     memory_budget: int | None = None,
+    kernels: bool = True,
 ) -> Model:
     """Opens a saved model. It needs none of the exporter's code. Running it runs the file's code.
 
@@ -41,9 +42,11 @@ def load(
         cache_dir: A folder in which processes share executables. They run what they find there.
         max_executables: How many to keep in memory. The least recently used goes first.
         memory_budget: Refuse a bucket whose peak, as in `memory_plan`, is past this many bytes.
+        kernels: False runs plain XLA, without the CPU kernels that compute only true sizes.
     """
     if on_miss not in ("compile", "error"):
         raise SpecError(f"on_miss must be 'compile' or 'error'; got {on_miss!r}.")
+    options.check_flag("kernels", kernels)
     chosen = options.read_buckets(buckets)
     if memory_budget is not None and (
         isinstance(memory_budget, bool)
@@ -70,5 +73,10 @@ def load(
                 Suggestion("leave that dimension out of buckets=, or export again."),
             )
     signature = dataclasses.replace(signature, dims=dims)
-    package = dataclasses.replace(package, signature=signature, policies=policies)
-    return Model(artifact.load(name, package, device, settings, bool(promote)))
+    coarse = {
+        dim: policy
+        for dim, policy in package.coarse.items()
+        if isinstance(chosen, dict) and dim not in chosen
+    }
+    package = dataclasses.replace(package, signature=signature, policies=policies, coarse=coarse)
+    return Model(artifact.load(name, package, device, settings, bool(promote), kernels))

@@ -35,6 +35,7 @@ from polyshape.runtime.padded import aval_of
 from polyshape.runtime.runner import Runner
 from polyshape.runtime.store import Stats, Store
 from polyshape.runtime.view import View
+from polyshape.runtime.weights import Weights
 
 _ONLY_PARAMS = Parameters(("params",), empty_defaults={})
 
@@ -163,8 +164,8 @@ class Model:
             check_type(path, spec, aval, True)
             if aval.shape != spec.shape:
                 raise ShapeError(f"{trees.label(path)} must be {spec}; it has shape {aval.shape}.")
-        weights = self._runner.placement.weights((), arrays)
-        weights = weights._replace(constants=method.weights.constants)
+        placed = self._runner.placement.weights((), arrays)
+        weights = Weights(method.weights.constants, placed.params, placed.traced)
         return Model(dataclasses.replace(method, weights=weights))
 
     def buckets(

@@ -18,7 +18,7 @@ from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.site import Site, rule
 from polyshape.bucketing.survey import subjaxprs
 from polyshape.lowering import compat
-from polyshape.lowering.dims import Size
+from polyshape.lowering.dims import Size, names
 
 
 @rule(
@@ -134,6 +134,20 @@ def scan(
         results = site.interpreter.call_nested(jaxpr, *consts, *carry, *row)
         return results[:carried], results[carried:]
 
+    def body_with_number(carry: Sequence[Any], numbered: Any) -> tuple[list[Any], list[Any]]:
+        """Tells the kernel where in its stack each slice is."""
+        number, row = numbered
+        slices = []
+        for data, x in zip(row, operands[fixed + carried :], strict=True):
+            slices.append(Operand(site.extents, data, x.shape[1:]))
+            if not names(*x.shape):
+                slices[-1].slice_of = x.data, number
+        return body(carry, slices)
+
+    if isinstance(length, int) and not hasattr(jaxpr, "eqns"):  # It is a schedule.
+        numbered = lax.iota(np.int32, length), xs
+        carry, ys = lax.scan(body_with_number, initial, numbered, length, reverse, unroll)
+        return [*carry, *ys]
     if not site.is_padded(length):
         carry, ys = lax.scan(body, initial, xs, site.capacity(length), reverse, unroll)  # type: ignore[arg-type]
         return [*carry, *ys]

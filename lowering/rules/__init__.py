@@ -8,6 +8,7 @@ from polyshape.lowering.rules import (
     elementwise,
     gather,
     layout,
+    offers,
     static,
     windows,
 )
@@ -21,6 +22,7 @@ __all__ = [
     "elementwise",
     "gather",
     "layout",
+    "offers",
     "static",
     "unknown_op",
     "windows",

@@ -11,6 +11,8 @@ import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from polyshape.artifact.dtypes import read_dtype
 from polyshape.artifact.schema import ArrayRecord
 from polyshape.bucketing.arrays import is_key
@@ -80,8 +82,19 @@ def check_consistent(
     for v in b.variants:
         _check_variant(b, v)
         _require(set(v.constants) <= set(range(len(fixed))), "the constants")
+        _check_packed(v, [*(fixed[i] for i in v.constants), *weights])
         for program in v.programs().values():
             _check_program(b, v, program, [*(fixed[i] for i in v.constants), *weights])
+
+
+def _check_packed(v: Variant, weights: Sequence[ArraySpec]) -> None:
+    _require(0 <= v.kernel_share <= 1 and (v.kernel_share or not v.packed), "the kernels")
+    for position, (depth, columns, _) in v.packed.items():
+        _require(0 <= position < len(weights) and min(depth, columns) > 0, "the packed weights")
+        spec = weights[position]
+        count = math.prod(spec.at({}))
+        fits = spec.dtype == np.float32 and count and count % (depth * columns) == 0
+        _require(fits, "the packed weights")
 
 
 def _check_shardings(b: Package, specs: Sequence[Spec | None], arrays: Sequence[ArraySpec]) -> None:

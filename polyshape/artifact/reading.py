@@ -7,7 +7,7 @@ import functools
 import os
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,18 +21,20 @@ from polyshape.bucketing.arrays import is_key
 from polyshape.ir.package import Package
 from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import ArtifactError, FallbackWarning, Suggestion
+from polyshape.lowering.kernels.packing import Form
 from polyshape.runtime import storage
 from polyshape.runtime.backward import Backward, Pullback
 from polyshape.runtime.instance import REGISTER
+from polyshape.runtime.kernels import with_kernels
 from polyshape.runtime.method import Method
 from polyshape.runtime.placement import Placement
 from polyshape.runtime.runner import Runner
 from polyshape.runtime.store import Embedded, Options, Store
-from polyshape.runtime.weights import Weights, moved
+from polyshape.runtime.weights import Weights, held, moved
 
 _MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError, RecursionError)
 # Methods of one file share their weights in memory too.
-_loaded: weakref.WeakValueDictionary[Any, jax.Array] = weakref.WeakValueDictionary()
+_loaded: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
 class Artifact:
@@ -85,9 +87,16 @@ class Artifact:
         return method
 
     def load(
-        self, name: str, package: Package, device: Any, options: Options, promote: bool
+        self,
+        name: str,
+        package: Package,
+        device: Any,
+        options: Options,
+        promote: bool,
+        kernels: bool,
     ) -> Method:
         """`package` is the method's own, perhaps with other buckets."""
+        package = with_kernels(package, device, kernels)
         record, placement = self.manifest.methods[name], Placement(package, device)
         modules = package.modules()
         if device is not None:
@@ -100,40 +109,48 @@ class Artifact:
                 REGISTER,
             )
 
-        def arrays(listed: Sequence[Any], shardings: Sequence[Any] | None = None) -> list[Any]:
+        def arrays(
+            listed: Sequence[Any], forms: Mapping[int, Form], shardings: Sequence[Any] = ()
+        ) -> list[Any]:
             shardings = shardings or [placement.replicated] * len(listed)
             with jax.enable_x64(package.x64), jax.ensure_compile_time_eval():
-                return [*map(self._array, listed, shardings)]
+                return [self._array(x, shardings[i], forms.get(i)) for i, x in enumerate(listed)]
 
-        store, pullbacks = Store(options, self._embedded(record.executables, placement)), {}
+        here = storage.machine(placement.devices, package) if record.executables else {}
+        store, pullbacks = Store(options, self._embedded(record.executables, here)), {}
         for backward, part in zip(self._backward[name], record.backward, strict=True):
             if not backward.built_in:
                 backward = dataclasses.replace(backward, policies=package.policies)
+            backward = dataclasses.replace(backward, why_no_kernels=package.why_no_kernels)
             where = Placement(backward, placement.mesh or placement.devices[0])
             runner = Runner(backward, where, store)
-            pullbacks[part.variant, part.results] = Pullback(runner, arrays(part.constants))
+            pullbacks[part.variant, part.results] = Pullback(runner, arrays(part.constants, {}))
         return Method.of(
             Runner(package, placement, store, promote=promote),
-            Weights(arrays(record.constants), arrays(record.params, placement.params)),
+            Weights(
+                arrays(record.constants, placement.forms[0]),
+                arrays(record.params, placement.forms[1], placement.params),
+            ),
             Backward(None, pullbacks) if pullbacks else None,
         )
 
-    def _array(self, info: schema.ArrayRecord, sharding: Any) -> Any:
+    def _array(self, info: schema.ArrayRecord, sharding: Any, form: Form | None) -> Any:
         checksum = self.manifest.checksums[info.entry]
-        key = (self.file.identity, info.entry, checksum, info.dtype, info.shape, sharding)
+        key = (self.file.identity, info.entry, checksum, info.dtype, info.shape, sharding, form)
         array = _loaded.get(key)
-        if array is None or array.is_deleted():
+        if array is None or (form is None and array.is_deleted()):
             dtype = read_dtype(info.dtype)
             words = self.file.read(info.entry).view(np.uint32 if is_key(dtype) else dtype)
-            array = moved(words.reshape(info.shape), sharding).block_until_ready()
+            words = words.reshape(info.shape)
+            array = held(words, sharding, form) if form else moved(words, sharding).block_until_ready()
             if is_key(dtype):
                 array = jax.random.wrap_key_data(array, impl=compat.generator_name(dtype))
             else:
                 _loaded[key] = array
         return array
 
-    def _embedded(self, groups: Sequence[schema.MachineRecord], placement: Placement) -> Embedded:
-        here, read = storage.machine(placement.devices) if groups else {}, self.file.read_bytes
+    def _embedded(self, groups: Sequence[schema.MachineRecord], here: dict[str, str]) -> Embedded:
+        read = self.file.read_bytes
         for group in groups:
             if group.machine == here:
                 return {

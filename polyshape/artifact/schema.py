@@ -37,6 +37,7 @@ from polyshape.ir.program import Layout, Program, Rolled
 from polyshape.ir.sizes import Report, Variable
 from polyshape.ir.variant import Refusal, Spec, Variant
 from polyshape.lowering.dims import parse_condition
+from polyshape.lowering.kernels.packing import Form
 
 
 class RolledRecord(Record):
@@ -107,6 +108,8 @@ class VariantRecord(Record):
     shardings: list[Spec | None]
     intermediates: list[SizeText] = []
     lookup: LookupRecord | None = None
+    kernel_share: float = 0.0
+    packed: list[tuple[int, Form]] = []
 
     @staticmethod
     def of(v: Variant, put: Put) -> VariantRecord:
@@ -122,6 +125,7 @@ class VariantRecord(Record):
             int32_sizes=[*map(write_size, v.int32_sizes)],
             intermediates=[*map(write_size, v.intermediates)],
             lookup=v.lookup and LookupRecord.of(v.lookup, put),
+            packed=list(v.packed.items()),
             padded=[ProgramRecord.of(program, put) for program in v.padded],
             exact=ProgramRecord.of(v.exact, put) if v.exact else v.why_no_exact,
             batched=v.batched and ProgramRecord.of(v.batched, put),
@@ -145,6 +149,7 @@ class VariantRecord(Record):
             int32_sizes=[*map(read_size, self.int32_sizes)],
             intermediates=[*map(read_size, self.intermediates)],
             lookup=self.lookup and self.lookup.read(get),
+            packed=dict(self.packed),
             padded=[*map(program, self.padded)],
             exact=program(self.exact),
             why_no_exact=self.exact if isinstance(self.exact, str) else "",
@@ -194,6 +199,7 @@ class ModelRecord(Record):
     refusals: list[tuple[Guards, str, str | None]]
     vouched: VouchedRecord
     empty_defaults: dict[str, str] | None = None
+    coarse: list[str] = []
 
     @staticmethod
     def of(p: Package, put: Put) -> ModelRecord:
@@ -209,7 +215,8 @@ class ModelRecord(Record):
             arguments=write_specs(p.signature.arrays.values()),
             dims={name: converted(dim, DimRecord) for name, dim in p.signature.dims.items()},
             constraints=[*map(str, p.signature.constraints)],
-            buckets={name: (b.kind, b.values, b.per) for name, b in p.policies.items()},
+            buckets={n: (b.kind, b.values, b.per) for n, b in {**p.policies, **p.coarse}.items()},
+            coarse=list(p.coarse),
             mesh=p.partition and converted(p.partition, MeshRecord),
             params=p.params and TreeRecord.of(p.params.root),
             weights=write_specs(p.weights),
@@ -220,6 +227,7 @@ class ModelRecord(Record):
 
     def read(self, get: Get) -> Package:
         call = self.call.read()
+        chosen = {name: policies.restore(*self.buckets[name]) for name in self.dims}
         crops = [[None if s is None else read_size(s) for s in crop] for crop in self.vouched.crops]
         return converted(
             self,
@@ -236,7 +244,8 @@ class ModelRecord(Record):
                 {name: converted(dim, Dim, name=name) for name, dim in self.dims.items()},
                 tuple(map(parse_condition, self.constraints)),
             ),
-            policies={name: policies.restore(*self.buckets[name]) for name in self.dims},
+            policies=chosen,
+            coarse={name: chosen[name] for name in self.coarse},
             partition=self.mesh and converted(self.mesh, Partition),
             params=self.params and Tree(self.params.read()),
             weights=read_specs(self.weights),

@@ -22,6 +22,7 @@ from polyshape.runtime import storage, warmup
 from polyshape.runtime.instance import ModuleInstance
 from polyshape.runtime.method import Method
 from polyshape.runtime.runner import Runner
+from polyshape.runtime.weights import plain
 from polyshape.version import VERSION
 
 
@@ -44,7 +45,8 @@ class _Entries:
 
     def arrays(self, arrays: Iterable[Any]) -> list[schema.ArrayRecord]:
         records = []
-        for x in arrays:
+        for each in arrays:
+            x = plain(each, keep=False)
             words = host.fetch(jax.random.key_data(x) if is_key(x.dtype) else x)
             entry = self.add("weights", np.ascontiguousarray(words).reshape(-1).view(np.uint8))
             records.append(schema.ArrayRecord(entry, write_dtype(x.dtype), words.shape))
@@ -67,7 +69,7 @@ def _executables(
         label, capacities = instance.address
         entry = entries.add("executables", runner.store.serialized(instance))
         listed.append(schema.ExecutableRecord(label, dict(capacities), entry))
-    return schema.MachineRecord(storage.machine(runner.placement.devices), listed)
+    return schema.MachineRecord(storage.machine(runner.placement.devices, runner.package), listed)
 
 
 def _backward(method: Method, entries: _Entries, vjp: bool) -> list[schema.BackwardRecord]:

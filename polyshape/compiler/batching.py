@@ -46,7 +46,7 @@ def batch(job: Job, variant: Variant) -> Variant:
     lanes = "lanes"
     while lanes in trace.dims or lanes in job.signature.dims:
         lanes += "_"
-    batched = masked(job, job.padded, baked, lanes=lanes)
+    batched = masked(job, job.padded, baked, schedule=variant.schedule, lanes=lanes)
     return dataclasses.replace(variant, rows=rows, batched=batched)
 
 

@@ -1,38 +1,35 @@
 """Chooses the default bucket policy from how much arithmetic a call does.
 
 Finer buckets trade compiles for padding. That pays only where a call takes long enough for its
-padding to matter. The finest need executables that are cheap to hold, as those of one layer are.
+padding to matter, and not at all where the kernels do the work, since they compute no padding.
 """
 
 from __future__ import annotations
 
 import contextlib
-import itertools
-import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from polyshape.bucketing import survey
-from polyshape.bucketing.policies import Policy, power_of_two, three_bit, two_bit
-from polyshape.inputs.dim import Dim
-from polyshape.ir.package import Package
+from polyshape.bucketing.grouping import work
+from polyshape.bucketing.policies import Policy, power_of_two, two_bit
+from polyshape.compiler.grouping import capacities_of, typical_sizes
 from polyshape.ir.trace import Trace
+from polyshape.ir.variant import Variant
 from polyshape.lowering.dims import evaluate
 
-# Multiply-adds at the example's sizes, each raised to `_TYPICAL_SIZE`: milliseconds of a CPU.
+# Multiply-adds at the example's sizes, each raised to a typical size: milliseconds of a CPU.
 HEAVY = 500_000_000
-_TYPICAL_SIZE = 32
-MAX_FINE_BUCKETS = 384
-# How many a dimension with no `max` is taken to use.
-_TYPICAL_BUCKETS = 12
+# Coarse buckets multiply XLA's part by about two for each dimension.
+_MOST_WITH_XLA = 0.01
 
 
 def _multiply_adds(trace: Trace, example: Mapping[str, int]) -> int:
     variables = trace.variables
     sizes = {
-        name: max(v.at(max({**trace.point, **example}[v.dim], _TYPICAL_SIZE)), v.low)
+        name: max(v.at(max({**trace.point, **example}[v.dim], work.TYPICAL_SIZE)), v.low)
         for name, v in variables.items()
     }
-    sizes |= dict.fromkeys(trace.computed, _TYPICAL_SIZE)
+    sizes |= dict.fromkeys(trace.computed, work.TYPICAL_SIZE)
     total = 0
     for eqn in survey.equations(trace.jaxpr):
         with contextlib.suppress(ZeroDivisionError):
@@ -40,23 +37,19 @@ def _multiply_adds(trace: Trace, example: Mapping[str, int]) -> int:
     return total
 
 
-def _count(policy: Policy, dim: Dim) -> int:
-    if policy.per is not None:
-        return 1
-    if not dim.bounded:
-        return _TYPICAL_BUCKETS
-    return len([*itertools.islice(policy.between(dim.low, dim.high), MAX_FINE_BUCKETS + 1)])
+def default_policy(traces: Sequence[Trace], example: Mapping[str, int]) -> Policy:
+    """Without the kernels."""
+    is_heavy = max(_multiply_adds(trace, example) for trace in traces) >= HEAVY
+    return two_bit() if is_heavy else power_of_two()
 
 
-def default_policy(
-    package: Package, chosen: Collection[str], traces: Sequence[Trace], example: Mapping[str, int]
-) -> Policy:
-    """For the dimensions whose policy is not `chosen` already."""
-    if max(_multiply_adds(trace, example) for trace in traces) < HEAVY:
-        return power_of_two()
-    small = all(variant.padded and variant.padded[0].rolled for variant in package.variants)
-    count = math.prod(
-        _count(package.policies[name] if name in chosen else three_bit(), dim)
-        for name, dim in package.signature.dims.items()
-    )
-    return three_bit() if small and count <= MAX_FINE_BUCKETS else two_bit()
+def suits_coarse_buckets(trace: Trace, variant: Variant) -> bool:
+    """Whether the kernels leave so little to XLA that its padding hardly matters.
+
+    A cache that grows is copied by XLA at every step, which counts for more the longer it is.
+    """
+    if variant.schedule is None or variant.growing is not None:
+        return False
+    counted = work.count(variant.schedule, capacities_of(trace, variant.padded[0].layout.padded))
+    sizes = typical_sizes(trace)
+    return counted.with_xla(sizes) <= _MOST_WITH_XLA * counted.in_kernels.at(sizes)

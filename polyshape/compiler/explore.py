@@ -56,6 +56,7 @@ class Explorer:
     policies: Mapping[str, Policy]
     platforms: tuple[str, ...]
     strip_debug: bool
+    kernels: bool
     passes: Sequence[pipeline.Pass]
     example: Mapping[str, int]
     vouchable: Mapping[str, Dim] = dataclasses.field(default_factory=dict)
@@ -97,7 +98,8 @@ class Explorer:
             policy, size = self.policies[name], trace.point[name]
             buckets[name] = size if policy.per else policy.capped(size, dim.high)
         name = function_name(self.function.fn)
-        return Job(name, trace, signature, self.policies, buckets, self.platforms, self.strip_debug)
+        options = self.platforms, self.strip_debug, self.kernels
+        return Job(name, trace, signature, self.policies, buckets, *options)
 
     def _fix(self, name: str, report: Report) -> None:
         strategy = "traced" if self.policies[name].kind == "exact" else "retraced"

@@ -19,7 +19,8 @@ def grow(job: Job, variant: Variant) -> Variant:
     axes = _growing_axes(job.trace, job.padded)
     if not axes or job.trace.fixed or any(job.baked):
         return variant
-    program = masked(job, job.padded, {}, grown={size: size + more for size, more in axes.values()})
+    grown = {size: size + more for size, more in axes.values()}
+    program = masked(job, job.padded, {}, schedule=variant.schedule, grown=grown)
     amounts = {name: more for name, (_, more) in axes.items()}
     return dataclasses.replace(variant, growing=dataclasses.replace(program, grown=amounts))
 

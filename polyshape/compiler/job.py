@@ -41,6 +41,7 @@ class Job:
         buckets: The bucket of each dimension at the trace's point. Programs are tried out there.
         platforms: What to lower for. Empty under `ps.jit`, whose programs stay jaxprs.
         strip_debug: Whether to leave out `jax.debug` callbacks.
+        kernels: Whether to look for work for the CPU kernels.
         fallbacks: By variable, those that are exact or baked.
         baked: For each padded program to make, the capacities to build into it.
         failure: Why the padded program could not be lowered, if it could not.
@@ -53,6 +54,7 @@ class Job:
     buckets: Mapping[str, int]
     platforms: tuple[str, ...] = ()
     strip_debug: bool = False
+    kernels: bool = False
     fallbacks: Mapping[str, Report] = dataclasses.field(default_factory=dict)
     baked: Sequence[Mapping[str, int]] = ({},)
     failure: NotSymbolic | None = None

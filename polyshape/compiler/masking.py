@@ -12,6 +12,7 @@ import numpy as np
 
 from polyshape.bucketing import survey
 from polyshape.bucketing.extents import Capacities, Extents, to_jax
+from polyshape.bucketing.grouping.schedule import Schedule
 from polyshape.bucketing.interpreter import Interpreter
 from polyshape.compiler.job import Job, symbolic_limits
 from polyshape.frontend.symbolic.observer import make_scope
@@ -81,6 +82,7 @@ class Masked:
         job: It gives the trace.
         padded: The variables to pad.
         baked: Capacities that are numbers even in `symbolic`.
+        schedule: What to run in place of the trace's jaxpr.
         grown: For the size of an axis that the function extends, the size that it grows to.
         lanes: If given, the name of the size of a leading axis that the whole is mapped over.
 
@@ -93,10 +95,11 @@ class Masked:
         job: Job,
         padded: Sequence[str],
         baked: Mapping[str, int],
+        schedule: Schedule | None = None,
         grown: Mapping[Size, Size] | None = None,
         lanes: str | None = None,
     ) -> None:
-        self._job, self._baked = job, baked
+        self._job, self._baked, self._schedule = job, baked, schedule
         self._trace = trace = job.trace
         self._last: tuple[dict[str, int], Callable[..., list[Any]]] | None = None
         self.constants = large_constants(trace)
@@ -133,7 +136,7 @@ class Masked:
         )
         known = [list(t.items()) for t in (trace.symbols.ranges, trace.computed, trace.aliases)]
         facts = [(fact.condition.size, fact.condition.op) for fact in trace.facts]
-        return keys.of(trace.jaxpr), keys.of([known, facts]), self.layout
+        return keys.of(trace.jaxpr), keys.of([known, facts]), self.layout, self._schedule is None
 
     def __call__(self, capacities: Mapping[str, Any], *inputs: Any) -> list[Any]:
         """Returns the outputs, and then the value of each data-dependent variable."""
@@ -158,9 +161,11 @@ class Masked:
             {id(constant): x for constant, x in taken},
             strip_debug=self._job.strip_debug,
             same_scope=dims.get("") is trace.scope,
+            offers=bool(self._job.platforms),
         )
         with resumed(trace):
-            outputs = interpreter.call(trace.jaxpr, *weights[count:], *arguments[:given])
+            body = self._schedule or trace.jaxpr
+            outputs = interpreter.call(body, *weights[count:], *arguments[:given])
         for aval in trace.jaxpr.out_avals:
             for size in self._capacities.shape(aval.shape):
                 extents.require_defined(size)
@@ -244,12 +249,12 @@ def outline(job: Job) -> Variant:
 def mask(job: Job, variant: Variant) -> Variant:
     """Adds the padded programs, and for an export the exact one. An op with no rule shows here."""
     if not job.platforms:
-        program = masked(job, job.padded, {})
+        program = masked(job, job.padded, {}, schedule=variant.schedule)
         variant.check_int32(job.capacities(job.padded), job.sizes, are_true=False)
         program.body.static_jaxpr()
         return dataclasses.replace(variant, padded=[program])
     padded = (
-        [masked(job, job.padded, baked) for baked in job.baked]
+        [masked(job, job.padded, baked, schedule=variant.schedule) for baked in job.baked]
         if job.padded or job.trace.generalised
         else []
     )

@@ -22,6 +22,7 @@ from polyshape.ir.variant import Variant
 from polyshape.logs import logger
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, RefinementError, ShapeError, Suggestion
+from polyshape.lowering.kernels.calls import OFFER
 
 
 def refuse_callbacks(job: Job, variant: Variant) -> Variant:
@@ -47,16 +48,19 @@ def symbolic_form(program: Program) -> Symbolic:
 
 
 def _export(source: Symbolic, platforms: tuple[str, ...]) -> jax.export.Exported:
+    def exported(targets: list[str]) -> jax.export.Exported:
+        allowed = [*map(jax.export.DisabledSafetyCheck.custom_call, targets)]
+        export = jax.export.export(source.jitted, platforms=platforms, disabled_checks=allowed)
+        return export(*source.inputs)
+
     try:
-        return jax.export.export(source.jitted, platforms=platforms)(*source.inputs)
+        return exported([OFFER])
     except ValueError as error:
         # JAX vouches only for its own kernels. A user's are the user's to keep compatible.
         targets = re.findall(r'custom_call @(?:"([^"]*)"|([\w.$-]+))', str(error))
         if "compatibility guarantees" not in str(error) or not targets:
             raise
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(a or b) for a, b in targets]
-    export = jax.export.export(source.jitted, platforms=platforms, disabled_checks=allowed)
-    return export(*source.inputs)
+    return exported([OFFER, *(a or b for a, b in targets)])
 
 
 def lower_program(job: Job, program: Program) -> Program:
@@ -86,11 +90,7 @@ def lower_program(job: Job, program: Program) -> Program:
     except ShapeError as error:
         if "int32" not in error.reason:  # Smaller sizes may well fit.
             raise NotSymbolic(RefinementError(error.reason, location=error.location)) from error
-    rolled = program.rolled if module.devices == 1 else None
-    if rolled is not None:
-        step = _optional(dataclasses.replace(job, platforms=("cpu",)), "rolled", rolled.step)
-        rolled = None if step is None else dataclasses.replace(rolled, step=step)
-    return dataclasses.replace(program, body=module, rolled=rolled)
+    return dataclasses.replace(program, body=module)
 
 
 def _optional(job: Job, kind: str, program: Program | None) -> Program | None:

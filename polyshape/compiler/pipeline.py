@@ -19,11 +19,11 @@ from typing import TypeAlias
 from polyshape.bucketing.site import Unpaddable
 from polyshape.compiler import fallbacks
 from polyshape.compiler.batching import batch
+from polyshape.compiler.grouping import group, pack
 from polyshape.compiler.growth import grow
 from polyshape.compiler.job import CannotLower, Job, NotSymbolic
 from polyshape.compiler.masking import mask, outline
 from polyshape.compiler.modules import lower, refuse_callbacks, symbolic_form
-from polyshape.compiler.rolling.step import roll
 from polyshape.ir.module import Module
 from polyshape.ir.program import Program
 from polyshape.ir.variant import Variant
@@ -32,10 +32,10 @@ from polyshape.lowering.lifted import read_module
 
 Pass: TypeAlias = Callable[[Job, Variant], Variant]
 
-EXPORT: Sequence[Pass] = (refuse_callbacks, mask, grow, batch, roll, lower)
-# For a backward program, which only ever gets plain calls.
-PLAIN_EXPORT: Sequence[Pass] = (refuse_callbacks, mask, lower)
-JIT: Sequence[Pass] = (mask,)
+EXPORT: Sequence[Pass] = (refuse_callbacks, group, pack, mask, grow, batch, lower)
+# For a backward program, which only ever gets plain calls and plain weights.
+PLAIN_EXPORT: Sequence[Pass] = (refuse_callbacks, group, mask, lower)
+JIT: Sequence[Pass] = (group, mask)
 
 _dump_numbers = itertools.count()
 
@@ -62,11 +62,9 @@ def _dump(job: Job, stage: str, variant: Variant) -> None:
     folder = os.environ.get("POLYSHAPE_DUMP")
     if not folder:
         return
-    sections = {}
-    for kind, program in variant.programs().items():
-        sections[kind] = _text(job, program)
-        if program.rolled is not None:
-            sections[f"{kind}, one step"] = _text(job, program.rolled.step)
+    sections = {kind: _text(job, program) for kind, program in variant.programs().items()}
+    if not sections and variant.schedule is not None:
+        sections["schedule"] = str(variant.schedule)
     lines = [f"// where {guard}" for guard in variant.guards]
     lines += [f"// {k}\n{text}" for k, text in (sections or {"trace": job.trace.jaxpr}).items()]
     name = re.sub(r"\W", "_", job.name, flags=re.ASCII)[:64]

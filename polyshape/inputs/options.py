@@ -25,6 +25,11 @@ def is_concrete(trace: Any) -> bool:
     return bool(trace == "concrete")
 
 
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise SpecError(f"{name} must be True or False; got {value!r}.")
+
+
 def read_buckets(buckets: Any) -> Policy | dict[str, Policy]:
     if isinstance(buckets, Mapping):
         return {name: as_policy(policy) for name, policy in buckets.items()}

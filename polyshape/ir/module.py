@@ -15,6 +15,7 @@ from polyshape.ir.program import Layout
 from polyshape.lowering import backend
 from polyshape.lowering.dims import Ranges, Shape, substitute, var
 from polyshape.lowering.errors import ArtifactError, Suggestion
+from polyshape.lowering.kernels.calls import decline_offers
 from polyshape.lowering.lifted import Lifted, read_module
 
 # MLIR keeps every type that it has seen, so the module moves to a fresh context this often.
@@ -23,7 +24,7 @@ _REFINEMENTS_PER_CONTEXT = 128
 
 class _Cache:
     def __init__(self) -> None:
-        self.lifted: dict[str, Lifted] = {}
+        self.lifted: dict[tuple[str, bool], Lifted] = {}
         self.refinements = 0
         self.lock = threading.RLock()
 
@@ -76,14 +77,14 @@ class Module:
         self.require(platform)
         return platform
 
-    def lifted(self, platform: str | None = None) -> Lifted:
-        platform = self.choose(platform)
+    def lifted(self, platform: str | None = None, kernels: bool = False) -> Lifted:
+        key = self.choose(platform), kernels
         with self._cache.lock:
-            if platform not in self._cache.lifted:
-                self._cache.lifted[platform] = self._lift(platform)
-            return self._cache.lifted[platform]
+            if key not in self._cache.lifted:
+                self._cache.lifted[key] = self._lift(*key)
+            return self._cache.lifted[key]
 
-    def _lift(self, platform: str) -> Lifted:
+    def _lift(self, platform: str, kernels: bool) -> Lifted:
         shapes: list[Shape] = [(0, *map(var, self.ranges))] if self.dims_argument else []
         for spec in self._taken(self.layout.inputs):
             shapes.append(tuple(substitute(size, self.baked) for size in spec.shape))
@@ -93,6 +94,7 @@ class Module:
             self.ranges,
             platform_index=self.platforms.index(platform) if len(self.platforms) > 1 else None,
             shape_only=[0] if self.dims_argument else [],
+            kernels=kernels,
         )
 
     def _taken(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -107,23 +109,31 @@ class Module:
         with self._cache.lock:
             return str(self.lifted(platform).refine(capacities))
 
-    def _static(self, capacities: Mapping[str, int], platform: str) -> bytes:
+    def _static(self, capacities: Mapping[str, int], kernels: bool, platform: str) -> bytes:
         with self._cache.lock:
             self._cache.refinements += 1
             if self._cache.refinements % _REFINEMENTS_PER_CONTEXT == 0:
-                self._cache.lifted.pop(platform, None)
-            return backend.bytecode(self.lifted(platform).refine(capacities))
+                self._cache.lifted.pop((platform, kernels), None)
+            return backend.bytecode(self.lifted(platform, kernels).refine(capacities))
 
     def _dynamic(self, platform: str) -> bytes:
         self.require(platform)
-        return backend.bytecode(read_module(self.data))
+        module = read_module(self.data)
+        decline_offers(module)
+        return backend.bytecode(module)
 
-    def __call__(self, capacities: Mapping[str, Any], *inputs: Any) -> list[Any]:
-        """Runs under a JAX trace. With symbolic capacities, refinement is left to the caller's."""
+    def __call__(
+        self, capacities: Mapping[str, Any], *inputs: Any, kernels: bool = False
+    ) -> list[Any]:
+        """Runs under a JAX trace. With symbolic capacities, refinement is left to the caller's.
+
+        With `kernels`, the weights must be packed as the variant says.
+        """
         results = [spec.struct(capacities) for spec in self.layout.outputs]
         taken = list(self._taken(inputs))
         if all(isinstance(size, int) for size in capacities.values()):
-            return backend.call(functools.partial(self._static, capacities), taken, results)
+            source = functools.partial(self._static, capacities, kernels)
+            return backend.call(source, taken, results)
         if self.dims_argument:
             taken.insert(0, jnp.zeros((0, *map(capacities.get, self.ranges)), jnp.int8))
         indexed = self.platforms if len(self.platforms) > 1 else ()

@@ -83,6 +83,9 @@ class Package:
         donated: Positions among the array arguments.
         params: The structure of `params`, and `weights` its arrays.
         pinned: Dimensions that `specialize` has bound.
+        coarse: The dimensions whose default buckets are coarse if the kernels run, each with its
+            policy for where they do not.
+        why_no_kernels: Empty if they run. It is decided in each process.
     """
 
     name: str
@@ -101,6 +104,8 @@ class Package:
     vouched: Vouched = dataclasses.field(default_factory=Vouched)
     pinned: Mapping[str, int] = dataclasses.field(default_factory=dict)
     partition: Partition | None = None
+    coarse: Mapping[str, Policy] = dataclasses.field(default_factory=dict)
+    why_no_kernels: str = ""
 
     def modules(self) -> list[Module]:
         return [p.body for variant in self.variants for p in variant.programs().values()]
@@ -108,6 +113,10 @@ class Package:
     @property
     def platforms(self) -> tuple[str, ...]:
         return self.modules()[0].platforms if self.variants else ()
+
+    @property
+    def uses_kernels(self) -> bool:
+        return not self.why_no_kernels and any(variant.kernel_share for variant in self.variants)
 
     @functools.cached_property
     def built_in(self) -> frozenset[str]:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from polyshape.bucketing.arrays import is_differentiable
 from polyshape.bucketing.extents import to_jax
+from polyshape.bucketing.grouping.schedule import Schedule
 from polyshape.inputs.metadata import Sized
 from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import Tree
@@ -16,6 +17,7 @@ from polyshape.ir.program import Program
 from polyshape.ir.sizes import Guard, Report, Variable, capacities_at
 from polyshape.lowering.dims import INT32_MAX, Condition, Size, evaluate
 from polyshape.lowering.errors import ShapeError
+from polyshape.lowering.kernels.packing import Form
 from polyshape.lowering.lifted import format_sizes, past_int32
 
 # For each leading axis of an array, the mesh axes that it is split over.
@@ -57,6 +59,9 @@ class Variant:
         rows: A variable whose rows are proven to be independent of each other.
         shardings: How each output is laid out on the mesh, where that was asked for.
         lookup: If it was made from a template, what fills that in for each size.
+        kernel_share: The share of the multiply-adds that its padded programs offer to the kernels.
+        packed: By position, the weights that they then take packed.
+        schedule: While it is being compiled, what the mask transform runs in place of the jaxpr.
     """
 
     guards: Sequence[Guard]
@@ -77,6 +82,9 @@ class Variant:
     rows: str | None = None
     shardings: Sequence[Spec | None] = ()
     lookup: Lookup | None = None
+    kernel_share: float = 0.0
+    packed: Mapping[int, Form] = dataclasses.field(default_factory=dict)
+    schedule: Schedule | None = None
 
     def programs(self) -> dict[str, Program]:
         """All of them, by kind."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -11,8 +12,10 @@ from polyshape.inputs.dim import Dim
 from polyshape.ir.package import Package
 from polyshape.ir.sizes import BY_POLICY, BY_REQUEST, STRATEGIES, Report
 from polyshape.lowering.errors import ExportError, FallbackWarning, Suggestion
+from polyshape.lowering.kernels import library
 
 _SHOWN = 8
+_NO_WORK = "float32 matrix products are too little of the work"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,12 +45,17 @@ class Explanation:
         dims: A report for each dimension.
         variants: The guards of each trace.
         refused: The sizes at which the function itself fails, and how.
+        kernel_share: The share of the multiply-adds that run at true size, in the CPU kernels, with
+            each dynamic size at 32. Of several traces that use them, the least.
+        kernels: The instruction set that they use, or why they do not run.
     """
 
     name: str
     dims: Mapping[str, DimReport]
     variants: Sequence[Sequence[str]]
     refused: Sequence[str]
+    kernel_share: float = 0.0
+    kernels: str = ""
 
     def __repr__(self) -> str:
         lines = [f"{self.name}:" if self.dims else f"{self.name}: no dynamic dimensions"]
@@ -58,6 +66,11 @@ class Explanation:
             lines.append(
                 f"    {report.reason}" + (f" ({report.location})" if report.location else "")
             )
+        if self.kernel_share:
+            share = f"{math.floor(1000 * self.kernel_share) / 10}%"
+            lines.append(f"  kernels: {share} of the arithmetic runs at true size ({self.kernels})")
+        elif self.kernels and self.kernels != _NO_WORK:
+            lines.append(f"  kernels: not in use, as {self.kernels}")
         lines += [f"  traced where {' and '.join(guards)}" for guards in self.variants if guards]
         lines += [f"  refused where {text}" for text in self.refused[:_SHOWN]]
         if len(self.refused) > _SHOWN:
@@ -74,6 +87,8 @@ def explain(package: Package) -> Explanation:
             found.append(BY_POLICY)
         worst = max(found, key=lambda report: STRATEGIES.index(report.strategy))
         reports[key] = DimReport(*worst, dim, package.policies[key])
+    shares = [variant.kernel_share for variant in package.variants if package.uses_kernels]
+    share = min(filter(None, shares), default=0.0)
     return Explanation(
         package.name,
         reports,
@@ -82,6 +97,8 @@ def explain(package: Package) -> Explanation:
             f"{' and '.join(str(g.condition) for g in r.guards)}: {r.reason} ({r.location})"
             for r in package.refusals
         ],
+        share,
+        str(library.instruction_set()) if share else package.why_no_kernels or _NO_WORK,
     )
 
 

@@ -141,7 +141,7 @@ def call(
     runner: Runner, weights: Weights, programs: Backward | None, args: Sequence[Any]
 ) -> tuple[Tree, list[Any]]:
     """A call with tracers among its weights or arguments."""
-    package, params = runner.package, weights.params
+    package, params = runner.package, weights.plain_params()
     runner.check_types([*map(type_of, args, package.signature.arrays)])
     chosen: list[tuple[Variant, dict[str, Any]]] = []
 
@@ -210,7 +210,7 @@ def _run(*inputs: Any, target: _Target, sizes: Any) -> list[Any]:
     # The caller may need its arrays again, for the backward pass.
     donated = runner.package.donated
     args = [jnp.copy(x) if i in donated else jnp.asarray(x) for i, x in enumerate(args)]
-    placed = runner.placement.weights(given[:count], given[count:])
+    placed = runner.placement.weights(given[:count], given[count:], packs=False)
     constants = dict(zip(target.variant.constants, placed.constants, strict=True))
     with backend.precision(runner.package.x64):
         return runner.run(runner.find(args), Weights(constants, placed.params), args)

@@ -56,11 +56,13 @@ class Instance(abc.ABC):
         targets: The shapes that the executable takes the arguments in.
         constants: Weights that the program itself holds.
         is_placed: Whether it runs anywhere but on JAX's default device.
+        uses_kernels: Whether it calls the CPU kernels, and takes its variant's weights packed.
     """
 
     key: Hashable
     constants: Sequence[Any] = ()
     is_placed = False
+    uses_kernels = False
 
     def __init__(self, variant: Variant, program: Program, capacities: Mapping[str, int]) -> None:
         self.variant = variant
@@ -99,13 +101,18 @@ def _built(package: Package, placement: Placement, program: Program) -> Program:
     return program.rolled.step if program.rolled and one_cpu and not package.donated else program
 
 
+def _uses_kernels(package: Package, variant: Variant, program: Program) -> bool:
+    return bool(variant.kernel_share) and not package.why_no_kernels and program is not variant.exact
+
+
 def label(package: Package, placement: Placement, variant: Variant, program: Program) -> str:
     """A digest of what is compiled. Files name their executables by it, so it must not change."""
     split = package.partition
     mesh = split and (dict(split.axes), [*split.params, *split.arguments])
     module = _built(package, placement, program).body
     facts = (module.digest, list(package.donated), mesh, list(variant.shardings))
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    kernels = ", with kernels" if _uses_kernels(package, variant, program) else ""
+    return hashlib.sha256(f"{facts!r}{kernels}".encode()).hexdigest()[:32]
 
 
 class ModuleInstance(Instance):
@@ -122,6 +129,7 @@ class ModuleInstance(Instance):
         super().__init__(variant, program, capacities)
         self.placement = placement
         self.is_placed = placement.explicit
+        self.uses_kernels = _uses_kernels(package, variant, program)
         self._package = package
         self._built = _built(package, placement, program)
         self.address: Address = (
@@ -150,7 +158,8 @@ class ModuleInstance(Instance):
         shapes = [spec.at(capacities) for spec in program.layout.inputs]
 
         def run(*given: Any) -> list[Any]:
-            results = program.body(capacities, *map(arrays.fit, given, shapes))
+            fitted = map(arrays.fit, given, shapes)
+            results = program.body(capacities, *fitted, kernels=self.uses_kernels)
             return [arrays.fit(x, kind.shape) for x, kind in zip(results, outputs, strict=True)]
 
         run.__name__ = name

@@ -17,7 +17,7 @@ from polyshape.ir.variant import Spec, Variant
 from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import names
 from polyshape.lowering.errors import ArtifactError, SpecError, Suggestion
-from polyshape.runtime.weights import Weights, moved, on_device
+from polyshape.runtime.weights import Weights, forms_of, held, moved
 
 Structs = list[jax.ShapeDtypeStruct]
 
@@ -71,10 +71,12 @@ class Placement:
         devices: Those that the model runs on.
         explicit: False on JAX's default device, where arrays are left uncommitted.
         params: The sharding of each weight, and `arguments` that of each argument.
+        forms: By position, how the constants and the params are packed.
     """
 
     def __init__(self, package: Package, device: Any = None) -> None:
         self._x64 = package.x64
+        self.forms = forms_of(package)
         partition = package.partition
         self._partition = partition or Partition(
             {}, [()] * len(package.weights), [()] * len(package.signature.arrays)
@@ -106,13 +108,17 @@ class Placement:
             return None
         return jax.NamedSharding(self.mesh, jax.P(*(axes or None for axes in spec)))
 
-    def weights(self, constants: Sequence[Any], params: Sequence[Any] = ()) -> Weights:
-        """The arrays on the devices, out of reach of later changes to them."""
+    def weights(
+        self, constants: Sequence[Any], params: Sequence[Any] = (), packs: bool = True
+    ) -> Weights:
+        """The arrays on the devices, out of reach of later changes to them, and packed."""
+        traced = any(isinstance(x, jax.core.Tracer) for x in params)
+        constant_forms, param_forms = ({}, {}) if traced or not packs else self.forms
         with backend.precision(self._x64), jax.ensure_compile_time_eval():
             return Weights(
-                [on_device(x, self.replicated) for x in constants],
-                [*map(on_device, params, self.params)],
-                any(isinstance(x, jax.core.Tracer) for x in params),
+                [held(x, self.replicated, constant_forms.get(i)) for i, x in enumerate(constants)],
+                [held(x, self.params[i], param_forms.get(i)) for i, x in enumerate(params)],
+                traced,
             )
 
     def place(self, arrays: Sequence[Any]) -> list[Any]:

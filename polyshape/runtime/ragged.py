@@ -165,7 +165,7 @@ class Mapper:
         real = sum(run.lane.real * len(run.rows) for run in runs)
         padded = sum(x.size for x, s in zip(stacks, specs, strict=False) if names(*s.shape))
         executable = self._store.for_call(instance, real, padded)
-        outputs = run_lanes(executable, vectors, self._weights.of(variant), stacks)
+        outputs = run_lanes(executable, vectors, self._weights.taken_by(instance), stacks)
         for request, lane, rows, place in runs:
             request.done = rows.stop
             try:

@@ -153,13 +153,13 @@ class Runner:
         if usage.is_settled and type(launch) is Launch:
             executable = self.store.hit(launch.instance, launch.real, launch.padded)
             if executable is not None:
-                placed = weights.of(launch.variant) if weights.constants else weights.params
+                placed = weights.taken_by(launch.instance)
                 if usage.on_device:  # JAX may compile for a new device, or to move an array.
                     return self.store.counting(launch.run, executable, placed, arrays, True)
                 return launch.run(executable, placed, arrays, False)
-        return self.store.counting(self._run, usage, weights.of(launch.variant), arrays)
+        return self.store.counting(self._run, usage, weights, arrays)
 
-    def _run(self, usage: Usage, weights: Sequence[Any], arrays: list[Any]) -> list[Any]:
+    def _run(self, usage: Usage, weights: Weights, arrays: list[Any]) -> list[Any]:
         decision = usage.decision
         if isinstance(decision, Split) or self.package.vouched.dims:
             arrays = [*map(cropped, arrays)]
@@ -170,10 +170,11 @@ class Runner:
         if usage.has_padded:
             arrays = [*map(at_capacity, arrays, decision.instance.targets)]
         executable = self.store.for_call(decision.instance, decision.real, decision.padded)
-        return decision.run(executable, weights, arrays, usage.on_device, usage.keeps_padding)
+        placed = weights.taken_by(decision.instance)
+        return decision.run(executable, placed, arrays, usage.on_device, usage.keeps_padding)
 
     def _in_pieces(
-        self, split: Split, weights: Sequence[Any], arrays: Sequence[Any], on_device: bool
+        self, split: Split, weights: Weights, arrays: Sequence[Any], on_device: bool
     ) -> list[Any]:
         parts = []
         for sizes, some in split.pieces(self.package, arrays):
@@ -190,7 +191,7 @@ class Runner:
         promoter: Promoter,
         usage: Usage,
         launch: Launch,
-        weights: Sequence[Any],
+        weights: Weights,
         arrays: list[Any],
     ) -> list[Any]:
         """Runs what is ready, and tells the promoter how long it took."""
@@ -205,7 +206,7 @@ class Runner:
                 return self._stand_in(other, weights, arrays, usage.on_device)
             executable = self.store.for_call(launch.instance, launch.real, launch.padded)
             start = time.perf_counter()
-            results = launch.run(executable, weights, arrays, usage.on_device)
+            results = launch.run(executable, weights.taken_by(launch.instance), arrays, usage.on_device)
         if promoter.has_wasted_a_compile(usage, launch, time.perf_counter() - start):
             self.promote(usage)
         return results
@@ -217,11 +218,11 @@ class Runner:
             self.promoter.promote(usage, exact)
 
     def _stand_in(
-        self, launch: Launch, weights: Sequence[Any], arrays: list[Any], on_device: bool
+        self, launch: Launch, weights: Weights, arrays: list[Any], on_device: bool
     ) -> list[Any]:
         self.store.count(real=launch.real, padded=launch.padded)
         executable = self.store.get(launch.instance, self.store.options.may_compile)
-        return launch.run(executable, weights, arrays, on_device)
+        return launch.run(executable, weights.taken_by(launch.instance), arrays, on_device)
 
     def _ready(self, variant: Variant, in_memory: bool) -> list[Instance]:
         """A variant's padded instances that are in memory or, if allowed, in the artifact."""

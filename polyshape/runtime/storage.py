@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from polyshape.ir.package import Package
 from polyshape.ir.variant import spec_of
 from polyshape.logs import logger
 from polyshape.lowering import compat, cpu_executable
@@ -39,11 +40,13 @@ def _cpu_features() -> str:
     return hashlib.sha256(" ".join(features).encode()).hexdigest()[:16]
 
 
-def machine(devices: Sequence[Any]) -> dict[str, str]:
+def machine(devices: Sequence[Any], package: Package | None = None) -> dict[str, str]:
     """All that must be equal for an executable to run."""
     first = devices[0]
     cpu = f"{platform.system()} {platform.machine()}, CPU features {_cpu_features()}"
+    kernels = {"kernels": "on"} if package and package.uses_kernels else {}
     return {
+        **kernels,
         "jaxlib": compat.JAXLIB_VERSION,
         "platform": f"{first.platform} ({first.client.platform_version})",
         "hardware": cpu if first.platform == "cpu" else first.device_kind,

@@ -1,0 +1,54 @@
+// The inner loops, which are compiled once for each instruction set. See vector_code.h.
+#pragma once
+
+#include <cstdint>
+
+#include "ops.h"
+
+namespace polyshape {
+
+// The right operand of a product is stored as panels: this many columns, row after row.
+// Scratch rows are a multiple of it too, so that no loop has a partial vector.
+constexpr int64_t kPanel = 16;
+
+// Some rows of a product, for some panels.
+struct Block {
+  // Element `k` of row `i` of the left operand is `rows[i][offsets[k]]`.
+  const float* const* rows;
+  const int64_t* offsets;
+  int64_t row_count, depth;
+  const float* panels;
+  int64_t panel_count, panel_stride;
+  float* result;
+  int64_t result_stride;
+  // Whether to add to the result.
+  bool accumulates;
+  // Memory to bring into the cache meanwhile, for a later block.
+  const char *ahead, *ahead_end;
+};
+
+struct Isa {
+  const char* name;
+  void (*multiply)(const Block& block);
+  // Elementwise, on `count` floats: a multiple of kPanel.
+  void (*apply)(Op op, float* result, const float* a, const float* b, const float* c,
+                int64_t count);
+  // One value from the first `columns` of each row.
+  void (*reduce)(Op op, float* result, const float* a, int64_t rows, int64_t columns,
+                 int64_t stride);
+  // Fills each row with one value.
+  void (*spread)(float* result, const float* values, int64_t rows, int64_t stride);
+  // Copies exactly `count` floats from each `from[i]` to `to[i]`.
+  void (*copy)(float* const* to, const float* const* from, int64_t rows, int64_t count);
+  // Makes a panel from kPanel columns, each of which is contiguous.
+  void (*transpose)(float* panel, const float* const* columns, int64_t depth);
+  // Nothing but multiply-adds in registers. It returns how many, to measure the machine's peak.
+  int64_t (*spin)(int64_t rounds);
+};
+
+// The one in use: at first, the best that this processor has.
+const Isa& CurrentIsa();
+// Returns false if this processor or this build has no such instruction set.
+bool SelectIsa(const char* name);
+
+}  // namespace polyshape

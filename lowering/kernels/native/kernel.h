@@ -1,0 +1,14 @@
+// The one kernel: a product, a row program, and a second product, each of them optional.
+#pragma once
+
+#include "binding.h"
+#include "threads.h"
+
+namespace polyshape {
+
+// Runs plans that do not depend on each other. The buffers are the inputs, then the outputs.
+// Throws Invalid before anything is written, or std::bad_alloc.
+void RunKernel(std::string_view plans, const std::vector<Buffer>& buffers, int64_t inputs,
+               Sizes sizes, const Pool& pool);
+
+}  // namespace polyshape

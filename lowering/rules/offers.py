@@ -1,0 +1,35 @@
+"""Chooses between a kernel and the plain form that is offered with it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from polyshape.lowering.kernels import calls, library
+from polyshape.lowering.program import Text, Value
+from polyshape.lowering.site import OpSite, rule
+
+
+@rule(f"@{calls.OFFER}")
+def offer(site: OpSite, *operands: Value) -> Sequence[Value]:
+    count = len(site.outputs)
+    if not 0 < count < len(operands):
+        raise site.error("it has no plain form")
+    inputs, plain = operands[:-count], operands[-count:]
+    if not site.lifter.kernels:
+        return plain
+    results = [x.fresh() for x in plain]
+    attributes: dict[str, Text | None] = {
+        "call_target_name": (f'"{library.TARGET}"',),
+        "api_version": ("4 : i32",),
+        "backend_config": (f"{{plans = {site.attribute('backend_config')}}}",),
+        "operand_layouts": _row_major(inputs),
+        "result_layouts": _row_major(results),
+    }
+    return site.emit(results=results, operands=inputs, attributes=attributes)
+
+
+def _row_major(values: Sequence[Value]) -> Text:
+    def layout(rank: int) -> str:
+        return f"dense<{list(reversed(range(rank))) or ''}> : tensor<{rank}xindex>"
+
+    return (f"[{', '.join(layout(len(x.dims)) for x in values)}]",)

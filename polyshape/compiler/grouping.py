@@ -1,0 +1,65 @@
+"""The passes `group` and `pack`: what the CPU kernels do, and which weights they take packed."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+
+import jax
+
+from polyshape.bucketing import survey
+from polyshape.bucketing.extents import Capacities
+from polyshape.bucketing.grouping import work
+from polyshape.bucketing.grouping.schedule import Call, Nested
+from polyshape.compiler.job import Job
+from polyshape.compiler.masking import large_constants
+from polyshape.ir.trace import Trace
+from polyshape.ir.variant import Variant
+
+
+def capacities_of(trace: Trace, padded: Collection[str]) -> Capacities:
+    return Capacities(trace.symbols.ranges, padded, trace.computed, trace.aliases)
+
+
+def typical_sizes(trace: Trace) -> dict[str, int]:
+    """Not the example's: what runs where should not depend on it."""
+    sizes = {
+        name: min(max(v.at(work.TYPICAL_SIZE), v.low), v.high) for name, v in trace.variables.items()
+    }
+    return sizes | dict.fromkeys(trace.computed, work.TYPICAL_SIZE)
+
+
+def group(job: Job, variant: Variant) -> Variant:
+    trace = job.trace
+    if not (job.kernels and job.padded and jax.sharding.get_abstract_mesh().empty):
+        return variant
+    capacities, sizes = capacities_of(trace, job.padded), typical_sizes(trace)
+    holes = trace.generalised.holes if trace.generalised else ()
+    schedule = work.worthwhile_schedule(trace.jaxpr, capacities, set(map(id, holes)), sizes)
+    if schedule is None:
+        return variant
+    # A share of 0 would say that nothing is offered.
+    share = max(work.count(schedule, capacities).share(sizes), 1e-9)
+    return dataclasses.replace(variant, schedule=schedule, kernel_share=share)
+
+
+def pack(job: Job, variant: Variant) -> Variant:
+    """A weight is packed if products alone use it, all in one form. They pack others as they go."""
+    schedule = variant.schedule
+    if schedule is None:
+        return variant
+    eqns = [s.eqn if isinstance(s, Nested) else s for s in schedule.steps if not isinstance(s, Call)]
+    bodies = (body for eqn in eqns for top in survey.subjaxprs(eqn) for body in survey.walk(top))
+    used_inside = {id(value) for body in bodies for value, _ in survey.constants(body)}
+    by_id = {id(x): var for var, x in schedule.constants.items() if id(x) not in used_inside}
+    params = schedule.invars[: len(schedule.invars) - len(job.signature.arrays)]
+    weights = [*(by_id.get(id(x)) for x in large_constants(job.trace)), *params]
+    packed = {}
+    for position, var in enumerate(weights):
+        if var is None or var.aval.weak_type:
+            continue
+        forms = schedule.forms(var)
+        if len(forms) == 1 and (form := forms.pop()) is not None:
+            schedule.pack(var)
+            packed[position] = form
+    return dataclasses.replace(variant, packed=packed)

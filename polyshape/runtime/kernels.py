@@ -1,0 +1,30 @@
+"""Decides, in each process, whether a model runs with the CPU kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from polyshape.bucketing.policies import power_of_four
+from polyshape.ir.package import Package
+from polyshape.lowering.kernels import library
+from polyshape.runtime.placement import Placement
+
+
+def why_no_kernels(wanted: bool, platform: str, is_sharded: bool) -> str:
+    """Empty if they can run."""
+    if not wanted:
+        return "kernels=False"
+    if platform != "cpu" or is_sharded:
+        return "they run on one CPU device only"
+    return library.why_missing()
+
+
+def with_kernels(package: Package, device: Any, wanted: bool) -> Package:
+    """The package as it runs on this device, with the default buckets that suit that."""
+    placement = Placement(package, device)
+    why = why_no_kernels(wanted, placement.platform, placement.mesh is not None)
+    defaults = {name: fine if why else power_of_four() for name, fine in package.coarse.items()}
+    return dataclasses.replace(
+        package, why_no_kernels=why, policies={**package.policies, **defaults}
+    )
