@@ -42,6 +42,7 @@ def jit(
     constraints: Iterable[str] = (),
     strict: bool = False,
     trace: str = "auto",
+    kernels: bool = True,
     **jit_options: Any,
 ) -> Jitted[_P, _R]: ...
 
@@ -56,6 +57,7 @@ def jit(
     constraints: Iterable[str] = (),
     strict: bool = False,
     trace: str = "auto",
+    kernels: bool = True,
     **jit_options: Any,
 ) -> Callable[[Callable[_P, _R]], Jitted[_P, _R]]: ...
 
@@ -69,6 +71,7 @@ def jit(
     constraints: Iterable[str] = (),
     strict: bool = False,
     trace: str = "auto",
+    kernels: bool = True,
     **jit_options: Any,
 ) -> Any:
     """Like `jax.jit`, but it compiles once per bucket of sizes. Also a decorator.
@@ -76,10 +79,11 @@ def jit(
     Args:
         fn: Unmodified JAX code.
         dynamic_axes: As in `ps.export`. If left out, an axis becomes dynamic once it has changed.
-        buckets: As in `ps.export`.
+        buckets: As in `ps.export`. A default bucket is split once its padding has cost a compile.
         constraints: As in `ps.export`.
         strict: Raise `ExportError` where a dimension would need a compile per size.
         trace: As in `ps.export`.
+        kernels: As in `ps.export`.
         **jit_options: Those of `jax.jit`.
     """
 
@@ -90,6 +94,7 @@ def jit(
             pair = f"{kind}_argnums", f"{kind}_argnames"
             return parameters.select(" or ".join(pair), *(passed_on.pop(key, None) for key in pair))
 
+        options.check_flag("kernels", kernels)
         static, donated = select("static"), select("donate")
         for name in passed_on.keys() - {*placement.PASSED_ON, *placement.SHARDINGS}:
             raise SpecError(f"Neither ps.jit nor jax.jit has the option {name!r}.")
@@ -101,6 +106,7 @@ def jit(
             constraints=options.read_constraints(constraints),
             strict=strict,
             concrete=options.is_concrete(trace),
+            kernels=kernels,
             donated=donated,
             jit_options=passed_on,
         )
@@ -169,10 +175,12 @@ class Jitted(Generic[_P, _R]):
                 cache.on_fallback("(all)", _EXPLICIT)
                 return cache.store.counting(lambda: self._plain()(*args, **kwargs))
             found = cache.decide(structure, context, avals)
-            cache.usages.put(key, found, found[1].decision.bytes)
+            cache.usages.put(key, found, found.usage.decision.bytes)
         if cache.captured is not None:
             cache.captured.check()
-        runner, usage = found
+        runner, usage, charge = found
+        if charge is not None:
+            cache.pay(charge)
         return usage.decision.result.unflatten(runner.run(usage, _NO_WEIGHTS, arrays))
 
     def _inline(self, args: Any, kwargs: Any) -> Any:

@@ -3,13 +3,11 @@
 A long run: `python -m tests.fuzz --programs 2000`. One seed: `--first SEED --programs 1`.
 """
 
-import contextlib
 import functools
 import multiprocessing
 import os
 import traceback
 import warnings
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +17,8 @@ from jax import lax
 
 import polyshape as ps
 from polyshape.bucketing import host
-from polyshape.compiler.rolling import loops
 from tests import harness
+from tests.fuzz_kernels import check_groups
 
 OPS = {}
 
@@ -270,37 +268,12 @@ def check_growing(seed):
     harness.assert_same(jax.tree.map(np.asarray, results), jax.jit(fn)(*args), 1e-4)
 
 
-@contextlib.contextmanager
-def rolling_anything():
-    """Small stacks of layers are run by steps, as only large ones otherwise are."""
-    with mock.patch.multiple(loops, MIN_WEIGHTS=1, MULTIPLY_ADDS_PER_ELEMENT=0):
-        yield
+def check_with_kernels(seed):
+    with harness.kernels_for_anything():
+        check_program(seed)
 
 
-def check_stacked(seed):
-    """The same program in each of several layers. For odd seeds, one layer has another."""
-    rng = np.random.default_rng([seed, 3])
-    blocks = [program(seed)[0]] * int(rng.integers(3, 6))
-    if seed % 2:
-        blocks.insert(rng.integers(len(blocks) + 1), program(seed + 1)[0])
-    weights = [harness.floats(3, 3, seed=i) / 4 for i in range(len(blocks))]
-
-    def fn(weights, first):
-        x = jnp.cos(first)
-        for block, w in zip(blocks, weights, strict=True):
-            x = jnp.sin(x @ w + sum(jnp.sin(y).mean() for y in jax.tree.leaves(block(x)))) + first
-        return x.sum(1)
-
-    calls = [(harness.floats(*rng.integers(1, 7, 2), 3),) for _ in range(2)]
-    with rolling_anything():
-        model = ps.export(fn, *calls[0], dynamic_axes=("a, b, 3",), params=weights, buckets=[6])
-    expected = [jax.jit(fn)(weights, *args) for args in calls]
-    harness.assert_same([model(*args) for args in calls], expected, 1e-4)
-    harness.assert_same(model.map(calls), expected, 1e-4)
-    return harness.steps(model)
-
-
-CHECKS = {"plain": check_program, "growing": check_growing, "stacked": check_stacked}
+CHECKS = {"plain": check_program, "growing": check_growing, "kernels": check_with_kernels, "groups": check_groups}
 
 
 def _attempt(kind, seed):
@@ -309,7 +282,8 @@ def _attempt(kind, seed):
     try:
         CHECKS[kind](seed)
     except Exception:
-        return f"seed {seed}: {program(seed)[1]}\n{traceback.format_exc(limit=-2)[-900:]}"
+        described = "" if kind == "groups" else program(seed)[1]
+        return f"seed {seed}: {described}\n{traceback.format_exc(limit=-2)[-900:]}"
     return None
 
 
@@ -333,5 +307,5 @@ if __name__ == "__main__":
     flags.DEFINE_integer("programs", 2000, "How many programs to run.")
     flags.DEFINE_integer("first", 0, "The first seed.")
     flags.DEFINE_integer("workers", os.cpu_count(), "How many processes to use.")
-    flags.DEFINE_enum("kind", "plain", list(CHECKS), "Alone, after a growing axis, or in layers.")
+    flags.DEFINE_enum("kind", "plain", list(CHECKS), "Which generator, and how it is run.")
     app.run(main)

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 
 import polyshape as ps
 from polyshape.artifact.container import FORMAT
-from tests.fuzz import rolling_anything
-from tests.harness import floats
+from tests.harness import floats, kernels_for_anything
 
 WEIGHTS = {"w": floats(3, 2), "b": floats(2)}
 TABLE = floats(400, 3)
 LAYERS = [floats(3, 3, seed=i) for i in range(4)]
+MATRICES = {"in": floats(3, 21), "out": floats(18, 7)}
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -44,9 +44,14 @@ def stack(params, x):
     return x
 
 
-def export_stack():
-    with rolling_anything():
-        return ps.export(stack, floats(2, 3), dynamic_axes=([0],), params=LAYERS)
+def attention(params, x):
+    q, k, v = jnp.split(jnp.tanh(x @ params["in"]), 3, axis=1)
+    return jax.nn.standardize(jax.nn.softmax(q @ k.T) @ v) @ params["out"].T
+
+
+def export_attention():
+    with kernels_for_anything():
+        return ps.export(attention, floats(2, 3), dynamic_axes=([0],), params=MATRICES)
 
 
 def scaled(pair, mode, bias=None):
@@ -61,7 +66,7 @@ def _rows(*sizes):
     return [(floats(n, 3),) for n in sizes]
 
 
-# The reference, how to export it, calls, and the compiles that they need.
+# The reference, how to export it (None: only older formats have it), calls, and the compiles that they need.
 MODELS = {
     "guarded": (
         lambda x: guarded(WEIGHTS, x),
@@ -89,7 +94,8 @@ MODELS = {
         _vectors(5, 7),
         1,
     ),
-    "rolled": (lambda x: stack(LAYERS, x), export_stack, _rows(5, 7), 1),
+    "rolled": (lambda x: stack(LAYERS, x), None, _rows(5, 7), 1),
+    "kernels": (lambda x: attention(MATRICES, x), export_attention, _rows(5, 7), 1),
     "structured": (
         scaled,
         lambda: ps.export(
@@ -107,5 +113,5 @@ MODELS = {
 if __name__ == "__main__":
     for name, (_, export, _, _) in MODELS.items():
         path = pathlib.Path(__file__).with_name("artifacts") / f"{name}.format{FORMAT}"
-        if not path.exists():
+        if export and not path.exists():
             export().save(path)

@@ -6,6 +6,7 @@ import os
 import pathlib
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import numpy as np
 
 import polyshape as ps
 from examples.counting import count_compiles
-from polyshape._model import method_of
+from polyshape.bucketing.grouping import work
 
 ROOT = pathlib.Path(__file__).parent.parent
 _turn = itertools.count()
@@ -94,10 +95,9 @@ def strategies(model):
     return {name: report.strategy for name, report in model.explain().dims.items()}
 
 
-def steps(model):
-    """In how many steps each variant's padded program runs."""
-    programs = (variant.padded[0] for variant in method_of(model).package.variants)
-    return [len(program.rolled.positions) if program.rolled else 1 for program in programs]
+def kernels_for_anything():
+    """The kernels take every op that they can, as they otherwise do only in a heavy model."""
+    return mock.patch.multiple(work, **{name: 0 for name in vars(work) if name.startswith("LEAST")})
 
 
 def line_of(fn, text):

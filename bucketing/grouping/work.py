@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from polyshape.bucketing import survey
 from polyshape.bucketing.extents import Capacities
@@ -30,11 +31,16 @@ LEAST_SHARE = 0.5
 _FREE = view_rules.RULES.keys() - {"gather"}
 
 
-class Tally(collections.Counter[Shape]):
-    """A sum of products of sizes."""
+class Tally(collections.Counter[tuple[Shape, Shape]]):
+    """A sum of products of sizes: the lengths of the loops around an op, and its own sizes."""
 
-    def at(self, sizes: Mapping[str, int]) -> int:
-        return sum(n * math.prod(_value(s, sizes) for s in shape) for shape, n in self.items())
+    def at(self, sizes: Mapping[str, int], true_sizes: Mapping[str, int] | None = None) -> int:
+        """A loop stops at its true length, even where `sizes` are capacities."""
+        total = 0
+        for (lengths, shape), count in self.items():
+            times = math.prod(_value(length, true_sizes or sizes) for length in lengths)
+            total += count * times * math.prod(_value(size, sizes) for size in shape)
+        return total
 
 
 def _value(size: Size, sizes: Mapping[str, int]) -> int:
@@ -44,7 +50,8 @@ def _value(size: Size, sizes: Mapping[str, int]) -> int:
         return 0
 
 
-class Work(NamedTuple):
+@dataclasses.dataclass
+class Work:
     """What a call computes. The body of a `while`, and each branch, count once.
 
     Attributes:
@@ -57,27 +64,28 @@ class Work(NamedTuple):
     in_kernels: Tally
     products: Tally
     elements: Tally
-    ops: Tally
+    ops: int = 0
 
     def share(self, sizes: Mapping[str, int]) -> float:
         inside = self.in_kernels.at(sizes)
         return inside / max(inside + self.products.at(sizes), 1)
 
-    def with_xla(self, sizes: Mapping[str, int]) -> int:
+    def with_xla(self, sizes: Mapping[str, int], true_sizes: Mapping[str, int] | None = None) -> int:
         """The work that padding adds to, in multiply-adds."""
-        return self.products.at(sizes) + ELEMENT_COST * self.elements.at(sizes)
+        elements = self.elements.at(sizes, true_sizes)
+        return self.products.at(sizes, true_sizes) + ELEMENT_COST * elements
 
 
 def count(body: Any, capacities: Capacities) -> Work:
     """The work of a jaxpr or a schedule."""
-    work = Work(Tally(), Tally(), Tally(), Tally())
+    work = Work(Tally(), Tally(), Tally())
 
     def visit(body: Any, times: Shape) -> None:
         for step in body.steps if isinstance(body, Schedule) else compat.open_jaxpr(body)[0].eqns:
-            work.ops[()] += 1
+            work.ops += 1
             if isinstance(step, Call):
                 for eqn in step.eqns:
-                    work.in_kernels[*times, survey.multiply_adds(eqn)] += 1
+                    work.in_kernels[times, (survey.multiply_adds(eqn),)] += 1
                 continue
             eqn = step.eqn if isinstance(step, Nested) else step
             bodies = step.bodies if isinstance(step, Nested) else survey.subjaxprs(eqn)
@@ -85,13 +93,13 @@ def count(body: Any, capacities: Capacities) -> Work:
                 is_scan = eqn.primitive.name == "scan"
                 visit(each, (*times, capacities.size(eqn.params["length"])) if is_scan else times)
             if (adds := survey.multiply_adds(eqn)) != 0:
-                work.products[*times, adds] += 1
+                work.products[times, (adds,)] += 1
             elif not bodies and eqn.primitive.name not in _FREE:
                 is_reduction = eqn.primitive.name.startswith("reduce")
                 for var in (eqn.invars if is_reduction else eqn.outvars)[:1]:
                     shape = capacities.shape(getattr(var.aval, "shape", ()))
                     if capacities.is_padded(*shape):
-                        work.elements[*times, *shape] += 1
+                        work.elements[times, shape] += 1
 
     visit(body, ())
     return work

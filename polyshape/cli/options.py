@@ -18,7 +18,10 @@ from polyshape.frontend import frames
 from polyshape.lowering.errors import SpecError, Suggestion
 
 Flag = Callable[[Any], Any]
-POLICIES = "power_of_two[:MIN], two_bit[:MIN], three_bit[:MIN], linear:STEP, exact, or 1,2,4"
+POLICIES = (
+    "power_of_four[:MIN], power_of_two[:MIN], two_bit[:MIN], three_bit[:MIN], linear:STEP, exact, "
+    "or 1,2,4"
+)
 
 
 class Command(NamedTuple):
@@ -58,7 +61,9 @@ def _policy(text: str) -> Any:
     if re.fullmatch(r"[0-9]{1,12}(\s*,\s*[0-9]{1,12})*", text):
         return [*map(int, text.split(","))]
     known = re.fullmatch(
-        r"(power_of_two|two_bit|three_bit)(?::([0-9]{1,12}))?|(linear):([0-9]{1,12})|exact", text
+        r"(power_of_four|power_of_two|two_bit|three_bit)(?::([0-9]{1,12}))?"
+        r"|(linear):([0-9]{1,12})|exact",
+        text,
     )
     if known is None:
         raise SpecError(

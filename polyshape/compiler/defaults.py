@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from polyshape.bucketing import survey
 from polyshape.bucketing.grouping import work
 from polyshape.bucketing.policies import Policy, power_of_two, two_bit
-from polyshape.compiler.grouping import capacities_of, typical_sizes
+from polyshape.compiler.grouping import typical_sizes, work_of
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant
 from polyshape.lowering.dims import evaluate
@@ -50,6 +50,5 @@ def suits_coarse_buckets(trace: Trace, variant: Variant) -> bool:
     """
     if variant.schedule is None or variant.growing is not None:
         return False
-    counted = work.count(variant.schedule, capacities_of(trace, variant.padded[0].layout.padded))
-    sizes = typical_sizes(trace)
+    counted, sizes = work_of(trace, variant), typical_sizes(trace)
     return counted.with_xla(sizes) <= _MOST_WITH_XLA * counted.in_kernels.at(sizes)

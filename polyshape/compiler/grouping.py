@@ -17,7 +17,7 @@ from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant
 
 
-def capacities_of(trace: Trace, padded: Collection[str]) -> Capacities:
+def _capacities(trace: Trace, padded: Collection[str]) -> Capacities:
     return Capacities(trace.symbols.ranges, padded, trace.computed, trace.aliases)
 
 
@@ -29,11 +29,17 @@ def typical_sizes(trace: Trace) -> dict[str, int]:
     return sizes | dict.fromkeys(trace.computed, work.TYPICAL_SIZE)
 
 
+def work_of(trace: Trace, variant: Variant) -> work.Work:
+    """That of the padded program, with the kernels if it has any."""
+    capacities = _capacities(trace, variant.padded[0].layout.padded)
+    return work.count(variant.schedule or trace.jaxpr, capacities)
+
+
 def group(job: Job, variant: Variant) -> Variant:
     trace = job.trace
     if not (job.kernels and job.padded and jax.sharding.get_abstract_mesh().empty):
         return variant
-    capacities, sizes = capacities_of(trace, job.padded), typical_sizes(trace)
+    capacities, sizes = _capacities(trace, job.padded), typical_sizes(trace)
     holes = trace.generalised.holes if trace.generalised else ()
     schedule = work.worthwhile_schedule(trace.jaxpr, capacities, set(map(id, holes)), sizes)
     if schedule is None:

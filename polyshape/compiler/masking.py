@@ -125,6 +125,10 @@ class Masked:
         shape = tuple(map(self._capacities.of, self._capacities.shape(aval.shape)))
         return ArraySpec(shape, aval.dtype, aval.weak_type)
 
+    @property
+    def trace(self) -> Trace:
+        return self._trace
+
     def content(self) -> Hashable:
         """Equal for two bodies only if they compute the same at any capacities."""
         trace, positions = (

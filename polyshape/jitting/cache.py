@@ -6,7 +6,9 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax.extend.backend
 
 from polyshape.bucketing.policies import Policy
 from polyshape.frontend.function import Function, function_name
@@ -23,10 +25,12 @@ from polyshape.jitting import placement
 from polyshape.jitting.captured import Captured
 from polyshape.jitting.discovery import Discovery
 from polyshape.jitting.runner import Shared, TracingRunner
+from polyshape.jitting.splitting import Charge
 from polyshape.jitting.structure import Structure
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Condition, Shape, var
 from polyshape.runtime.explain import Explanation, announce, explain
+from polyshape.runtime.kernels import why_no_kernels
 from polyshape.runtime.store import MAX_EXECUTABLES, Store
 from polyshape.runtime.usage import Usage
 from polyshape.tables import Table
@@ -43,8 +47,17 @@ class Settings:
     constraints: tuple[Condition, ...]
     strict: bool
     concrete: bool
+    kernels: bool
     donated: frozenset[str]
     jit_options: Mapping[str, Any]
+
+
+class Route(NamedTuple):
+    """How calls of one kind are run. `charge` is set if their padding is worth counting."""
+
+    runner: TracingRunner
+    usage: Usage
+    charge: Charge | None
 
 
 class Cache:
@@ -67,7 +80,7 @@ class Cache:
     def cache_clear(self) -> None:
         self.store.clear()
         self.calls = Calls(self._settings.parameters, self._structure)
-        self.usages: Table[Hashable, tuple[TracingRunner, Usage]] = Table()
+        self.usages: Table[Hashable, Route] = Table()
         self.captured: Captured | None = None
         self._shared = Shared(self.store, self.on_fallback, Table(MAX_EXECUTABLES))
         self._structures: Table[Hashable, Structure] = Table()
@@ -92,23 +105,30 @@ class Cache:
 
     def decide(
         self, structure: Structure, context: Hashable, avals: Sequence[Any]
-    ) -> tuple[TracingRunner, Usage]:
+    ) -> Route:
         """How to run calls with arrays of these types, under the settings `context`."""
         shapes = dict(zip(structure.root.array_paths(), (a.shape for a in avals), strict=True))
         with self._lock:
             structure = self._following(structure, list(shapes.values()))
             kinds = (structure, context, *((a.dtype, a.weak_type, a.ndim) for a in avals))
             symbolic, dims = self._axes(structure.root, shapes, kinds)
-            key = (kinds, *symbolic.values())
+            is_sharded = any(not aval.sharding.mesh.empty for aval in avals)
+            key = (kinds, is_sharded, *symbolic.values())
             runner = self._runners.get(key)
             if runner is None:
                 pairs = zip(symbolic.items(), avals, strict=True)
                 specs = {path: ArraySpec(shape, a.dtype, a.weak_type) for (path, shape), a in pairs}
-                runner = self._new_runner(structure, specs, dims)
+                runner = self._new_runner(structure, specs, dims, is_sharded)
             self.captured = self.captured or Captured(self._settings.fn)
-            launch = self.store.counting(runner.decide, runner.bind(avals))
+            launch, charge = self.store.counting(runner.launch, runner.bind(avals))
             self._runners.put(key, runner)
-        return runner, Usage(launch, on_device=True, is_settled=True)
+        return Route(runner, Usage(launch, on_device=True, is_settled=True), charge)
+
+    def pay(self, charge: Charge) -> None:
+        """Counts a call's padding. After a split, each shape is decided anew."""
+        with self._lock:
+            if charge.pay():
+                self.usages = Table()
 
     def _structure(self, call: tuple[Any, Any]) -> Structure:
         made = Structure.of(self._settings.parameters, call)
@@ -152,7 +172,7 @@ class Cache:
         return axes.shapes, dims
 
     def _new_runner(
-        self, structure: Structure, specs: Mapping[Path, ArraySpec], dims: Mapping[str, Dim]
+        self, structure: Structure, specs: Mapping[Path, ArraySpec], dims: Mapping[str, Dim], is_sharded: bool
     ) -> TracingRunner:
         settings, root, treedef = self._settings, structure.root, structure.treedef
         policies, dims = options.assign_policies(settings.buckets, dims)
@@ -166,6 +186,9 @@ class Cache:
             concrete=settings.concrete,
             follows_axes=structure.follows_axes,
         )
+        # JAX compiles for wherever a call's arguments are, so any other back end rules them out.
+        platform = ", ".join(jax.extend.backend.backends())
+        is_placed = not settings.jit_options.keys().isdisjoint(placement.SHARDINGS)
         package = Package(
             name=function_name(settings.fn),
             parameters=settings.parameters,
@@ -176,15 +199,16 @@ class Cache:
             variants=[],
             x64=compat.x64_mode.value,
             weak_matters=[True] * len(specs),
+            why_no_kernels=why_no_kernels(settings.kernels, platform, is_sharded or is_placed),
         )
         given, args = settings.jit_options, ()
         if "in_shardings" in given:
             args, _ = treedef.unflatten([0] * treedef.num_leaves)
         inner = functools.partial(placement.inner_options, given, root, args, settings.donated)
         shards = placement.shard_counts(given, root, args, signature)
-        return TracingRunner(
-            function, package, self._shared, shards, inner, self._novelty(function)
-        )
+        chosen = settings.buckets if isinstance(settings.buckets, Mapping) else dims
+        defaults, reason = [name for name in dims if name not in chosen], self._novelty(function)
+        return TracingRunner(function, package, self._shared, shards, inner, reason, defaults)
 
     def _novelty(self, function: Function) -> str:
         """What sets a signature apart from the one before."""

@@ -7,12 +7,15 @@ size, under an ordinary `jax.jit`. That is what lets callbacks and shardings thr
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import jax
 
+from polyshape.bucketing.policies import power_of_four
 from polyshape.compiler import pipeline
+from polyshape.compiler.defaults import suits_coarse_buckets
+from polyshape.compiler.grouping import work_of
 from polyshape.compiler.job import Job, NeedsEachSize
 from polyshape.compiler.masking import Masked
 from polyshape.frontend.function import Function
@@ -25,12 +28,15 @@ from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant, wrapping
 from polyshape.jitting.constants import with_own_constants
 from polyshape.jitting.retracing import Retracer
+from polyshape.jitting.splitting import Charge, Splitter
 from polyshape.logs import log_compile
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ShapeError
 from polyshape.lowering.lifted import format_sizes
 from polyshape.runtime.instance import Executable, Instance
+from polyshape.runtime.launch import Launch
 from polyshape.runtime.placement import Placement
+from polyshape.runtime.rows import Split
 from polyshape.runtime.runner import Runner
 from polyshape.runtime.store import MAX_EXECUTABLES, Store
 from polyshape.tables import Table
@@ -54,11 +60,12 @@ class Shared:
 
 @dataclasses.dataclass(frozen=True)
 class _Code:
-    """What the instances of one program have in common: its token, and `jax.jit`'s options."""
+    """What the instances of one program have in common: a token, `jax.jit`'s options, buckets."""
 
     name: str
     token: object
     options: Mapping[str, Any]
+    splitter: Splitter
 
 
 class JaxprInstance(Instance):
@@ -91,6 +98,7 @@ class TracingRunner(Runner):
         shards: For some dimensions, a number that must divide their buckets.
         jit_options: Makes the options of the inner `jax.jit`, for a variant.
         reason: Why this signature is new.
+        defaults: The dimensions whose buckets the user left to us.
     """
 
     def __init__(
@@ -101,11 +109,13 @@ class TracingRunner(Runner):
         shards: Mapping[str, int],
         jit_options: Callable[[Variant], Mapping[str, Any]],
         reason: str,
+        defaults: Collection[str],
     ) -> None:
         super().__init__(package, Placement(package), shared.store)
         self.function = function
         self._shared = shared
         self._shards = shards
+        self._defaults = set(defaults)
         self._jit_options = jit_options
         self._reason: str | None = reason
         self._codes: dict[Variant, _Code] = {}
@@ -123,6 +133,22 @@ class TracingRunner(Runner):
             even = round_to_shards(buckets[name], count, high - high % count)
             buckets[name] = max(even, sizes[name])  # Unlike a model, JAX takes only even shards.
         return buckets
+
+    def launch(self, sizes: Mapping[str, int]) -> tuple[Launch | Split, Charge | None]:
+        """How to run calls of these sizes until a bucket is split, and what each adds to that."""
+        launch = self.decide(sizes)
+        if isinstance(launch, Split):
+            return launch, None
+        variant, instance = launch.variant, launch.instance
+        values = variant.largest(variant.values(sizes))
+        capacities, charge = self._codes[variant].splitter.place(
+            values, variant.largest(instance.capacities)
+        )
+        capacities = {name: capacities[name] for name in instance.capacities}
+        if capacities != instance.capacities:
+            instance = self.instance(variant, instance.program, capacities)
+            launch = Launch(self.package, instance, sizes)
+        return launch, charge
 
     def variant(self, sizes: Mapping[str, int]) -> Variant:
         known = self.package.variants
@@ -157,8 +183,15 @@ class TracingRunner(Runner):
             self._reason = f"{reason} (at {format_sizes(sizes) or 'static shapes'})"
             variants = [*package.variants, variant][-MAX_EXECUTABLES:]
             self._codes = {v: self._codes.get(v) or self._code(v) for v in variants}
-            self.package = dataclasses.replace(package, variants=variants)
+            policies = dict(package.policies)
+            if not package.variants and self._suits_coarse_buckets(variant, sizes):
+                policies |= dict.fromkeys(self._defaults, power_of_four())
+            self.package = dataclasses.replace(package, variants=variants, policies=policies)
         return variant
+
+    def _suits_coarse_buckets(self, variant: Variant, sizes: Mapping[str, int]) -> bool:
+        has_room = not variant.filling(sizes).values  # Free sizes have it for one bucket only.
+        return has_room and suits_coarse_buckets(variant.padded[0].body.trace, variant)
 
     def _fall_back(self, reports: Mapping[str, Report]) -> None:
         for name, report in reports.items():
@@ -193,6 +226,7 @@ class TracingRunner(Runner):
         package = self.package
         buckets = self.buckets({name: trace.point[name] for name in package.signature.dims})
         job = Job(package.name, trace, package.signature, package.policies, buckets)
+        job = dataclasses.replace(job, kernels=not package.why_no_kernels)
         return pipeline.run(job, pipeline.JIT)
 
     def _code(self, variant: Variant) -> _Code:
@@ -201,7 +235,10 @@ class TracingRunner(Runner):
         content, contents = (body.content(), static_key(options)), self._shared.contents
         token = contents.get(content) or object()
         contents.put(content, token)
-        return _Code(self.package.name, token, options)
+        free = self._defaults - self._shards.keys()
+        variables = [name for name in body.layout.padded if variant.variables[name].dim in free]
+        splitter = Splitter(work_of(body.trace, variant), variables)
+        return _Code(self.package.name, token, options, splitter)
 
     def _why_no_variant_fits(self, sizes: Mapping[str, int]) -> str:
         broken = [g for g in self.package.variants[-1].guards if not g.condition.holds(sizes)]
