@@ -5,8 +5,16 @@ VENV ?= .venv
 JAX ?=
 PIN := $(if $(JAX),--upgrade '$(JAX)')
 BIN := $(VENV)/bin
+NATIVE := lowering/kernels/native
+CXX_SOURCES := $(wildcard $(NATIVE)/*)
+# Installing builds the kernels, so it is repeated when they change.
+INSTALLED := pyproject.toml setup.py $(CXX_SOURCES)
+CXXFLAGS := -std=c++17 -ffp-contract=fast -fno-math-errno -Wall -Wextra -Werror -Wno-psabi -I$(NATIVE)
+RUNNER := tests/kernel_runner.cc $(filter-out %/handler.cc,$(filter %.cc,$(CXX_SOURCES)))
+NATIVE_TESTS = $(BIN)/pytest -q -n auto --maxprocesses 8 -m '' tests/test_native.py
 
 .PHONY: demo test test-quick test-long lint test-models test-ray test-large test-gpu fuzz benchmark
+.PHONY: test-sanitized test-arm
 
 demo: $(VENV)/has-base
 	$(BIN)/python -m examples.demo
@@ -25,6 +33,20 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p polyshape
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES) tests/*.cc
+	$(CXX) $(CXXFLAGS) -fsyntax-only $(RUNNER) $(NATIVE)/handler.cc \
+		-isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
+
+# The kernel's tests under AddressSanitizer and UndefinedBehaviorSanitizer.
+test-sanitized: $(VENV)/has-test
+	$(CXX) $(CXXFLAGS) -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -pthread \
+		$(RUNNER) -o $(VENV)/sanitized-runner
+	POLYSHAPE_KERNEL_RUNNER=$(VENV)/sanitized-runner $(NATIVE_TESTS)
+
+# The same on an emulated Arm. On Debian: apt-get install g++-aarch64-linux-gnu qemu-user
+test-arm: $(VENV)/has-test
+	aarch64-linux-gnu-g++ $(CXXFLAGS) -O3 -static -pthread $(RUNNER) -o $(VENV)/arm-runner
+	POLYSHAPE_KERNEL_RUNNER='qemu-aarch64 $(VENV)/arm-runner' $(NATIVE_TESTS)
 
 # The examples with real weights, downloaded from Hugging Face.
 test-models: $(VENV)/has-test $(VENV)/has-benchmarks
@@ -46,6 +68,7 @@ test-gpu: $(VENV)/has-test $(VENV)/has-benchmarks
 
 fuzz: $(VENV)/has-test
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.fuzz
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.fuzz --kind groups
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.fuzz_python
 
 benchmark: $(VENV)/has-benchmarks
@@ -54,10 +77,10 @@ benchmark: $(VENV)/has-benchmarks
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/has-base: pyproject.toml | $(BIN)/pip
+$(VENV)/has-base: $(INSTALLED) | $(BIN)/pip
 	$(BIN)/pip install -q . $(PIN)
 	touch $@
 
-$(VENV)/has-%: pyproject.toml | $(BIN)/pip
+$(VENV)/has-%: $(INSTALLED) | $(BIN)/pip
 	$(BIN)/pip install -q '.[$*]' $(PIN)
 	touch $@

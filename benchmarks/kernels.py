@@ -35,7 +35,9 @@ def peak() -> float:
         rates = []
         for _ in range(5):
             start = time.perf_counter()
-            rates.append(2 * sum(pool.map(spin, [3 * 10**7] * cores)) / (time.perf_counter() - start))
+            rates.append(
+                2 * sum(pool.map(spin, [3 * 10**7] * cores)) / (time.perf_counter() - start)
+            )
     return max(rates) / 1e9
 
 
@@ -64,7 +66,12 @@ def cases() -> Iterator[tuple[str, Callable[..., Any], Any, Any, int]]:
     def floats(*shape: int) -> Any:
         return rng.standard_normal(shape, np.float32) / np.float32(shape[0] ** 0.5)
 
-    for rows, inner, outer in ((1, 768, 3072), (16, 384, 1536), (128, 384, 1536), (1024, 768, 3072)):
+    for rows, inner, outer in (
+        (1, 768, 3072),
+        (16, 384, 1536),
+        (128, 384, 1536),
+        (1024, 768, 3072),
+    ):
         weights = [floats(*shape) for shape in [(inner, outer), (outer, inner)] * REPEATS]
         count = 4 * REPEATS * rows * inner * outer
         yield f"product, {rows} x {inner} x {outer}", products, weights, floats(rows, inner), count

@@ -115,7 +115,11 @@ def compare(
     calls: list[tuple[Any, Any]] = [(args, {}) for args in inputs]
     method = method_of(model, calls[0] if calls else None)
     package, rng = method.package, np.random.default_rng(seed)
-    params = [] if package.params is None else [package.params.unflatten(method.weights.plain_params(keep=False))]
+    params = (
+        []
+        if package.params is None
+        else [package.params.unflatten(method.weights.plain_params(keep=False))]
+    )
     with backend.precision(package.x64):
         for entry in sizes:
             chosen = package.read_sizes(entry, complete=True)

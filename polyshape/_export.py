@@ -90,7 +90,7 @@ def export(
         strip_debug: Leave out `jax.debug.print` and `jax.debug.callback`, which cannot be saved.
         trace: "auto" tries symbolic sizes first, and traces a dimension at each of its sizes only
             if the code needs that. "concrete" does so for all of them, and patches nothing in JAX.
-        kernels: False leaves all to plain XLA, without the CPU kernels that compute only true sizes.
+        kernels: False runs plain XLA, without the CPU kernels that compute only true sizes.
         **example_kwargs: Examples of keyword arguments.
     """
     parameters = Parameters.of(fn, skip=params is not None)

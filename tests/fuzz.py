@@ -273,7 +273,12 @@ def check_with_kernels(seed):
         check_program(seed)
 
 
-CHECKS = {"plain": check_program, "growing": check_growing, "kernels": check_with_kernels, "groups": check_groups}
+CHECKS = {
+    "plain": check_program,
+    "growing": check_growing,
+    "kernels": check_with_kernels,
+    "groups": check_groups,
+}
 
 
 def _attempt(kind, seed):

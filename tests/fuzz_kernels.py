@@ -81,7 +81,9 @@ class Program:
     def scanned(self, x, _):
         stack = self.weight(3, x.shape[2], x.shape[2])
         layer = self.pick(lambda x, w: jnp.tanh(x @ w), lambda x, w: x @ w.T + w[0])
-        return lax.scan(lambda x, w: (layer(x, w), None), x, stack, reverse=self.pick(False, True))[0]
+        return lax.scan(lambda x, w: (layer(x, w), None), x, stack, reverse=self.pick(False, True))[
+            0
+        ]
 
     def recurrent(self, x, _):
         w = self.weight(x.shape[2], x.shape[2])

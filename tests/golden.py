@@ -58,6 +58,10 @@ def scaled(pair, mode, bias=None):
     return Pair(getattr(pair.left, mode)(0) * pair.right, bias)
 
 
+def path_of(name, version):
+    return pathlib.Path(__file__).with_name("artifacts") / f"{name}.format{version}"
+
+
 def _vectors(*sizes):
     return [(floats(n),) for n in sizes]
 
@@ -66,7 +70,7 @@ def _rows(*sizes):
     return [(floats(n, 3),) for n in sizes]
 
 
-# The reference, how to export it (None: only older formats have it), calls, and the compiles that they need.
+# The reference, how to export it, calls, and the compiles that they need.
 MODELS = {
     "guarded": (
         lambda x: guarded(WEIGHTS, x),
@@ -94,7 +98,7 @@ MODELS = {
         _vectors(5, 7),
         1,
     ),
-    "rolled": (lambda x: stack(LAYERS, x), None, _rows(5, 7), 1),
+    "rolled": (lambda x: stack(LAYERS, x), lambda: ps.load(path_of("rolled", 2)), _rows(5, 7), 1),
     "kernels": (lambda x: attention(MATRICES, x), export_attention, _rows(5, 7), 1),
     "structured": (
         scaled,
@@ -110,8 +114,10 @@ MODELS = {
     ),
 }
 
+FIRST_FORMAT = dict.fromkeys(MODELS, 1) | {"kernels": 3}
+
 if __name__ == "__main__":
     for name, (_, export, _, _) in MODELS.items():
-        path = pathlib.Path(__file__).with_name("artifacts") / f"{name}.format{FORMAT}"
-        if export and not path.exists():
+        path = path_of(name, FORMAT)
+        if not path.exists():
             export().save(path)

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import json
-import pathlib
 import sys
 import zlib
 
@@ -15,9 +14,10 @@ import safetensors
 import safetensors.numpy
 
 import polyshape as ps
+from polyshape._model import method_of
 from polyshape.artifact.container import FORMAT
 from tests import golden
-from tests.harness import ROOT, assert_same, check, floats, run_python, steps
+from tests.harness import ROOT, assert_same, check, floats, run_python
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -146,8 +146,8 @@ DAMAGE = {
     "manifest.*checksum": lambda path: rewrite(
         path, lambda e, meta, m: m["methods"]["main"]["model"].update(x64=True), False
     ),
-    "format '3'.*reads up to 2": lambda path: rewrite(
-        path, lambda e, meta, m: meta.update({"polyshape.format": "3"})
+    "format '4'.*reads up to 3": lambda path: rewrite(
+        path, lambda e, meta, m: meta.update({"polyshape.format": "4"})
     ),
     "malformed.*variants": lambda path: rewrite(
         path, lambda e, meta, m: m["methods"]["main"]["model"].pop("variants")
@@ -194,14 +194,18 @@ def test_a_failed_save_loses_nothing(saved, monkeypatch):
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-@pytest.mark.parametrize("name", golden.MODELS)
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [(name, v) for name, first in golden.FIRST_FORMAT.items() for v in range(first, FORMAT + 1)],
+)
 def test_files_of_every_format_open_and_can_be_saved_again(name, version, reloaded):
     fn, _, calls, compiles = golden.MODELS[name]
-    path = pathlib.Path(golden.__file__).with_name("artifacts") / f"{name}.format{version}"
+    path = golden.path_of(name, version)
     for model in (ps.load(path), reloaded(ps.load(path))):
         for args in calls:
             on_device = jax.tree.map(lambda x: x if isinstance(x, str) else jnp.asarray(x), args)
             assert_same(model(*args), fn(*on_device))
         assert model.stats.compiles == compiles
-        assert name != "rolled" or steps(model) == [4]
+        (variant, *_) = method_of(model).package.variants
+        assert name != "rolled" or len(variant.padded[0].rolled.positions) == 4
+        assert name != "kernels" or (model.explain().kernel_share, len(variant.packed)) == (1, 2)

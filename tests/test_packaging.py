@@ -1,4 +1,4 @@
-"""Installed from a wheel or from git, the package works from any folder."""
+"""From a wheel, an sdist or git, with a compiler or none, the package works from any folder."""
 
 import os
 import shutil
@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import polyshape as ps
 from tests.harness import ROOT, run_python
 
 USER_SCRIPT = """
@@ -19,25 +20,35 @@ if sys.argv[2] == "export":
 else:
     model = ps.load("m")
     print(model(x), model(x[:4]), model.explain().variants[0])
+    w = np.full((300, 300), 0.5, "f")
+    product = ps.jit(lambda x: x @ w, dynamic_axes=([0],))
+    print(product(w[:3]).max(), product.explain().kernel_share, product.explain().kernels[:19])
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git, with no compiler"])
 @pytest.mark.long
 def test_install(source, tmp_path):
     copy, site, home = tmp_path / "copy", tmp_path / "site", tmp_path / "home"
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info", "*.polyshape")
+    ignored = shutil.ignore_patterns(
+        ".*", "__pycache__", "build", "*.egg-info", "*.polyshape", "*.so"
+    )
     shutil.copytree(ROOT, copy, symlinks=True, ignore=ignored)
     pip, offline = ["-m", "pip"], ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
-    if source == "wheel":
+    env, kernels = dict(os.environ), f"1.0 {ps.capabilities()['cpu']['kernels']}"
+    if source == "sdist":
+        run_python("-m", "build", "--sdist", "--no-isolation", "--outdir", tmp_path, cwd=copy)
+        (package,) = tmp_path.glob("*.tar.gz")
+    elif source == "wheel":
         run_python(*pip, "wheel", *offline, "--wheel-dir", tmp_path, copy, cwd=tmp_path)
         (package,) = tmp_path.glob("*.whl")
     else:
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "test"]):
             subprocess.run(["git", *command], cwd=copy, check=True)
-        package = f"git+{copy.as_uri()}"
-    run_python(*pip, "install", *offline, "--target", site, package, cwd=tmp_path)
+        package, kernels = f"git+{copy.as_uri()}", "0.0 they were not built"
+        env |= {"CC": str(tmp_path / "no-cc"), "CXX": str(tmp_path / "no-c++")}
+    run_python(*pip, "install", *offline, "--target", site, package, cwd=tmp_path, env=env)
     assert {p.name.partition("-")[0] for p in site.iterdir()} == {"polyshape", "bin"}
 
     home.mkdir()
@@ -49,5 +60,6 @@ def test_install(source, tmp_path):
         "env": {**os.environ, "PYTHONPATH": str(site)},
     }
     run_python("main.py", site, "export", **options)
-    assert run_python("main.py", site, "serve", **options) == "2.0 3.0 ['n >= 5 (main.py:7)']\n"
+    served = run_python("main.py", site, "serve", **options)
+    assert served == f"2.0 3.0 ['n >= 5 (main.py:7)']\n75.0 {kernels}\n"
     assert "n >= 5" in run_python(site / "bin" / "polyshape", "inspect", "m", **options)

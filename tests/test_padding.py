@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import polyshape as ps
-from tests.harness import assert_same, check, strategies
+from tests.harness import assert_same, check, kernels_for_anything, strategies
 from tests.op_cases import CASES
 from tests.test_refinement import STOCK, assert_refines_for_cuda, assert_static, export_case
 
@@ -43,6 +43,21 @@ def test_padded_equals_jit(name, reloaded):
         with warns():
             check(jitted, case.fn, calls[1:3], len(case.exact[:1]) + 1, case.tolerance)
         assert strategies(jitted) == expected
+
+
+@pytest.mark.filterwarnings("ignore::polyshape.FallbackWarning")
+@pytest.mark.parametrize("name", every(4, (), pytest.mark.large))
+@pytest.mark.long
+def test_with_kernels_for_all_that_they_can_take(name, reloaded):
+    case = CASES[name]
+    points = case.points([(7, 5, 8), (1, 1, 1), (2, 3, 1)])
+    with jax.enable_x64(case.x64), kernels_for_anything():
+        calls = [tuple(case.draw(point)) for point in points]
+        expected = [jax.jit(case.fn)(*call) for call in calls]
+        model = reloaded(ps.export(case.fn, *calls[0], buckets=[BUCKET], **case.options))
+        assert_same([model(*call) for call in calls], expected, case.tolerance)
+        assert 1 <= model.stats.compiles <= (len(calls) if case.exact else 1)
+        assert_same(model.map(calls), expected, case.tolerance)
 
 
 @pytest.mark.long

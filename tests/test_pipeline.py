@@ -6,9 +6,10 @@ import pytest
 from jax.interpreters import mlir
 
 import polyshape as ps
+from polyshape.bucketing.grouping import groups
+from polyshape.bucketing.grouping.running import Buffers
 from polyshape.bucketing.site import RULES
-from polyshape.compiler import batching, growth
-from polyshape.compiler.rolling import loops, step
+from polyshape.compiler import batching, grouping, growth
 from polyshape.lowering import site
 from polyshape.tables import MAX_BYTES, Table
 from tests import golden
@@ -43,8 +44,8 @@ def test_a_bug_in_a_refinement_rule_surfaces(bug, monkeypatch):
 @pytest.mark.parametrize(
     "place",
     [
-        (loops.Search, "best"),
-        (step.Step, "__call__"),
+        (groups, "_join"),
+        (Buffers, "run"),
         (growth, "_growing_axes"),
         (batching, "_has_independent_rows"),
     ],
@@ -52,13 +53,13 @@ def test_a_bug_in_a_refinement_rule_surfaces(bug, monkeypatch):
 def test_a_bug_in_an_optional_pass_surfaces(place, monkeypatch):
     monkeypatch.setattr(*place, raising(NameError))
     with pytest.raises(NameError, match="a slip of ours"):
-        golden.export_stack()
+        golden.export_attention()
 
 
 def test_a_wrong_call_in_an_optional_pass_surfaces(monkeypatch):
-    monkeypatch.setattr(step._Scope, "run", None)
+    monkeypatch.setattr(grouping, "_capacities", None)
     with pytest.raises(TypeError, match="not callable"):
-        golden.export_stack()
+        golden.export_attention()
 
 
 def test_the_program_is_dumped_after_each_pass(monkeypatch, tmp_path):
@@ -66,13 +67,15 @@ def test_the_program_is_dumped_after_each_pass(monkeypatch, tmp_path):
         return {f.stem.rsplit("-")[-1]: f.read_text() for f in sorted(tmp_path.glob("*/*"))}
 
     monkeypatch.setenv("POLYSHAPE_DUMP", str(tmp_path / "dump"))
-    assert_same(golden.export_stack()(floats(5, 3)), golden.stack(golden.LAYERS, floats(5, 3)))
+    assert_same(
+        golden.export_attention()(floats(5, 3)), golden.attention(golden.MATRICES, floats(5, 3))
+    )
     found = dumps()
-    assert list(found) == "trace refuse_callbacks mask grow batch roll lower".split()
+    assert list(found) == "trace refuse_callbacks group pack mask grow batch lower".split()
     assert "select_n" not in found["trace"] and "select_n" in found["mask"]
     assert "// batched" not in found["grow"] and "// batched" in found["batch"]
-    assert "one step" not in found["batch"] and "one step" in found["roll"]
-    assert "stablehlo" not in found["roll"] and "stablehlo.tanh" in found["lower"]
+    assert "kernel: " not in found["trace"] and "kernel: dot_general tanh" in found["group"]
+    assert "stablehlo" not in found["batch"] and "stablehlo.tanh" in found["lower"]
     ps.jit(jnp.max, dynamic_axes=("n",))(floats(3))
     assert "f32[4]" in dumps()["mask"]
 

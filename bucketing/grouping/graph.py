@@ -46,7 +46,8 @@ class Node:
 
     Attributes:
         operands: An elementwise op's are broadcast to the result's shape.
-        follows: The kinds of node that it is computed from by elementwise ops alone.
+        follows: The kinds of node that it is computed from by elementwise ops alone. A product
+            with weights does not count.
     """
 
     eqn: Any
@@ -177,7 +178,9 @@ class Graph:
         elif kind := self._kind(eqn):
             operands = [self._operand(x, eqn, kind) for x in eqn.invars]
             follows = frozenset({kind})
-            if kind is Kind.ELEMENTWISE:
+            if kind is Kind.PRODUCT and any(self.given_size(view.base) for view in operands):
+                follows = frozenset()
+            elif kind is Kind.ELEMENTWISE:
                 sources = filter(None, (self.node(view.base) for view in operands))
                 follows = follows.union(*(node.follows for node in sources))
             self.nodes[eqn.outvars[0]] = Node(eqn, kind, operands, follows)

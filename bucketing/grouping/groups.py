@@ -86,7 +86,9 @@ def flat(nested: Iterable[Iterable[Any]]) -> tuple[Any, ...]:
     return tuple(itertools.chain.from_iterable(nested))
 
 
-def find_groups(graph: Graph, is_worthwhile: Callable[[Node], bool]) -> tuple[list[Group], set[int]]:
+def find_groups(
+    graph: Graph, is_worthwhile: Callable[[Node], bool]
+) -> tuple[list[Group], set[int]]:
     """The groups, and the positions of the equations that stay with XLA, views aside."""
     eqns, groups, plain = graph.flat.eqns, [], set()
     uses: dict[Any, list[_Use]] = collections.defaultdict(list)
@@ -244,7 +246,7 @@ def _commit(group: Group, member: Member, **changes: Any) -> Group | None:
 
 
 class _Sides(NamedTuple):
-    """A product's labels: of each axis of each operand, of those that each has alone, and summed."""
+    """A product's labels: of each operand's axes, of those that each has alone, and the summed."""
 
     axes: list[list[Labels]]
     free: list[Labels]
@@ -313,6 +315,8 @@ def _add_mixing(
     sides = _sides(graph, node, _by_axis(graph.factors(node.var), labels))
     width = sides.free[1 - scores]
     rows = tuple(label for label in group.labels if label not in width)
-    member = _member(node, labels, [(node.operands[i], sides.axes[i]) for i in (scores, 1 - scores)])
+    member = _member(
+        node, labels, [(node.operands[i], sides.axes[i]) for i in (scores, 1 - scores)]
+    )
     changes = {"labels": rows + sides.summed, "columns": sides.summed, "width": width}
     return member and _commit(group, member, mixing=member, **changes)

@@ -55,19 +55,20 @@ class _Writer:
         return tuple(b // a for a, b in itertools.pairwise(points))[::-1]
 
     def write(self) -> Written:
-        group, views = self._group, {}
+        group = self._group
+        views: dict[str, int] = {}
         first = scores = None
         for member in reversed(group.members):
-            var = member.node.var
-            if member is group.mixing:
-                scores = self._read(member.reads[0], True)
-                views |= {"values": self._view(member.reads[1]), "mixed": self._result(member)}
-            elif member.node.kind is Kind.JOIN:
-                for i, read in enumerate(member.reads):
+            var, reads = member.node.var, member.reads
+            if member.node.kind is Kind.JOIN:
+                for i, read in enumerate(reads):
                     self._store(self._read(read, True), self._piece(member, i))
+            elif group.mixing and var is group.mixing.node.var:
+                scores = self._read(reads[0], True)
+                views |= {"values": self._view(reads[1]), "mixed": self._result(member)}
             else:
-                if member is group.product:
-                    views |= dict(zip(("left", "right"), map(self._view, member.reads), strict=True))
+                if member.node.kind is Kind.PRODUCT:
+                    views |= {"left": self._view(reads[0]), "right": self._view(reads[1])}
                     first = self._values[var] = self._builder.add("product", True)
                 else:
                     self._values[var] = self._compute(member)
@@ -102,7 +103,7 @@ class _Writer:
         base, builder = read.view.base, self._builder
         if (literal := self._graph.literal(base)) is not None:
             return builder.constant(literal, is_wide)
-        value = self._graph.node(base) and self._values.get(base)
+        value = self._values.get(base) if self._graph.node(base) else None
         if value is None:
             return builder.add("load", is_wide, number=self._view(read))
         return value if value.is_wide == is_wide else builder.add("spread", True, value)
@@ -139,7 +140,9 @@ class _Writer:
         is_stack = eqn.primitive.name == "stack"
         axis = eqn.params["axis" if is_stack else "dimension"]
         size: Any = 1 if is_stack else graph.shape(eqn.invars[0])[axis]
-        view = View.whole(eqn.outvars[0], graph.factors(eqn.outvars[0])).sliced(axis, i * size, size)
+        view = View.whole(eqn.outvars[0], graph.factors(eqn.outvars[0])).sliced(
+            axis, i * size, size
+        )
         assert view is not None
         pairs = zip(flat(member.labels), flat(view.axes), strict=True)
         return self._written(view.base, view.starts, {label: (part,) for label, part in pairs})

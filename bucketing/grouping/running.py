@@ -43,7 +43,7 @@ class Buffers:
     def run(
         self, call: Call, shapes: Mapping[Any, Shape], plain: Mapping[Any, Operand] | None
     ) -> dict[Any, Operand]:
-        """The results, of the true `shapes`. Given their `plain` form, the kernel is only offered."""
+        """The results, of true `shapes`. Given their `plain` form, the kernel is only offered."""
         inputs, outputs = call.inputs, call.outputs
         arrays = [self._input(base, call.dims[id(base)]) for base in inputs]
         text, keys = plan.write(self._plans(call))

@@ -178,7 +178,7 @@ class Scheduler:
             has_kernels = any(isinstance(body, Schedule) for body in bodies)
             return Nested(eqn, {key: bodies}) if has_kernels else None
         body = self.schedule(eqn.params[key])
-        return body and Nested(eqn, {key: body})
+        return None if body is None else Nested(eqn, {key: body})
 
 
 class _Order:
@@ -199,7 +199,9 @@ class _Order:
         found: dict[int, Any] = {}
         for atom in atoms:
             chain = []
-            while isinstance(atom, core.Var) and atom in self._graph.view_eqns and atom not in known:
+            while (
+                isinstance(atom, core.Var) and atom in self._graph.view_eqns and atom not in known
+            ):
                 chain.append(self._graph.view_eqns[atom])
                 atom = chain[-1].invars[0]
             found |= {id(eqn): eqn for eqn in reversed(chain)}

@@ -70,7 +70,9 @@ class Work:
         inside = self.in_kernels.at(sizes)
         return inside / max(inside + self.products.at(sizes), 1)
 
-    def with_xla(self, sizes: Mapping[str, int], true_sizes: Mapping[str, int] | None = None) -> int:
+    def with_xla(
+        self, sizes: Mapping[str, int], true_sizes: Mapping[str, int] | None = None
+    ) -> int:
         """The work that padding adds to, in multiply-adds."""
         elements = self.elements.at(sizes, true_sizes)
         return self.products.at(sizes, true_sizes) + ELEMENT_COST * elements

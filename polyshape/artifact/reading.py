@@ -142,7 +142,9 @@ class Artifact:
             dtype = read_dtype(info.dtype)
             words = self.file.read(info.entry).view(np.uint32 if is_key(dtype) else dtype)
             words = words.reshape(info.shape)
-            array = held(words, sharding, form) if form else moved(words, sharding).block_until_ready()
+            array = (
+                held(words, sharding, form) if form else moved(words, sharding).block_until_ready()
+            )
             if is_key(dtype):
                 array = jax.random.wrap_key_data(array, impl=compat.generator_name(dtype))
             else:

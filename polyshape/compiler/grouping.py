@@ -24,7 +24,8 @@ def _capacities(trace: Trace, padded: Collection[str]) -> Capacities:
 def typical_sizes(trace: Trace) -> dict[str, int]:
     """Not the example's: what runs where should not depend on it."""
     sizes = {
-        name: min(max(v.at(work.TYPICAL_SIZE), v.low), v.high) for name, v in trace.variables.items()
+        name: min(max(v.at(work.TYPICAL_SIZE), v.low), v.high)
+        for name, v in trace.variables.items()
     }
     return sizes | dict.fromkeys(trace.computed, work.TYPICAL_SIZE)
 
@@ -54,7 +55,9 @@ def pack(job: Job, variant: Variant) -> Variant:
     schedule = variant.schedule
     if schedule is None:
         return variant
-    eqns = [s.eqn if isinstance(s, Nested) else s for s in schedule.steps if not isinstance(s, Call)]
+    eqns = [
+        s.eqn if isinstance(s, Nested) else s for s in schedule.steps if not isinstance(s, Call)
+    ]
     bodies = (body for eqn in eqns for top in survey.subjaxprs(eqn) for body in survey.walk(top))
     used_inside = {id(value) for body in bodies for value, _ in survey.constants(body)}
     by_id = {id(x): var for var, x in schedule.constants.items() if id(x) not in used_inside}

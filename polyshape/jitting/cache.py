@@ -103,9 +103,7 @@ class Cache:
         announce(name, dim, report, strict=strict, warn=dim not in self._warned)
         self._warned.add(dim)
 
-    def decide(
-        self, structure: Structure, context: Hashable, avals: Sequence[Any]
-    ) -> Route:
+    def decide(self, structure: Structure, context: Hashable, avals: Sequence[Any]) -> Route:
         """How to run calls with arrays of these types, under the settings `context`."""
         shapes = dict(zip(structure.root.array_paths(), (a.shape for a in avals), strict=True))
         with self._lock:
@@ -172,7 +170,11 @@ class Cache:
         return axes.shapes, dims
 
     def _new_runner(
-        self, structure: Structure, specs: Mapping[Path, ArraySpec], dims: Mapping[str, Dim], is_sharded: bool
+        self,
+        structure: Structure,
+        specs: Mapping[Path, ArraySpec],
+        dims: Mapping[str, Dim],
+        is_sharded: bool,
     ) -> TracingRunner:
         settings, root, treedef = self._settings, structure.root, structure.treedef
         policies, dims = options.assign_policies(settings.buckets, dims)

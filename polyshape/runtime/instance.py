@@ -102,7 +102,9 @@ def _built(package: Package, placement: Placement, program: Program) -> Program:
 
 
 def _uses_kernels(package: Package, variant: Variant, program: Program) -> bool:
-    return bool(variant.kernel_share) and not package.why_no_kernels and program is not variant.exact
+    return (
+        bool(variant.kernel_share) and not package.why_no_kernels and program is not variant.exact
+    )
 
 
 def label(package: Package, placement: Placement, variant: Variant, program: Program) -> str:

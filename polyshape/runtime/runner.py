@@ -206,7 +206,9 @@ class Runner:
                 return self._stand_in(other, weights, arrays, usage.on_device)
             executable = self.store.for_call(launch.instance, launch.real, launch.padded)
             start = time.perf_counter()
-            results = launch.run(executable, weights.taken_by(launch.instance), arrays, usage.on_device)
+            results = launch.run(
+                executable, weights.taken_by(launch.instance), arrays, usage.on_device
+            )
         if promoter.has_wasted_a_compile(usage, launch, time.perf_counter() - start):
             self.promote(usage)
         return results

@@ -30,7 +30,9 @@ class Packed:
     def __init__(self, plain: Any, sharding: Any, form: Form) -> None:
         self.form = form
         self.sharding = sharding
-        self.array = _placed(packing.pack(np.asarray(host.fetch(plain), np.float32), form), sharding)
+        self.array = _placed(
+            packing.pack(np.asarray(host.fetch(plain), np.float32), form), sharding
+        )
 
     def unpacked(self) -> jax.Array:
         array = _placed(packing.unpack(host.fetch(self.array), self.form), self.sharding)

@@ -59,7 +59,8 @@ BoundView BindView(const Plan& plan, const View& view, const Buffer& buffer, Lan
   for (int64_t axis = rank - 1; axis >= 0; --axis) {
     int64_t last = lane(view.starts[axis]);
     for (size_t i = 0; i < plan.axes.size(); ++i) {
-      if (view.moves[i].axis == axis) last += Times(view.moves[i].step, lane(plan.axes[i].size) - 1);
+      if (view.moves[i].axis == axis)
+        last += Times(view.moves[i].step, lane(plan.axes[i].size) - 1);
     }
     Require(last < dims[axis], "a true size is past the end of its buffer");
     strides[axis] = elements;

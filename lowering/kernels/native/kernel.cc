@@ -70,8 +70,8 @@ void FirstProduct(const Tasks& tasks, Tile tile, int64_t row_block, float* resul
                     plan.views[plan.right].is_packed};
   // The tasks of one block of columns fetch a share each of the next block's weights.
   const int64_t next = tile.columns.stop * depth;
-  const int64_t share = std::min(tasks.columns, columns - tile.columns.stop) * depth /
-                        tasks.row_blocks;
+  const int64_t share =
+      std::min(tasks.columns, columns - tile.columns.stop) * depth / tasks.row_blocks;
   const Range ahead{next + share * row_block, next + share * (row_block + 1)};
   Multiply(left, right, tile.columns, result, stride, ahead, scratch.right);
 }
@@ -98,10 +98,10 @@ void RunTask(const Tasks& tasks, int64_t number, Scratch& scratch) {
   const Plan& plan = *binding.plan;
   const int64_t row_block = number % tasks.row_blocks, rest = number / tasks.row_blocks;
   const int64_t column = rest % tasks.column_blocks * tasks.columns, rows = binding.count[kRow];
-  const Tile tile{
-      rest / tasks.column_blocks,
-      {FirstRow(row_block, tasks.row_blocks, rows), FirstRow(row_block + 1, tasks.row_blocks, rows)},
-      {column, std::min(column + tasks.columns, binding.count[kColumn])}};
+  const Tile tile{rest / tasks.column_blocks,
+                  {FirstRow(row_block, tasks.row_blocks, rows),
+                   FirstRow(row_block + 1, tasks.row_blocks, rows)},
+                  {column, std::min(column + tasks.columns, binding.count[kColumn])}};
   if (tile.rows.size() == 0) return;
   const int64_t stride = RoundUp(std::max<int64_t>(tile.columns.size(), 1), kPanel);
   float* product = nullptr;

@@ -82,14 +82,14 @@ void Multiply(const Block& block) {
   }
 }
 
-#define ELEMENTWISE(op, expression)                   \
-  case Op::op:                                        \
-    for (int64_t i = 0; i < count; i += kLanes) {     \
-      const Floats x = Load(a + i);                   \
-      [[maybe_unused]] const Floats y = Load(b + i);  \
-      [[maybe_unused]] const Floats z = Load(c + i);  \
-      Store(result + i, expression);                  \
-    }                                                 \
+#define ELEMENTWISE(op, expression)                  \
+  case Op::op:                                       \
+    for (int64_t i = 0; i < count; i += kLanes) {    \
+      const Floats x = Load(a + i);                  \
+      [[maybe_unused]] const Floats y = Load(b + i); \
+      [[maybe_unused]] const Floats z = Load(c + i); \
+      Store(result + i, expression);                 \
+    }                                                \
     break
 
 void Apply(Op op, float* result, const float* a, const float* b, const float* c, int64_t count) {

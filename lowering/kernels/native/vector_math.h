@@ -96,10 +96,9 @@ INLINE Floats Logistic(Floats x) { return 1.0f / (1.0f + Exp(-x)); }
 
 // erfc(a) = t P(t - 1/2) exp(-a^2), where t = 2 / (2 + a).
 INLINE Floats Erfc(Floats x) {
-  constexpr float kFit[] = {1.168450587e-02f,  -6.749136311e-02f, 4.651035082e-02f,
-                            9.732268238e-02f,  -1.029607351e-01f, -1.720190993e-01f,
-                            1.457433757e-01f,  5.589429630e-01f,  6.871609279e-01f,
-                            5.107913572e-01f};
+  constexpr float kFit[] = {
+      1.168450587e-02f,  -6.749136311e-02f, 4.651035082e-02f, 9.732268238e-02f, -1.029607351e-01f,
+      -1.720190993e-01f, 1.457433757e-01f,  5.589429630e-01f, 6.871609279e-01f, 5.107913572e-01f};
   const Floats t = 2.0f / (2.0f + Abs(x)), y = t * Polynomial(t - 0.5f, kFit) * Exp(-x * x);
   return x < 0.0f ? 2.0f - y : y;
 }

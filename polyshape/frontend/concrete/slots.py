@@ -82,10 +82,11 @@ class Reader:
 
     def _once(self, x: Any, read: Any) -> Hashable:
         """Reads an object that occurs often. Which occurrences are one object is no structure."""
-        lists: tuple[list[Any], ...] = self.numbers, self.is_extent, self.arrays
         if id(x) in self._seen:
-            for listed, again in zip(lists, self._seen[id(x)][2:], strict=True):
-                listed.extend(again)
+            _, _, same_numbers, same_extents, same_arrays = self._seen[id(x)]
+            self.numbers += same_numbers
+            self.is_extent += same_extents
+            self.arrays += same_arrays
         else:
             numbers, arrays, skeleton = len(self.numbers), len(self.arrays), read(x)
             slots = self.numbers[numbers:], self.is_extent[numbers:], self.arrays[arrays:]
