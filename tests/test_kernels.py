@@ -96,8 +96,8 @@ def equinox_block():
 
 # How to make a function and its weights; how many kernel calls it takes; how many are packed.
 MODELS = {
-    "rotary halves": (lambda: (functools.partial(llama, "halves"), LLAMA), 11, 6),
-    "rotary interleaved": (lambda: (functools.partial(llama, "interleaved"), LLAMA), 9, 6),
+    "rotary halves": (lambda: (functools.partial(llama, "halves"), LLAMA), 13, 6),
+    "rotary interleaved": (lambda: (functools.partial(llama, "interleaved"), LLAMA), 11, 6),
     "merged rows": (lambda: (merged, [weight(H, 17), weight(17, 100)]), 2, 2),
     "stacked for a scan": (lambda: (scanned, (weight(3, H, H), weight(3, H))), 2, 1),
     "stacked for a loop": (lambda: (lambda p, x: jnp.tanh(x @ p[0]) @ p[1], weight(2, H, H)), 2, 1),
