@@ -20,12 +20,6 @@ class Whole:
     serve: Server
 
 
-def _policy(name: str) -> Any:
-    import polyshape as ps
-
-    return getattr(ps.buckets, name)()
-
-
 def _params() -> Any:
     import jax
 
@@ -34,10 +28,10 @@ def _params() -> Any:
     return jax.device_put(model.load_params())
 
 
-def polyshape(folder: str, name: str = "plain", policy: str | None = None) -> Server:
+def polyshape(folder: str, name: str = "plain", **options: Any) -> Server:
     import polyshape as ps
 
-    return ps.load(os.path.join(folder, name), buckets=policy and _policy(policy))
+    return ps.load(os.path.join(folder, name), **options)
 
 
 def polyshape_map(folder: str) -> Whole:
@@ -66,10 +60,11 @@ def jax_export(_: str) -> Server:
     return functools.partial(jax.jit(exported.call), params)
 
 
-def by_hand(policy: str, _: str) -> Server:
+def by_hand(_: str) -> Server:
     import jax
     import jax.numpy as jnp
 
+    import polyshape as ps
     from examples.minilm import model
 
     @jax.jit
@@ -79,7 +74,7 @@ def by_hand(policy: str, _: str) -> Server:
         pooled = jnp.where(real[:, None], x, 0).sum(axis=1) / length
         return pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True)
 
-    params, bucket = _params(), _policy(policy)
+    params, bucket = _params(), ps.buckets.power_of_two()
 
     def serve(ids: Any) -> Any:
         padded = np.zeros([bucket(size) for size in ids.shape], np.int32)
@@ -146,12 +141,10 @@ def torch_compile(folder: str) -> Server:
 PEERS: dict[str, Callable[[str], Any]] = {
     "polyshape, precompiled": functools.partial(polyshape, name="precompiled"),
     "polyshape": polyshape,
-    "polyshape, promoted": polyshape,
+    "polyshape, promote=False": functools.partial(polyshape, promote=False),
     "polyshape, map": polyshape_map,
-    "polyshape, powers of two": functools.partial(polyshape, policy="power_of_two"),
-    "by hand, powers of two": functools.partial(by_hand, "power_of_two"),
-    "by hand, two-bit": functools.partial(by_hand, "two_bit"),
-    "by hand, three-bit": functools.partial(by_hand, "three_bit"),
+    "polyshape, kernels=False": functools.partial(polyshape, kernels=False),
+    "by hand, powers of two": by_hand,
     "jax.jit": per_shape_jit,
     "jax.export": jax_export,
     "ONNX Runtime": onnx_runtime,

@@ -32,14 +32,15 @@ RATIOS = [
     ("cold", "jax.jit", "polyshape, precompiled"),
     ("cold", "jax.export", "polyshape, precompiled"),
     ("cold", "jax.jit", "polyshape"),
-    ("warm", "polyshape", "jax.jit"),
-    ("warm", "polyshape", "by hand, powers of two"),
-    ("warm", "polyshape", "by hand, three-bit"),
-    ("warm", "polyshape, powers of two", "by hand, powers of two"),
-    ("warm", "polyshape", "torch.compile"),
+    ("cold", "polyshape, precompiled", "ONNX Runtime"),
+    ("cold", "polyshape", "ONNX Runtime"),
     ("warm", "polyshape", "ONNX Runtime"),
-    ("warm", "polyshape, promoted", "jax.jit"),
+    ("warm", "polyshape", "jax.jit"),
+    ("warm", "polyshape", "torch.compile"),
+    ("warm", "polyshape", "by hand, powers of two"),
+    ("warm", "polyshape, kernels=False", "jax.jit"),
     ("warm", "polyshape, map", "ONNX Runtime"),
+    ("warm", "polyshape, map", "ONNX Runtime, sorted batches"),
     ("memory", "polyshape", "jax.jit"),
 ]
 _peer: dict[str, Any] = {}
@@ -64,18 +65,6 @@ def _timed(start: int, stop: int) -> tuple[list[Any], list[float]]:
     return results, times
 
 
-def _settle(name: str) -> None:
-    """Lets background compiles end. Promotion is forced: the stream is too short to earn it."""
-    from polyshape._model import method_of
-    from polyshape.runtime import background
-
-    if name == "polyshape, promoted":
-        runner = method_of(_peer["serve"]).runner
-        for usage in list(runner.usages.values()):
-            runner.promote(usage)
-    background.wait()
-
-
 def cold(name: str, folder: str) -> dict[str, Any]:
     """Loading and the whole stream, without the time that importing the library takes."""
     library = {"ONNX": "onnxruntime", "torch.compile": "torch"}.get(name.split()[0], "polyshape")
@@ -91,7 +80,7 @@ def cold(name: str, folder: str) -> dict[str, Any]:
     row = {"cold": time.perf_counter() - start, "first": times, "results": np.concatenate(results)}
     row["during"] = None if compiles is None else len(compiles)
     if library == "polyshape":
-        _settle(name)
+        importlib.import_module("polyshape.runtime.background").wait()
     _timed(0, len(_peer["requests"]))
     return row
 

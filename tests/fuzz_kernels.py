@@ -27,6 +27,7 @@ UNARY = (
     lambda x: x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 0.1),
     lambda x: x - x.mean((-2, -1), keepdims=True),
     lambda x: x - x.mean(0),
+    lambda x: x - jnp.tanh(x.sum(1, keepdims=True)) + x.mean((0, 1)),
     lambda x: x.max(-1, keepdims=True) / 2 - x,
     lambda x: x.sum(-1)[..., None] / x.shape[-1],
 )

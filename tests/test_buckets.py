@@ -8,6 +8,8 @@ from tests.harness import check, floats, strategies
 @pytest.mark.parametrize(
     ("policy", "buckets"),
     [
+        (ps.buckets.power_of_four(), [2, 8, 32, 128]),
+        (ps.buckets.power_of_four(3), [3, 12, 48, 192]),
         (ps.buckets.power_of_two(), [1, 2, 4, 8, 16, 32, 64]),
         (ps.buckets.power_of_two(min=12), [12, 16, 32, 64]),
         (ps.buckets.two_bit(), [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64]),
@@ -99,6 +101,7 @@ def test_the_default_policy_is_finer_for_heavy_functions(width, policy):
     def fn(x):
         return x @ jnp.ones((width, width))
 
-    model = ps.export(fn, floats(1, 1, width), dynamic_axes=(["b", "s"],), buckets={"b": [2, 64]})
+    options = {"dynamic_axes": (["b", "s"],), "buckets": {"b": [2, 64]}, "kernels": False}
+    model = ps.export(fn, floats(1, 1, width), **options)
     assert model.explain().dims["s"].buckets == getattr(ps.buckets, policy)()
     assert model.explain().dims["b"].buckets.values == (2, 64)

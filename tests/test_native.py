@@ -110,6 +110,7 @@ SHAPED = {
     "rows": (rows, ("a, b", "a, b")),
     "both dynamic": (lambda x, y: jnp.tanh(x @ y.T / 8), ("a, b", "c, b")),
     "summed over rows": (lambda x, y: jnp.einsum("abk,abn->kn", x, y), ("a, b, 7", "a, b, 33")),
+    "sums of outer axes": (lambda x: (x.sum(1), jnp.tanh(x.mean((0, 1)))), ("a, b, 33",)),
     "batched": (lambda x, y: jnp.einsum("bka,kbn->nab", x, y), ("3, b, a", "b, 3, c")),
     "attention": (
         lambda q, k, v: jax.nn.dot_product_attention(q, k, v, is_causal=True),

@@ -67,7 +67,7 @@ print(len(seen))
 @pytest.mark.parametrize("fact", ["jaxlib", "platform", "hardware"])
 def test_another_machines_executables_are_never_run(precompiled, monkeypatch, fact):
     original = storage.machine
-    monkeypatch.setattr(storage, "machine", lambda devices: original(devices) | {fact: "other"})
+    monkeypatch.setattr(storage, "machine", lambda *args: original(*args) | {fact: "other"})
     monkeypatch.setattr(storage, "deserialize", None)
     with pytest.warns(ps.FallbackWarning, match=f"{fact} .*, not 'other'") as caught:
         check(ps.load(precompiled, promote=False), encode, CALLS, compiles=2)

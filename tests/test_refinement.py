@@ -18,7 +18,7 @@ from polyshape.lowering.dims import var
 from polyshape.lowering.lifted import Lifted, read_module
 from polyshape.lowering.site import RULES
 from polyshape.runtime import ragged
-from tests import mlir_cases
+from tests import golden, mlir_cases
 from tests.harness import assert_same, check, floats
 from tests.op_cases import CASES, DTYPES
 
@@ -109,6 +109,8 @@ def test_sharding_ops_and_collectives():
 def test_every_rule_has_a_case():
     modules = [read_module(export_case(name).mlir_module_serialized) for name in STOCK]
     modules.append(read_module(exported(sharded, spec("2*n, 4")).mlir_module_serialized))
+    offering = method_of(golden.export_attention()).package.variants[0].padded[0]
+    modules.append(read_module(offering.body.data))
     with compat.ir_context():
         modules += [
             ir.Module.parse(mlir_cases.module_text(*row[:2])) for row in mlir_cases.ROWS.values()

@@ -19,6 +19,7 @@ from polyshape.bucketing.grouping.views import Part, View, cut
 from polyshape.bucketing.rules.reshape import matching_runs
 from polyshape.lowering.dims import Shape, Size, names, product
 
+_ONE = core.Literal(np.float32(1), jax.core.ShapedArray((), np.float32))
 _MAX_RANK = 12
 _MAX_INDICES = 4096
 _INDEX_OPS: dict[str, Callable[..., Any]] = {
@@ -36,7 +37,7 @@ _INDEX_OPS: dict[str, Callable[..., Any]] = {
 class Kind(enum.Enum):
     ELEMENTWISE = "each element follows from the same element of the operands"
     REDUCTION = "it reduces the last axes"
-    PRODUCT = "a dot_general"
+    PRODUCT = "a dot_general, or a sum along outer axes, which is a product with ones"
     JOIN = "it concatenates or stacks operands of one shape"
 
 
@@ -48,12 +49,14 @@ class Node:
         operands: An elementwise op's are broadcast to the result's shape.
         follows: The kinds of node that it is computed from by elementwise ops alone. A product
             with weights does not count.
+        numbers: A product's `dimension_numbers`.
     """
 
     eqn: Any
     kind: Kind
     operands: Sequence[View]
     follows: frozenset[Kind]
+    numbers: Any = None
 
     @property
     def var(self) -> Any:
@@ -175,6 +178,8 @@ class Graph:
                 order = [p.axis for parts in view.axes for p in parts if p.axis is not None]
                 if len(set(order)) == len(view.starts) and not isinstance(view.base, core.Literal):
                     self.orders[view.base] = list(dict.fromkeys(order))
+        elif self._sums_outer_axes(eqn):
+            self.nodes[eqn.outvars[0]] = self._product_with_ones(eqn)
         elif kind := self._kind(eqn):
             operands = [self._operand(x, eqn, kind) for x in eqn.invars]
             follows = frozenset({kind})
@@ -183,7 +188,22 @@ class Graph:
             elif kind is Kind.ELEMENTWISE:
                 sources = filter(None, (self.node(view.base) for view in operands))
                 follows = follows.union(*(node.follows for node in sources))
-            self.nodes[eqn.outvars[0]] = Node(eqn, kind, operands, follows)
+            numbers = eqn.params.get("dimension_numbers")
+            self.nodes[eqn.outvars[0]] = Node(eqn, kind, operands, follows, numbers)
+
+    def _sums_outer_axes(self, eqn: Any) -> bool:
+        if eqn.primitive.name != "reduce_sum" or eqn.invars[0].aval.dtype != np.float32:
+            return False
+        axes = eqn.params["axes"]
+        return bool(axes) and product(self.shape(eqn.invars[0])[max(axes) + 1 :]) != 1
+
+    def _product_with_ones(self, eqn: Any) -> Node:
+        (x,), summed = eqn.invars, tuple(eqn.params["axes"])
+        outer = self.factors(x)[: max(summed) + 1]
+        batch = tuple(axis for axis in range(len(outer)) if axis not in summed)
+        ones = View(_ONE, (), tuple(tuple(map(Part, sizes)) for sizes in outer))
+        numbers = (summed, summed), (batch, batch)
+        return Node(eqn, Kind.PRODUCT, [ones, self.view(x)], frozenset(), numbers)
 
     def _keeps_factors(self, view: View, var: Any) -> bool:
         """False where, say, `s*b` and `b*s` both occur."""

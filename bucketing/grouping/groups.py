@@ -254,7 +254,7 @@ class _Sides(NamedTuple):
 
 
 def _sides(graph: Graph, node: Node, result: Sequence[Labels]) -> _Sides:
-    summed, batch = node.eqn.params["dimension_numbers"]
+    summed, batch = node.numbers
     factors = graph.factors(node.eqn.invars[0])
     shared = [_new_labels(factors[axis]) for axis in summed[0]]
     rest, sides = iter(result[len(batch[0]) :]), _Sides([], [], flat(shared))
@@ -291,9 +291,9 @@ def _add_product(
 
 def _scores(graph: Graph, node: Node) -> int | None:
     """Which operand of a product is attention's weights: rows that are best kept in the cache."""
-    summed, batch = node.eqn.params["dimension_numbers"]
+    summed, batch = node.numbers
     for i, view in enumerate(node.operands):
-        source = graph.node(view.base)
+        source = graph.node(view.base) if node.eqn.primitive.name == "dot_general" else None
         if source is None or source.kind is not Kind.ELEMENTWISE or len(summed[i]) != 1:
             continue
         parts, dims = view.axes[summed[i][0]], graph.dims(view.base)

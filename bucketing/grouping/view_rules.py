@@ -42,6 +42,13 @@ def _reshape(graph: Graph, eqn: Any, x: View) -> Views:
     return [x.reshaped(graph.shape(eqn.outvars[0]))]
 
 
+@_rule("reduce_sum")
+def _sum_of_one(graph: Graph, eqn: Any, x: View) -> Views:
+    """Gradients are full of these."""
+    is_one = not any(x.axes[axis] for axis in eqn.params["axes"])
+    return [x.reshaped(graph.shape(eqn.outvars[0])) if is_one else None]
+
+
 @_rule("broadcast_in_dim")
 def _broadcast(graph: Graph, eqn: Any, x: View) -> Views:
     kept = dict(zip(eqn.params["broadcast_dimensions"], x.axes, strict=True))

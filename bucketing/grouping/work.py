@@ -28,7 +28,7 @@ LEAST_WIDTH = 8
 # With less of the multiply-adds, as beside convolutions, kernels would only cut XLA's fusions.
 LEAST_SHARE = 0.5
 
-_FREE = view_rules.RULES.keys() - {"gather"}
+_FREE = view_rules.RULES.keys() - {"gather", "reduce_sum"}
 
 
 class Tally(collections.Counter[tuple[Shape, Shape]]):
@@ -113,7 +113,7 @@ def worthwhile_schedule(
     """A schedule, if at these typical sizes the kernel would do most of the arithmetic."""
 
     def is_worthwhile(graph: Graph, node: Node) -> bool:
-        if node.kind is Kind.PRODUCT:
+        if node.eqn.primitive.name == "dot_general":
             return _value(survey.multiply_adds(node.eqn), sizes) >= LEAST_PRODUCT
         dims = graph.dims(node.var if node.kind is Kind.ELEMENTWISE else node.eqn.invars[0])
         values = [_value(size, sizes) for size in dims]

@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from polyshape.artifact.reading import Artifact
+from polyshape.bucketing.policies import power_of_four
 from polyshape.cli.options import command, flag
 from polyshape.ir.sizes import in_dimensions
 from polyshape.runtime.explain import explain
@@ -43,6 +44,7 @@ def _method(artifact: Artifact, name: str) -> dict[str, Any]:
                 "max": r.dim.high if r.dim.bounded else None,
                 "multiple_of": r.dim.multiple_of,
                 "buckets": str(r.buckets),
+                "with_kernels": str(power_of_four()) if n in b.coarse else None,
             }
             for n, r in report.dims.items()
         },
@@ -52,6 +54,7 @@ def _method(artifact: Artifact, name: str) -> dict[str, Any]:
         "mesh": b.partition and dict(b.partition.axes),
         "weight_bytes": sum(map(artifact.file.size, entries)),
         "custom_calls": sorted({target for listed in targets for target in listed}),
+        "kernel_share": round(report.kernel_share, 3),
         "batched": any(v.batched for v in b.variants),
         "vjp": bool(part.backward),
         "executables": [{**g.machine, "count": len(g.listed)} for g in part.executables],

@@ -136,6 +136,7 @@ def precompile_command(f: Any, file: str) -> None:
     flag("integer", "memory_budget", None, "Refuse buckets that need more bytes than this."),
     flag("string", "on_miss", "compile", "'error' refuses a request that would need a compile."),
     flag("bool", "promote", False, "Compile tighter executables in the background."),
+    flag("bool", "kernels", True, "Use the CPU kernels. --nokernels runs plain XLA."),
     flag("string", "cache_dir", None, "A folder in which processes share executables."),
     BUCKETS,
     _METHOD,

@@ -92,8 +92,7 @@ class Program:
 class Rolled:
     """A stack of identical layers, as calls of a program that holds a single layer.
 
-    XLA's CPU runtime loads, sets up and stores each op of an executable separately, so that one is
-    several times smaller and quicker to load. A loop inside it would copy each layer's weights.
+    No pass makes these. Files of formats 1 and 2 have them, and their executables are of the step.
 
     Attributes:
         step: From `(number, *inputs, *carried)` to `(*carried, *outputs)`.

@@ -40,16 +40,15 @@ class Promoter:
     def has_wasted_a_compile(self, usage: Usage, launch: Launch, seconds: float) -> bool:
         """Takes note of how long a call took. One that is as quick as any is not timed again."""
         seconds -= _OVERHEAD_SECONDS
-        is_free = launch.instance.uses_kernels  # They compute no padding.
-        usage.is_settled = (seconds <= 0 or is_free) and usage.promoted is None
+        if launch.instance.uses_kernels:  # They compute no padding.
+            usage.is_settled = True
+            return False
+        usage.is_settled = seconds <= 0 and usage.promoted is None
         if not launch.padded:
             return False
         # The least: an executable's first run also sets it up.
         rate, known = seconds / launch.padded, self._seconds_per_element
         self._seconds_per_element = rate if known is None else min(rate, known)
-        if is_free:
-            self._seconds_per_element = None
-            return False
         usage.wasted += max(seconds, 0) * (1 - launch.real / launch.padded)
         return usage.wasted > self._store.compile_seconds and self._store.options.may_compile
 

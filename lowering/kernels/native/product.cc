@@ -14,13 +14,17 @@ constexpr int64_t kPackedDepth = 6 * kRun;
 void PackPanel(const float* data, const Offsets& down, const Offsets& across, Range depth,
                Range columns, float* panel) {
   const Isa& isa = CurrentIsa();
-  if (columns.size() == kPanel && across.stride == 1) {
+  bool is_contiguous = columns.size() == kPanel;
+  for (int64_t j = columns.start + 1; is_contiguous && j < columns.stop; ++j) {
+    is_contiguous = across[j] == across[j - 1] + 1;
+  }
+  if (is_contiguous) {
     for (int64_t start = depth.start; start < depth.stop; start += kMaxRows) {
       const int64_t count = std::min(kMaxRows, depth.stop - start);
       const float* from[kMaxRows];
       float* to[kMaxRows];
       for (int64_t k = 0; k < count; ++k) {
-        from[k] = data + down[start + k] + columns.start;
+        from[k] = data + down[start + k] + across[columns.start];
         to[k] = panel + (start - depth.start + k) * kPanel;
       }
       isa.copy(to, from, count, kPanel);
