@@ -43,6 +43,14 @@ from polyshape.runtime.runner import Runner
 from polyshape.runtime.store import Store
 
 
+class _NotGiven:
+    def __repr__(self) -> str:
+        return "True"
+
+
+_NOT_GIVEN: Any = _NotGiven()
+
+
 def export(
     fn: Callable[..., Any],
     /,
@@ -62,7 +70,7 @@ def export(
     strict: bool = False,
     strip_debug: bool = False,
     trace: str = "auto",
-    kernels: bool = True,
+    kernels: bool = _NOT_GIVEN,
     **example_kwargs: Any,
 ) -> Model:
     """Traces `fn` with symbolic sizes, and returns a model that serves any valid shape.
@@ -91,10 +99,13 @@ def export(
         trace: "auto" tries symbolic sizes first, and traces a dimension at each of its sizes only
             if the code needs that. "concrete" does so for all of them, and patches nothing in JAX.
         kernels: False runs plain XLA, without the CPU kernels that compute only true sizes.
+            If `fn` has a parameter of this name, this is the example for it.
         **example_kwargs: Examples of keyword arguments.
     """
     parameters = Parameters.of(fn, skip=params is not None)
-    if kernels is not True and kernels is not False and _has_parameter(fn, "kernels"):
+    if kernels is _NOT_GIVEN:
+        kernels = True
+    elif _is_example(fn, "kernels", kernels):
         example_kwargs["kernels"], kernels = kernels, True
     options.check_flag("kernels", kernels)
     for name in example_kwargs:
@@ -130,9 +141,11 @@ def export(
     )
 
 
-def _has_parameter(fn: Callable[..., Any], name: str) -> bool:
+def _is_example(fn: Callable[..., Any], name: str, value: Any) -> bool:
+    """Whether a keyword is meant for the function, though `export` has a flag of that name."""
     parameters = inspect.signature(fn).parameters
-    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return name in parameters or (takes_any and not isinstance(value, bool))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -281,8 +294,10 @@ class _Export:
             if layout is not None:
                 extra = [()] * (len(signature.arrays) - len(layout.arguments))
                 layout = dataclasses.replace(layout, arguments=[*layout.arguments, *extra])
-            why = runner.package.why_no_kernels
-            package = dataclasses.replace(package, partition=layout, why_no_kernels=why)
+            why, coarse = runner.package.why_no_kernels, runner.package.coarse
+            package = dataclasses.replace(
+                package, partition=layout, why_no_kernels=why, coarse=coarse
+            )
             placement = Placement(package, runner.placement.mesh or runner.placement.devices[0])
             held = list(placement.weights(constants).constants)
             return Pullback(Runner(package, placement, runner.store), held)

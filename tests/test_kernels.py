@@ -216,7 +216,7 @@ def test_the_same_file_runs_without_kernels_in_finer_buckets(why, path, request,
         request.getfixturevalue("unbuilt")
         assert ps.capabilities()["cpu"]["kernels"] is None
         assert why in ps.capabilities()["cpu"]["why_no_kernels"]
-    with pytest.warns(ps.FallbackWarning, match="kernels 'on', not None"):
+    with pytest.warns(ps.FallbackWarning, match="kernels 'on', not 'off'"):
         model = ps.load(path, promote=False, kernels=why != "kernels=False")
     assert f"kernels: not in use, as {why}" in str(model.explain())
     assert model.explain().kernel_share == 0 and len(model.buckets()) > 3
@@ -327,6 +327,51 @@ def test_a_product_that_asks_for_less_precision_stays_with_xla(options, share):
     assert jitted.explain().kernel_share == share
 
 
+REWRITTEN = {
+    "a causal mask": lambda y: (
+        jax.nn.softmax(y @ y.T + ~jnp.tri(len(y), dtype=bool) * -jnp.inf) @ y
+    ),
+    "a mask on NaN": lambda y: (y > 0) * jnp.log(y) + jnp.argmax(y + (y > 1) * -jnp.inf),
+    "a transposed mask": lambda y: (y > 0).astype(float).T * jnp.log(y.T),
+    "a broadcast mask": lambda y: jnp.log(y) * (y[:, :1] > 0).astype(float),
+    "log of exp": lambda y: jnp.log(jnp.exp(200 * y)),
+    "a quotient of exps": lambda y: jnp.exp(200 * y) / jnp.exp(200 * y + 1),
+    "a product of exps": lambda y: jnp.exp(200 * y) * jnp.exp(1 - 200 * y),
+    "the root of a square": lambda y: jnp.sqrt((1e25 * y) ** 2),
+}
+
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_nan_and_overflow_are_where_xlas_algebra_puts_them(name):
+    def fn(x):
+        return REWRITTEN[name](x @ np.eye(H, dtype="f"))
+
+    jitted = ps.jit(fn, dynamic_axes=([0],))
+    with kernels_for_anything():
+        check(jitted, fn, [(floats(5, H),)], compiles=1, tolerance=1e-4)
+    assert jitted.explain().kernel_share == 1
+
+
+def test_coarse_buckets_give_way_where_they_would_cost_memory_or_xlas_time():
+    axes = ([ps.Dim("b", min=9, max=32), ps.Dim("s", min=100, max=192)],)
+    model = ps.export(encoder, ids(9, 100), dynamic_axes=axes, params=PARAMS)
+    listed = {tuple(sizes.values()) for sizes in model.buckets()}
+    assert listed == {(32, 128), (12, 192), (16, 192), (24, 192), (32, 192)}
+
+    def sorts(x):
+        return jnp.argsort((x @ PARAMS["up"]) @ (x @ PARAMS["up"]).T)
+
+    explanation = ps.export(sorts, floats(3, 256), dynamic_axes=("n, _",)).explain()
+    assert explanation.kernel_share and explanation.dims["n"].buckets == ps.buckets.power_of_two()
+
+
+def test_an_empty_stack_of_weights():
+    params = np.zeros((0, H, H), "f"), np.zeros((0, H), "f")
+    with kernels_for_anything():
+        model = ps.export(scanned, *CALLS[0], params=params, **AXES)
+    check(model, functools.partial(scanned, params), CALLS, compiles=1)
+
+
 def test_light_models_and_convolutions_stay_with_xla():
     def convolved(x):
         return lax.conv(x, floats(256, 256, 3), (1,), "SAME").mT @ PARAMS["qkv"][0]
@@ -360,6 +405,9 @@ def test_the_option_is_a_flag_and_a_function_may_have_an_argument_of_its_name():
         lambda x, kernels: x * kernels, floats(3), kernels=floats(), dynamic_axes=([0],)
     )
     assert_same(model(floats(5), kernels=np.float32(2)), floats(5) * 2)
+    options = {"dynamic_axes": ([0],), "static_argnames": "kernels", "kernels": True}
+    model = ps.export(lambda x, kernels=False: x * kernels, floats(3), **options)
+    assert_same(model(floats(5), kernels=True), floats(5))
 
 
 @pytest.mark.long

@@ -13,7 +13,7 @@ from jax.extend import core
 
 from polyshape.bucketing import custom
 from polyshape.bucketing.extents import Capacities
-from polyshape.bucketing.grouping import programs, view_rules
+from polyshape.bucketing.grouping import programs, rewrites, view_rules
 from polyshape.bucketing.grouping.flatten import Flat
 from polyshape.bucketing.grouping.views import Part, View, cut
 from polyshape.bucketing.rules.reshape import matching_runs
@@ -50,6 +50,7 @@ class Node:
         follows: The kinds of node that it is computed from by elementwise ops alone. A product
             with weights does not count.
         numbers: A product's `dimension_numbers`.
+        mask: For `x * mask`, which operand the mask is. See `rewrites`.
     """
 
     eqn: Any
@@ -57,6 +58,7 @@ class Node:
     operands: Sequence[View]
     follows: frozenset[Kind]
     numbers: Any = None
+    mask: int | None = None
 
     @property
     def var(self) -> Any:
@@ -181,15 +183,36 @@ class Graph:
         elif self._sums_outer_axes(eqn):
             self.nodes[eqn.outvars[0]] = self._product_with_ones(eqn)
         elif kind := self._kind(eqn):
-            operands = [self._operand(x, eqn, kind) for x in eqn.invars]
-            follows = frozenset({kind})
-            if kind is Kind.PRODUCT and any(self.given_size(view.base) for view in operands):
-                follows = frozenset()
-            elif kind is Kind.ELEMENTWISE:
-                sources = filter(None, (self.node(view.base) for view in operands))
-                follows = follows.union(*(node.follows for node in sources))
-            numbers = eqn.params.get("dimension_numbers")
-            self.nodes[eqn.outvars[0]] = Node(eqn, kind, operands, follows, numbers)
+            self._add_node(eqn, kind)
+
+    def _add_node(self, eqn: Any, kind: Kind) -> None:
+        operands = [self._operand(x, eqn, kind) for x in eqn.invars]
+        node = Node(eqn, kind, operands, frozenset({kind}), eqn.params.get("dimension_numbers"))
+        if kind is Kind.PRODUCT and any(self.given_size(view.base) for view in operands):
+            node.follows = frozenset()
+        if kind is Kind.ELEMENTWISE:
+            sources = filter(None, (self.node(view.base) for view in operands))
+            node.follows = node.follows.union(*(source.follows for source in sources))
+            makers = [*map(self._maker, operands)]
+            masks = [i for i, maker in enumerate(makers) if rewrites.is_mask(maker)]
+            if eqn.primitive.name == "mul" and masks:
+                node.mask = masks[-1]
+            # Whether XLA sees a mask through a reshape depends on the ops around it.
+            is_unsure = node.mask is not None and not self._is_whole(operands[node.mask])
+            if is_unsure or rewrites.is_rewritten(eqn, makers):
+                for maker in filter(None, makers):
+                    self.nodes.pop(maker.outvars[0], None)
+                return
+        self.nodes[node.var] = node
+
+    def _maker(self, view: View) -> Any:
+        """The op that computes a view's base, unless the view repeats its elements."""
+        repeats = any(part.axis is None for parts in view.axes for part in parts)
+        is_literal = isinstance(view.base, core.Literal)
+        return None if repeats or is_literal else self._makers.get(view.base)
+
+    def _is_whole(self, view: View) -> bool:
+        return view == View.whole(view.base, self.factors(view.base))
 
     def _sums_outer_axes(self, eqn: Any) -> bool:
         if eqn.primitive.name != "reduce_sum" or eqn.invars[0].aval.dtype != np.float32:

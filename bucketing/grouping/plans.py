@@ -97,6 +97,8 @@ class _Writer:
             return self._builder.add(eqn.primitive.name, False, self._read(member.reads[0], True))
         is_wide = set(self._columns) <= set(flat(member.labels))
         operands = [self._read(read, is_wide) for read in member.reads]
+        if (mask := member.node.mask) is not None:
+            return self._builder.op("select_n", operands[mask], 0, operands[1 - mask])
         return programs.elementwise(self._builder, eqn, operands)
 
     def _read(self, read: Read, is_wide: bool) -> Value:

@@ -28,6 +28,8 @@ LEAST_WIDTH = 8
 # With less of the multiply-adds, as beside convolutions, kernels would only cut XLA's fusions.
 LEAST_SHARE = 0.5
 
+# How many times as long as a simple op some take for each element, roughly.
+_SLOWER = {"sort": 100, "random_bits": 10, "cumsum": 5}
 _FREE = view_rules.RULES.keys() - {"gather", "reduce_sum"}
 
 
@@ -101,7 +103,7 @@ def count(body: Any, capacities: Capacities) -> Work:
                 for var in (eqn.invars if is_reduction else eqn.outvars)[:1]:
                     shape = capacities.shape(getattr(var.aval, "shape", ()))
                     if capacities.is_padded(*shape):
-                        work.elements[times, shape] += 1
+                        work.elements[times, shape] += _SLOWER.get(eqn.primitive.name, 1)
 
     visit(body, ())
     return work

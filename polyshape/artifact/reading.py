@@ -116,11 +116,15 @@ class Artifact:
             with jax.enable_x64(package.x64), jax.ensure_compile_time_eval():
                 return [self._array(x, shardings[i], forms.get(i)) for i, x in enumerate(listed)]
 
-        here = storage.machine(placement.devices, package) if record.executables else {}
+        here = (
+            storage.machine(placement.devices, package.uses_kernels) if record.executables else {}
+        )
         store, pullbacks = Store(options, self._embedded(record.executables, here)), {}
         for backward, part in zip(self._backward[name], record.backward, strict=True):
             if not backward.built_in:
-                backward = dataclasses.replace(backward, policies=package.policies)
+                backward = dataclasses.replace(
+                    backward, policies=package.policies, coarse=package.coarse
+                )
             backward = dataclasses.replace(backward, why_no_kernels=package.why_no_kernels)
             where = Placement(backward, placement.mesh or placement.devices[0])
             runner = Runner(backward, where, store)
@@ -154,13 +158,13 @@ class Artifact:
     def _embedded(self, groups: Sequence[schema.MachineRecord], here: dict[str, str]) -> Embedded:
         read = self.file.read_bytes
         for group in groups:
-            if group.machine == here:
+            if {"kernels": "off"} | group.machine == here:
                 return {
                     (e.program, tuple(e.capacities.items())): functools.partial(read, e.entry)
                     for e in group.listed
                 }
         if groups:
-            there = groups[0].machine
+            there = {"kernels": "off"} | groups[0].machine
             differences = [
                 f"{key} {there.get(key)!r}, not {here.get(key)!r}"
                 for key in here | there

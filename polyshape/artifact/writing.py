@@ -69,7 +69,9 @@ def _executables(
         label, capacities = instance.address
         entry = entries.add("executables", runner.store.serialized(instance))
         listed.append(schema.ExecutableRecord(label, dict(capacities), entry))
-    return schema.MachineRecord(storage.machine(runner.placement.devices, runner.package), listed)
+    return schema.MachineRecord(
+        storage.machine(runner.placement.devices, runner.package.uses_kernels), listed
+    )
 
 
 def _backward(method: Method, entries: _Entries, vjp: bool) -> list[schema.BackwardRecord]:

@@ -21,6 +21,8 @@ from polyshape.lowering.dims import evaluate
 HEAVY = 500_000_000
 # Coarse buckets multiply XLA's part by about two for each dimension.
 _MOST_WITH_XLA = 0.01
+# XLA's part may grow faster than the kernels', so it is weighed at this size too.
+_LARGE_SIZE = 256
 
 
 def _multiply_adds(trace: Trace, example: Mapping[str, int]) -> int:
@@ -50,5 +52,8 @@ def suits_coarse_buckets(trace: Trace, variant: Variant) -> bool:
     """
     if variant.schedule is None or variant.growing is not None:
         return False
-    counted, sizes = work_of(trace, variant), typical_sizes(trace)
-    return counted.with_xla(sizes) <= _MOST_WITH_XLA * counted.in_kernels.at(sizes)
+    counted = work_of(trace, variant)
+    return all(
+        counted.with_xla(sizes) <= _MOST_WITH_XLA * counted.in_kernels.at(sizes)
+        for sizes in (typical_sizes(trace), typical_sizes(trace, _LARGE_SIZE))
+    )

@@ -21,13 +21,10 @@ def _capacities(trace: Trace, padded: Collection[str]) -> Capacities:
     return Capacities(trace.symbols.ranges, padded, trace.computed, trace.aliases)
 
 
-def typical_sizes(trace: Trace) -> dict[str, int]:
+def typical_sizes(trace: Trace, size: int = work.TYPICAL_SIZE) -> dict[str, int]:
     """Not the example's: what runs where should not depend on it."""
-    sizes = {
-        name: min(max(v.at(work.TYPICAL_SIZE), v.low), v.high)
-        for name, v in trace.variables.items()
-    }
-    return sizes | dict.fromkeys(trace.computed, work.TYPICAL_SIZE)
+    sizes = {name: min(max(v.at(size), v.low), v.high) for name, v in trace.variables.items()}
+    return sizes | dict.fromkeys(trace.computed, size)
 
 
 def work_of(trace: Trace, variant: Variant) -> work.Work:
@@ -65,7 +62,7 @@ def pack(job: Job, variant: Variant) -> Variant:
     weights = [*(by_id.get(id(x)) for x in large_constants(job.trace)), *params]
     packed = {}
     for position, var in enumerate(weights):
-        if var is None or var.aval.weak_type:
+        if var is None or var.aval.weak_type or var.aval.size == 0:
             continue
         forms = schedule.forms(var)
         if len(forms) == 1 and (form := forms.pop()) is not None:

@@ -20,6 +20,9 @@ from polyshape.lowering.dims import Size, evaluate
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes
 
+# Past this product of a call's coarse buckets, their memory counts for more than a compile.
+MAX_COARSE = 4096
+
 
 @dataclasses.dataclass(frozen=True)
 class Vouched:
@@ -84,7 +87,7 @@ class Package:
         params: The structure of `params`, and `weights` its arrays.
         pinned: Dimensions that `specialize` has bound.
         coarse: The dimensions whose default buckets are coarse if the kernels run, each with its
-            policy for where they do not.
+            policy for where they do not, and for large calls.
         why_no_kernels: Empty if they run. It is decided in each process.
     """
 
@@ -131,6 +134,9 @@ class Package:
     def buckets(self, sizes: Mapping[str, int]) -> dict[str, int]:
         highs = {name: dim.high for name, dim in self.signature.dims.items()}
         chosen = choose(self.policies, highs, sizes)
+        steps = (bucket // self.signature.dims[name].multiple_of for name, bucket in chosen.items())
+        if self.coarse and math.prod(steps) > MAX_COARSE:
+            chosen = choose({**self.policies, **self.coarse}, highs, sizes)
         for name in sizes.keys() - self.built_in:
             if name in self.pinned:
                 chosen[name] = sizes[name]

@@ -183,10 +183,11 @@ class TracingRunner(Runner):
             self._reason = f"{reason} (at {format_sizes(sizes) or 'static shapes'})"
             variants = [*package.variants, variant][-MAX_EXECUTABLES:]
             self._codes = {v: self._codes.get(v) or self._code(v) for v in variants}
-            policies = dict(package.policies)
             if not package.variants and self._suits_coarse_buckets(variant, sizes):
-                policies |= dict.fromkeys(self._defaults, power_of_four())
-            self.package = dataclasses.replace(package, variants=variants, policies=policies)
+                coarse = {name: package.policies[name] for name in self._defaults}
+                policies = {**package.policies, **dict.fromkeys(coarse, power_of_four())}
+                package = dataclasses.replace(package, policies=policies, coarse=coarse)
+            self.package = dataclasses.replace(package, variants=variants)
         return variant
 
     def _suits_coarse_buckets(self, variant: Variant, sizes: Mapping[str, int]) -> bool:

@@ -15,7 +15,10 @@ from polyshape.lowering.errors import ExportError, FallbackWarning, Suggestion
 from polyshape.lowering.kernels import library
 
 _SHOWN = 8
-_NO_WORK = "float32 matrix products are too little of the work"
+_NO_WORK = (
+    "the function was traced for a mesh, with no padding or with no CPU kernels, or else float32 "
+    "matrix products are too little of its work"
+)
 
 
 @dataclasses.dataclass(frozen=True)

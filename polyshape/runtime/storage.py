@@ -17,7 +17,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from polyshape.ir.package import Package
 from polyshape.ir.variant import spec_of
 from polyshape.logs import logger
 from polyshape.lowering import compat, cpu_executable
@@ -40,13 +39,12 @@ def _cpu_features() -> str:
     return hashlib.sha256(" ".join(features).encode()).hexdigest()[:16]
 
 
-def machine(devices: Sequence[Any], package: Package | None = None) -> dict[str, str]:
+def machine(devices: Sequence[Any], kernels: bool) -> dict[str, str]:
     """All that must be equal for an executable to run."""
     first = devices[0]
     cpu = f"{platform.system()} {platform.machine()}, CPU features {_cpu_features()}"
-    kernels = {"kernels": "on"} if package and package.uses_kernels else {}
     return {
-        **kernels,
+        "kernels": "on" if kernels else "off",
         "jaxlib": compat.JAXLIB_VERSION,
         "platform": f"{first.platform} ({first.client.platform_version})",
         "hardware": cpu if first.platform == "cpu" else first.device_kind,
@@ -55,8 +53,8 @@ def machine(devices: Sequence[Any], package: Package | None = None) -> dict[str,
 
 
 def file_name(label: str, capacities: Any, devices: Sequence[Any]) -> str:
-    """An executable's name in the disk cache."""
-    facts = (label, capacities, machine(devices), os.environ.get("XLA_FLAGS", ""), VERSION)
+    """An executable's name in the disk cache. Its `label` says whether it calls the kernels."""
+    facts = (label, capacities, machine(devices, False), os.environ.get("XLA_FLAGS", ""), VERSION)
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 

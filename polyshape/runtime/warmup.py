@@ -60,8 +60,10 @@ def _sizes(package: Package, name: str, growing: bool) -> list[int]:
     if dim.sizes or irregular:
         high = min(dim.high, policy.values[0]) if policy.kind == "budget" else dim.high
         return list((dim.sizes or range(dim.low, high + 1, dim.multiple_of))[: _MAX_POINTS + 1])
-    buckets = itertools.islice(policy.between(dim.low, dim.high), _MAX_POINTS + 1)
-    return [bucket - bucket % dim.multiple_of for bucket in buckets]
+    buckets = set(itertools.islice(policy.between(dim.low, dim.high), _MAX_POINTS + 1))
+    if name in package.coarse:
+        buckets.update(package.coarse[name].between(dim.low, dim.high))
+    return [bucket - bucket % dim.multiple_of for bucket in sorted(buckets)]
 
 
 def instances(
