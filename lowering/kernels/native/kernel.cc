@@ -13,6 +13,9 @@ constexpr int64_t kProductColumns = 64;
 constexpr int64_t kProgramColumns = 1024;
 // Rows of attention scores in one task, counted in floats.
 constexpr int64_t kTaskFloats = 1 << 16;
+// A product's tasks have about this many multiply-adds, so that the threads end together.
+constexpr int64_t kTaskWork = 600'000;
+constexpr int64_t kTileRows = 6;
 // A further thread is woken for each so many multiply-adds. An instruction counts as a few.
 constexpr double kWorkPerThread = 400e3;
 constexpr double kInstructionWork = 3;
@@ -29,8 +32,12 @@ struct Tasks {
     const int64_t all = std::max<int64_t>(binding.count[kColumn], 1);
     columns = plan.NeedsWholeRows() ? all : plan.left >= 0 ? kProductColumns : kProgramColumns;
     column_blocks = DivideUp(all, columns);
-    const int64_t rows = std::clamp<int64_t>(kTaskFloats / std::min(columns, all), 6, kMaxRows);
-    row_blocks = DivideUp(binding.count[kRow], rows);
+    int64_t rows = std::clamp<int64_t>(kTaskFloats / std::min(columns, all), kTileRows, kMaxRows);
+    if (plan.left >= 0 && plan.values < 0) {
+      const int64_t each = kProductColumns * std::max<int64_t>(binding.count[kDepth], 1);
+      rows = std::clamp<int64_t>(kTaskWork / each, 2 * kTileRows, kMaxRows);
+    }
+    row_blocks = DivideUp(binding.count[kRow], rows / kTileRows * kTileRows);
     consecutive.stride = 1;
     if (plan.values >= 0) consecutive.Tabulate(binding.count[kColumn]);
   }
@@ -49,8 +56,7 @@ struct Tasks {
 
 // Cuts near equal shares, at multiples of a product's tile.
 int64_t FirstRow(int64_t block, int64_t blocks, int64_t rows) {
-  constexpr int64_t kTile = 6;
-  return std::min(DivideUp(rows, kTile) * block / blocks * kTile, rows);
+  return std::min(DivideUp(rows, kTileRows) * block / blocks * kTileRows, rows);
 }
 
 void FirstProduct(const Tasks& tasks, Tile tile, int64_t row_block, float* result, int64_t stride,
