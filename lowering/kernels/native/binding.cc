@@ -54,7 +54,7 @@ BoundView BindView(const Plan& plan, const View& view, const Buffer& buffer, Lan
     if (view.moves[i].axis >= 0 && lane(plan.axes[i].size) == 0) return bound;  // It is not read.
   }
 
-  std::vector<int64_t> strides(rank);
+  int64_t strides[kMaxAxes];
   int64_t elements = 1;
   for (int64_t axis = rank - 1; axis >= 0; --axis) {
     int64_t last = lane(view.starts[axis]);
@@ -112,7 +112,6 @@ Binding BindLane(const Plan& plan, const std::vector<Buffer>& buffers, Lane lane
     if (plan.views[plan.right].is_packed) {
       CheckPacked(binding.views[plan.right], binding.count[kDepth], binding.count[kColumn]);
     }
-    binding.views[plan.left].along[kDepth].Tabulate(binding.count[kDepth]);
   }
   return binding;
 }
@@ -161,6 +160,7 @@ void Offsets::Tabulate(int64_t count) {
 
 std::vector<Binding> Bind(const Plan& plan, const std::vector<Buffer>& buffers, Sizes sizes) {
   std::vector<Binding> lanes;
+  lanes.reserve(std::min<int64_t>(sizes.lanes, 1024));
   for (int64_t number = 0; number < sizes.lanes; ++number) {
     Binding lane = BindLane(plan, buffers, {sizes, number});
     if (!IsEmpty(lane)) lanes.push_back(std::move(lane));
@@ -170,7 +170,10 @@ std::vector<Binding> Bind(const Plan& plan, const std::vector<Buffer>& buffers, 
   };
   if (lanes.size() > 1 && LanesAreRows(plan, buffers) &&
       std::all_of(lanes.begin(), lanes.end(), same_matrix)) {
-    return {Joined(lanes)};
+    lanes = {Joined(lanes)};
+  }
+  if (plan.left >= 0) {
+    for (Binding& lane : lanes) lane.views[plan.left].along[kDepth].Tabulate(lane.count[kDepth]);
   }
   return lanes;
 }

@@ -25,7 +25,7 @@ namespace {
 // Each has kLanes floats in a vector. A product's tile of kTileRows x kTilePanels fills most of
 // its registers.
 #ifdef __x86_64__
-BEGIN_TARGET("avx512f,avx512dq,avx512vl,avx512bw,avx2,fma")
+BEGIN_TARGET("avx512f,avx512dq,avx512vl,avx512bw,avx2,fma,prfchw")
 namespace avx512 {
 constexpr char kName[] = "avx512";
 constexpr int kLanes = 16, kTileRows = 6, kTilePanels = 4;

@@ -23,6 +23,8 @@ struct Block {
   int64_t result_stride;
   // Whether to add to the result.
   bool accumulates;
+  // If not null, where each row will be stored in the end. Those lines are fetched meanwhile.
+  const float* const* targets;
   // Memory to bring into the cache meanwhile, for a later block.
   const char *ahead, *ahead_end;
 };

@@ -34,7 +34,7 @@ struct Tasks {
     column_blocks = DivideUp(all, columns);
     int64_t rows = std::clamp<int64_t>(kTaskFloats / std::min(columns, all), kTileRows, kMaxRows);
     if (plan.left >= 0 && plan.values < 0) {
-      const int64_t each = kProductColumns * std::max<int64_t>(binding.count[kDepth], 1);
+      const int64_t each = columns * std::max<int64_t>(binding.count[kDepth], 1);
       rows = std::clamp<int64_t>(kTaskWork / each, 2 * kTileRows, kMaxRows);
     }
     row_blocks = DivideUp(binding.count[kRow], rows / kTileRows * kTileRows);
@@ -59,6 +59,16 @@ int64_t FirstRow(int64_t block, int64_t blocks, int64_t rows) {
   return std::min(DivideUp(rows, kTileRows) * block / blocks * kTileRows, rows);
 }
 
+// The first view that the program stores contiguous floats in, or null.
+const BoundView* FirstStored(const Binding& binding) {
+  for (const Instruction& in : binding.plan->program) {
+    if (in.op != Op::kStore) continue;
+    const BoundView& view = binding.views[in.a];
+    if (!view.is_bool && view.along[kColumn].stride == 1) return &view;
+  }
+  return nullptr;
+}
+
 void FirstProduct(const Tasks& tasks, Tile tile, int64_t row_block, float* result, int64_t stride,
                   Scratch& scratch) {
   const Binding& binding = tasks.binding;
@@ -70,6 +80,14 @@ void FirstProduct(const Tasks& tasks, Tile tile, int64_t row_block, float* resul
   for (int64_t i = 0; i < left.count; ++i) {
     left.rows[i] =
         view.floats() + view.along[kBatch][tile.batch] + view.along[kRow][tile.rows.start + i];
+  }
+  const float* targets[kMaxRows];
+  if (const BoundView* stored = FirstStored(binding); stored) {
+    for (int64_t i = 0; i < left.count; ++i) {
+      targets[i] = stored->floats() + stored->along[kBatch][tile.batch] +
+                   stored->along[kRow][tile.rows.start + i] + tile.columns.start;
+    }
+    left.targets = targets;
   }
   const int64_t depth = binding.count[kDepth], columns = binding.count[kColumn];
   const Right right{binding.views[plan.right],       tile.batch, kDepth, kColumn, depth, columns,

@@ -10,7 +10,6 @@ namespace {
 
 constexpr int64_t kVersion = 1;
 constexpr int64_t kMaxCount = 1 << 16;
-constexpr int64_t kMaxAxes = 64;
 
 class Reader {
  public:

@@ -19,6 +19,8 @@ inline void Require(bool holds, const char* what) {
   if (!holds) throw Invalid(what);
 }
 
+constexpr int64_t kMaxAxes = 64;
+
 enum Role { kBatch, kRow, kColumn, kDepth, kWidth, kRoles };
 
 // A number if it is 0 or more. Otherwise, entry `-1 - n` of the vector of true sizes.

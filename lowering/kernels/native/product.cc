@@ -90,6 +90,7 @@ void MultiplyInRuns(Block block, Range depth) {
     block.ahead_end = ahead + share;
     CurrentIsa().multiply(block);
     block.panels += block.depth * kPanel;
+    block.targets = nullptr;
   }
 }
 
@@ -105,6 +106,7 @@ void Multiply(const Left& left, const Right& right, Range columns, float* result
   block.rows = left.rows;
   block.row_count = left.count;
   block.offsets = left.offsets;
+  block.targets = left.targets;
   block.result = result;
   block.result_stride = stride;
   block.ahead = block.ahead_end = reinterpret_cast<const char*>(result);
@@ -119,6 +121,7 @@ void Multiply(const Left& left, const Right& right, Range columns, float* result
     MultiplyInRuns(whole, {0, right.depth});
     columns.start += whole.panel_count * kPanel;
     block.result += whole.panel_count * kPanel;
+    block.targets = nullptr;
   }
   for (int64_t k = 0; k < right.depth && columns.size() > 0; k += kPackedDepth) {
     const Range depth{k, std::min(k + kPackedDepth, right.depth)};

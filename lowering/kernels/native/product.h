@@ -13,6 +13,8 @@ struct Left {
   const float* rows[kMaxRows];
   int64_t count;
   const int64_t* offsets;
+  // See Block.
+  const float* const* targets = nullptr;
 };
 
 // The right operand: one matrix of a view's batch.

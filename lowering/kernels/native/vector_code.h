@@ -16,6 +16,12 @@ void MultiplyTile(const Block& block, int64_t row, int64_t panel, const char*& a
   const float* left[Rows];
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) left[i] = block.rows[row + i];
+  if (block.targets) {
+#pragma GCC unroll 32
+    for (int i = 0; i < Rows * Panels; ++i) {
+      __builtin_prefetch(block.targets[row + i / Panels] + (panel + i % Panels) * kPanel, 1, 3);
+    }
+  }
   const int64_t stride = block.panel_stride;
   const float* right = block.panels + panel * stride;
   const int64_t* const end = block.offsets + block.depth;
