@@ -46,7 +46,7 @@ def smollm(rng: Any) -> Workload:
 
 def dino(rng: Any) -> Workload:
     images = [rng.normal(size=(*s, 3)).astype("f") for s in 14 * rng.integers(8, 25, (12, 2))]
-    axes = [ps.Dim(name, multiple_of=14, max=518) for name in "hw"] + [3]
+    axes = [ps.Dim(name, multiple_of=14, max=518) for name in "hw"]
     sides = _sides(models.dino, models.dino_params(), images[0], axes)
     return "DINOv2-small, 12 images of 112 to 336 pixels a side", sides, images
 

@@ -118,11 +118,15 @@ class Graph:
     def node(self, base: Any) -> Node | None:
         return None if isinstance(base, core.Literal) else self.nodes.get(base)
 
-    def given_size(self, base: Any) -> int:
-        """The size of an argument or a constant of static shape, as weights are. Otherwise 0."""
-        is_made = not isinstance(base, core.Literal) and base in self._makers
+    def static_size(self, base: Any) -> int:
+        """The number of elements if the shape is static, as that of weights is. Otherwise 0."""
         count = product(self.shape(base))
-        return count if isinstance(count, int) and not is_made else 0
+        return count if isinstance(count, int) else 0
+
+    def is_given(self, base: Any) -> bool:
+        """Whether it is an argument or a constant of static shape."""
+        is_made = not isinstance(base, core.Literal) and base in self._makers
+        return not is_made and bool(self.static_size(base))
 
     def literal(self, atom: Any) -> Any:
         """The value of a scalar that is known now, or None."""
@@ -188,8 +192,10 @@ class Graph:
     def _add_node(self, eqn: Any, kind: Kind) -> None:
         operands = [self._operand(x, eqn, kind) for x in eqn.invars]
         node = Node(eqn, kind, operands, frozenset({kind}), eqn.params.get("dimension_numbers"))
-        if kind is Kind.PRODUCT and any(self.given_size(view.base) for view in operands):
-            node.follows = frozenset()
+        if kind is Kind.PRODUCT:
+            is_weight = self.is_given if node.numbers[1][0] else self.static_size
+            if any(is_weight(view.base) for view in operands):
+                node.follows = frozenset()
         if kind is Kind.ELEMENTWISE:
             sources = filter(None, (self.node(view.base) for view in operands))
             node.follows = node.follows.union(*(source.follows for source in sources))

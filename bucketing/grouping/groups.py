@@ -279,7 +279,7 @@ def _add_product(
         last = flat(labels[axis] for axis in order)[-1:]
         choices = sorted(
             (i for i in (0, 1) if sides.free[i]),
-            key=lambda i: (graph.given_size(node.operands[i].base), last[0] in sides.free[i]),
+            key=lambda i: (graph.static_size(node.operands[i].base), last[0] in sides.free[i]),
         )
     if not choices:
         return None
@@ -303,7 +303,7 @@ def _scores(graph: Graph, node: Node) -> int | None:
             and is_along_rows
             and Kind.PRODUCT in source.follows
             and (batch[i] or graph.capacities.is_padded(parts[0].size))
-            and not graph.given_size(node.operands[1 - i].base)
+            and not graph.is_given(node.operands[1 - i].base)
         ):
             return i
     return None

@@ -165,7 +165,7 @@ class _Writer:
 
     def _form(self, made: Plan) -> Form | None:
         """The right operand must be whole matrices of an array, each dense."""
-        if made.right < 0 or not self._graph.given_size(self._bases[made.right]):
+        if made.right < 0 or not self._graph.is_given(self._bases[made.right]):
             return None
         view = made.views[made.right]
         dims: Any = self._graph.dims(self._bases[made.right])

@@ -72,7 +72,10 @@ class Buffers:
     def _input(self, base: Any, dims: Shape) -> Any:
         if id(base) not in self._buffers:
             x = self._read(base)
-            if x.slice_of is None:
+            if x.packed is not None:
+                data = lax.reshape(x.packed, dims)
+                self._packed.add(id(base))
+            elif x.slice_of is None:
                 data = self._as(x, dims)
             else:  # XLA would copy the slice, which for weights takes as long as the product.
                 stack, self._step = x.slice_of

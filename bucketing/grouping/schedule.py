@@ -17,6 +17,7 @@ from polyshape.bucketing.grouping.flatten import flatten
 from polyshape.bucketing.grouping.graph import Graph, Node
 from polyshape.bucketing.grouping.groups import Group, find_groups
 from polyshape.bucketing.grouping.plans import Written
+from polyshape.bucketing.grouping.recompute import with_recomputation
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Shape
 from polyshape.lowering.kernels.packing import Form
@@ -95,6 +96,12 @@ class Schedule:
             for form in (use.forms(inner) if isinstance(use, Schedule) else [use])
         }
 
+    def form(self, var: Any) -> Form | None:
+        """The one form in which all uses could take it packed, if there is one."""
+        forms = self.forms(var)
+        is_usable = len(forms) == 1 and None not in forms and var.aval.size and not var.aval.weak_type
+        return forms.pop() if is_usable else None
+
     def pack(self, var: Any) -> None:
         self.packed.add(var)
         for use, inner in self._uses[var]:
@@ -152,6 +159,8 @@ class Scheduler:
         """None if the kernel would do nothing."""
         flat = flatten(closed, self._matters)
         graph = Graph(flat, self._capacities, self._replaced)
+        if (recomputing := with_recomputation(graph)) is not None:
+            flat, graph = recomputing, Graph(recomputing, self._capacities, self._replaced)
         groups, plain = find_groups(graph, lambda node: self._is_worthwhile(graph, node))
         by_position = {group.position: group for group in groups}
         order = _Order(graph)

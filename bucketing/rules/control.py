@@ -19,6 +19,7 @@ from polyshape.bucketing.site import Site, rule
 from polyshape.bucketing.survey import subjaxprs
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Size, names
+from polyshape.lowering.kernels import packing
 
 
 @rule(
@@ -130,6 +131,12 @@ def scan(
     data = [x.data for x in operands]
     consts, initial, xs = data[:fixed], data[fixed : fixed + carried], data[fixed + carried :]
 
+    is_schedule = not hasattr(jaxpr, "eqns")
+    for i, var in enumerate(jaxpr.invars[:fixed] if is_schedule else ()):
+        if var not in jaxpr.packed and (form := jaxpr.form(var)) is not None:
+            consts[i] = operands[i].like(data[i])
+            consts[i].packed = packing.pack_traced(data[i], form)
+
     def body(carry: Sequence[Any], row: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         results = site.interpreter.call_nested(jaxpr, *consts, *carry, *row)
         return results[:carried], results[carried:]
@@ -144,7 +151,7 @@ def scan(
                 slices[-1].slice_of = x.data, number
         return body(carry, slices)
 
-    if isinstance(length, int) and not hasattr(jaxpr, "eqns"):  # It is a schedule.
+    if isinstance(length, int) and is_schedule:
         numbered = lax.iota(np.int32, length), xs
         carry, ys = lax.scan(body_with_number, initial, numbered, length, reverse, unroll)
         return [*carry, *ys]

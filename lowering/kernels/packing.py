@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 PANEL = 16
@@ -30,6 +31,12 @@ def pack(plain: Any, form: Form) -> Any:
     return packed
 
 
+def pack_traced(plain: Any, form: Form) -> Any:
+    """`pack`, in JAX's ops."""
+    pieces = [piece.reshape(len(piece), -1) for piece in _split(plain, form) if piece.size]
+    return jnp.concatenate(pieces, 1).reshape(plain.shape)
+
+
 def unpack(packed: Any, form: Form) -> Any:
     plain = np.empty(packed.shape, packed.dtype)
     for target, source in _pieces(plain, packed, form):
@@ -37,18 +44,21 @@ def unpack(packed: Any, form: Form) -> Any:
     return plain
 
 
-def _pieces(plain: Any, packed: Any, form: Form) -> Iterator[tuple[Any, Any]]:
-    """Views of the same elements in both arrays: the whole panels, then the rest."""
+def _split(plain: Any, form: Form) -> tuple[Any, Any]:
+    """For each matrix, its whole panels and the rest, with their axes in the packed order."""
     depth, columns, is_transposed = form
     if is_transposed:
         matrices = plain.reshape(-1, columns, depth).swapaxes(1, 2)
     else:
         matrices = plain.reshape(-1, depth, columns)
-    count, flat = len(matrices), packed.reshape(len(matrices), -1)
-    panels, rest = divmod(columns, PANEL)
-    whole = panels * PANEL
-    yield (
-        matrices[..., :whole].reshape(count, depth, panels, PANEL).swapaxes(1, 2),
-        flat[:, : depth * whole].reshape(count, panels, depth, PANEL),
-    )
-    yield matrices[..., whole:], flat[:, depth * whole :].reshape(count, depth, rest)
+    whole = columns - columns % PANEL
+    panels = matrices[..., :whole].reshape(len(matrices), depth, whole // PANEL, PANEL)
+    return panels.swapaxes(1, 2), matrices[..., whole:]
+
+
+def _pieces(plain: Any, packed: Any, form: Form) -> Iterator[tuple[Any, Any]]:
+    """Views of the same elements in both arrays."""
+    panels, rest = _split(plain, form)
+    flat = packed.reshape(len(panels), -1)
+    yield panels, flat[:, : panels[0].size].reshape(panels.shape)
+    yield rest, flat[:, panels[0].size :].reshape(rest.shape)

@@ -22,8 +22,11 @@ def _capacities(trace: Trace, padded: Collection[str]) -> Capacities:
 
 
 def typical_sizes(trace: Trace, size: int = work.TYPICAL_SIZE) -> dict[str, int]:
-    """Not the example's: what runs where should not depend on it."""
-    sizes = {name: min(max(v.at(size), v.low), v.high) for name, v in trace.variables.items()}
+    """Not the example's: what runs where should not depend on it.
+
+    A dimension with a `multiple_of` gets that many steps, as each is likely a patch or a frame.
+    """
+    sizes = {name: min(max(size, v.low), v.high) for name, v in trace.variables.items()}
     return sizes | dict.fromkeys(trace.computed, size)
 
 
@@ -62,10 +65,7 @@ def pack(job: Job, variant: Variant) -> Variant:
     weights = [*(by_id.get(id(x)) for x in large_constants(job.trace)), *params]
     packed = {}
     for position, var in enumerate(weights):
-        if var is None or var.aval.weak_type or var.aval.size == 0:
-            continue
-        forms = schedule.forms(var)
-        if len(forms) == 1 and (form := forms.pop()) is not None:
+        if (form := schedule.form(var)) is not None:
             schedule.pack(var)
             packed[position] = form
     return dataclasses.replace(variant, packed=packed)

@@ -18,7 +18,8 @@ struct Block {
   const int64_t* offsets;
   int64_t row_count, depth;
   const float* panels;
-  int64_t panel_count, panel_stride;
+  // How far the next panel is, and the next row of a panel.
+  int64_t panel_count, panel_stride, depth_stride;
   float* result;
   int64_t result_stride;
   // Whether to add to the result.

@@ -91,7 +91,7 @@ void FirstProduct(const Tasks& tasks, Tile tile, int64_t row_block, float* resul
   }
   const int64_t depth = binding.count[kDepth], columns = binding.count[kColumn];
   const Right right{binding.views[plan.right],       tile.batch, kDepth, kColumn, depth, columns,
-                    plan.views[plan.right].is_packed};
+                    plan.views[plan.right].is_packed, binding.count[kRow]};
   // The tasks of one block of columns fetch a share each of the next block's weights.
   const int64_t next = tile.columns.stop * depth;
   const int64_t share =
@@ -110,7 +110,7 @@ void SecondProduct(const Tasks& tasks, Tile tile, const float* scores, int64_t s
   for (int64_t i = 0; i < left.count; ++i) left.rows[i] = scores + i * scores_stride;
   const int64_t width = binding.count[kWidth], stride = RoundUp(width, kPanel);
   const Right right{binding.views[plan.values], tile.batch, kColumn, kWidth,
-                    binding.count[kColumn],     width,      false};
+                    binding.count[kColumn],     width, false, binding.count[kRow]};
   float* mixed = scratch.mixed.Reserve(left.count * stride);
   tile.columns = {0, width};
   Multiply(left, right, tile.columns, mixed, stride, {0, 0}, scratch.values);

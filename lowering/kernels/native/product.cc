@@ -10,6 +10,9 @@ constexpr int64_t kRun = 384;
 // A matrix that is not packed yet is packed this many rows at a time.
 constexpr int64_t kPackedDepth = 6 * kRun;
 
+// For so few rows, reading a matrix where it lies is quicker than packing it.
+constexpr int64_t kFewRows = 12;
+
 // Packs one panel, filled up by repeating the last column. `data` is the first element.
 void PackPanel(const float* data, const Offsets& down, const Offsets& across, Range depth,
                Range columns, float* panel) {
@@ -89,7 +92,7 @@ void MultiplyInRuns(Block block, Range depth) {
     block.ahead = ahead;
     block.ahead_end = ahead + share;
     CurrentIsa().multiply(block);
-    block.panels += block.depth * kPanel;
+    block.panels += block.depth * block.depth_stride;
     block.targets = nullptr;
   }
 }
@@ -110,14 +113,23 @@ void Multiply(const Left& left, const Right& right, Range columns, float* result
   block.result = result;
   block.result_stride = stride;
   block.ahead = block.ahead_end = reinterpret_cast<const char*>(result);
-  if (right.is_packed) {
+  block.depth_stride = kPanel;
+  const Offsets &down = right.view.along[right.down], &across = right.view.along[right.across];
+  const bool has_dense_rows = across.stride == 1 && down.stride != Offsets::kUneven;
+  if (right.is_packed || (has_dense_rows && right.uses <= kFewRows)) {
     const float* data = FirstElement(right);
     Block whole = block;
-    whole.panels = data + columns.start * right.depth;
     whole.panel_count = columns.size() / kPanel;
-    whole.panel_stride = kPanel * right.depth;
-    whole.ahead = reinterpret_cast<const char*>(data + ahead.start);
-    whole.ahead_end = reinterpret_cast<const char*>(data + ahead.stop);
+    if (right.is_packed) {
+      whole.panels = data + columns.start * right.depth;
+      whole.panel_stride = kPanel * right.depth;
+      whole.ahead = reinterpret_cast<const char*>(data + ahead.start);
+      whole.ahead_end = reinterpret_cast<const char*>(data + ahead.stop);
+    } else {
+      whole.panels = data + columns.start;
+      whole.panel_stride = kPanel;
+      whole.depth_stride = down.stride;
+    }
     MultiplyInRuns(whole, {0, right.depth});
     columns.start += whole.panel_count * kPanel;
     block.result += whole.panel_count * kPanel;

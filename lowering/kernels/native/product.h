@@ -25,6 +25,8 @@ struct Right {
   Role down, across;
   int64_t depth, columns;
   bool is_packed;
+  // How many rows are multiplied by it in all.
+  int64_t uses;
 };
 
 struct Range {

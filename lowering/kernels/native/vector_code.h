@@ -22,11 +22,11 @@ void MultiplyTile(const Block& block, int64_t row, int64_t panel, const char*& a
       __builtin_prefetch(block.targets[row + i / Panels] + (panel + i % Panels) * kPanel, 1, 3);
     }
   }
-  const int64_t stride = block.panel_stride;
+  const int64_t stride = block.panel_stride, depth_stride = block.depth_stride;
   const float* right = block.panels + panel * stride;
   const int64_t* const end = block.offsets + block.depth;
   uintptr_t next = reinterpret_cast<uintptr_t>(ahead);
-  for (const int64_t* offset = block.offsets; offset != end; ++offset, right += kPanel) {
+  for (const int64_t* offset = block.offsets; offset != end; ++offset, right += depth_stride) {
     __builtin_prefetch(reinterpret_cast<const char*>(next), 0, 2);
     next += ahead_step;
     Floats columns[kVectors];
