@@ -61,8 +61,10 @@ class Builder:
                 program.append(Instruction("store", value.is_wide, operands[0], value.number))
             else:
                 # An elementwise op may overwrite its operand. One that changes width may not.
-                reuses = dead and value.operands[0].is_wide == value.is_wide
-                registers[value] = min(dead) if reuses else heapq.heappop(free)
+                # A constant that is not overwritten costs the kernel less.
+                alike = (x for x in value.operands if x.is_wide == value.is_wide)
+                reusable = dead.intersection(registers[x] for x in alike if x.op != "constant")
+                registers[value] = min(reusable) if reusable else heapq.heappop(free)
                 dead.discard(registers[value])
                 fields = operands or [value.number]
                 program.append(Instruction(value.op, value.is_wide, registers[value], *fields))

@@ -30,19 +30,33 @@ struct Block {
   const char *ahead, *ahead_end;
 };
 
+// Row `i` starts `table[i]` floats after `first` or, with no table, `i * stride` floats.
+struct Rows {
+  float* first;
+  int64_t stride;
+  const int64_t* table;
+  // If not 0, the lines so many floats further on are prefetched, for a later copy.
+  int64_t ahead;
+};
+
+// Bit `i` of `brief` says that operand `i` is one panel, which stands for all.
+struct Operands {
+  const float *a, *b, *c;
+  unsigned brief;
+};
+
 struct Isa {
   const char* name;
   void (*multiply)(const Block& block);
   // Elementwise, on `count` floats: a multiple of kPanel.
-  void (*apply)(Op op, float* result, const float* a, const float* b, const float* c,
-                int64_t count);
+  void (*apply)(Op op, float* result, const Operands& operands, int64_t count);
   // One value from the first `columns` of each row.
   void (*reduce)(Op op, float* result, const float* a, int64_t rows, int64_t columns,
                  int64_t stride);
   // Fills each row with one value.
   void (*spread)(float* result, const float* values, int64_t rows, int64_t stride);
-  // Copies exactly `count` floats from each `from[i]` to `to[i]`.
-  void (*copy)(float* const* to, const float* const* from, int64_t rows, int64_t count);
+  // Copies exactly `count` floats of each row.
+  void (*copy)(const Rows& to, const Rows& from, int64_t rows, int64_t count);
   // Makes a panel from kPanel columns, each of which is contiguous.
   void (*transpose)(float* panel, const float* const* columns, int64_t depth);
   // Nothing but multiply-adds in registers. It returns how many, to measure the machine's peak.

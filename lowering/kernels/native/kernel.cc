@@ -8,8 +8,6 @@
 namespace polyshape {
 namespace {
 
-// A task's columns: the weights of so many stay in the second cache while all rows pass.
-constexpr int64_t kProductColumns = 64;
 constexpr int64_t kProgramColumns = 1024;
 // Rows of attention scores in one task, counted in floats.
 constexpr int64_t kTaskFloats = 1 << 16;
@@ -19,6 +17,12 @@ constexpr int64_t kTileRows = 6;
 // A further thread is woken for each so many multiply-adds. An instruction counts as a few.
 constexpr double kWorkPerThread = 400e3;
 constexpr double kInstructionWork = 3;
+
+// A task's columns. Their weights stay in the second cache while all rows pass. Once the rows are
+// too many to stay there too, it pays to pass over them fewer times.
+int64_t ProductColumns(const Binding& binding) {
+  return binding.count[kRow] > 192 && binding.count[kDepth] <= 768 ? 192 : 64;
+}
 
 // The tasks of one binding: for each batch, for each block of columns, the blocks of rows.
 struct Tasks {
@@ -30,7 +34,9 @@ struct Tasks {
   Tasks(Binding bound, int64_t first_task) : binding(std::move(bound)), first(first_task) {
     const Plan& plan = *binding.plan;
     const int64_t all = std::max<int64_t>(binding.count[kColumn], 1);
-    columns = plan.NeedsWholeRows() ? all : plan.left >= 0 ? kProductColumns : kProgramColumns;
+    columns = plan.NeedsWholeRows() ? all
+              : plan.left >= 0      ? ProductColumns(binding)
+                                    : kProgramColumns;
     column_blocks = DivideUp(all, columns);
     int64_t rows = std::clamp<int64_t>(kTaskFloats / std::min(columns, all), kTileRows, kMaxRows);
     if (plan.left >= 0 && plan.values < 0) {
@@ -90,8 +96,9 @@ void FirstProduct(const Tasks& tasks, Tile tile, int64_t row_block, float* resul
     left.targets = targets;
   }
   const int64_t depth = binding.count[kDepth], columns = binding.count[kColumn];
-  const Right right{binding.views[plan.right],       tile.batch, kDepth, kColumn, depth, columns,
-                    plan.views[plan.right].is_packed, binding.count[kRow]};
+  const Right right{
+      binding.views[plan.right],        tile.batch,         kDepth, kColumn, depth, columns,
+      plan.views[plan.right].is_packed, binding.count[kRow]};
   // The tasks of one block of columns fetch a share each of the next block's weights.
   const int64_t next = tile.columns.stop * depth;
   const int64_t share =
@@ -110,7 +117,7 @@ void SecondProduct(const Tasks& tasks, Tile tile, const float* scores, int64_t s
   for (int64_t i = 0; i < left.count; ++i) left.rows[i] = scores + i * scores_stride;
   const int64_t width = binding.count[kWidth], stride = RoundUp(width, kPanel);
   const Right right{binding.views[plan.values], tile.batch, kColumn, kWidth,
-                    binding.count[kColumn],     width, false, binding.count[kRow]};
+                    binding.count[kColumn],     width,      false,   binding.count[kRow]};
   float* mixed = scratch.mixed.Reserve(left.count * stride);
   tile.columns = {0, width};
   Multiply(left, right, tile.columns, mixed, stride, {0, 0}, scratch.values);

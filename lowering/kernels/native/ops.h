@@ -42,4 +42,10 @@ enum class Op {
   kCount,
 };
 
+// How many registers it reads.
+constexpr int Arity(Op op) {
+  if (op == Op::kLoad || op == Op::kConstant) return 0;
+  return op == Op::kSelect ? 3 : op >= Op::kAdd ? 2 : 1;
+}
+
 }  // namespace polyshape

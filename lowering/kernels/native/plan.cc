@@ -81,6 +81,30 @@ void CheckUses(const Plan& plan, int64_t inputs) {
   }
 }
 
+// Calls `visit(instruction, i, constant)` wherever operand `i` is a constant.
+template <typename Visit>
+void ForEachUseOfAConstant(Plan& plan, Visit visit) {
+  std::vector<Instruction*> held(plan.registers);
+  for (Instruction& in : plan.program) {
+    const int64_t operands[] = {in.op == Op::kStore ? in.result : in.a, in.b, in.c};
+    for (int i = 0; i < Arity(in.op); ++i) {
+      if (held[operands[i]]) visit(in, i, *held[operands[i]]);
+    }
+    if (in.op != Op::kStore) held[in.result] = in.op == Op::kConstant ? &in : nullptr;
+  }
+}
+
+// A constant is brief if only elementwise ops read it, and they write elsewhere.
+void FindBriefConstants(Plan& plan) {
+  for (Instruction& in : plan.program) in.is_brief = in.op == Op::kConstant && in.result != 0;
+  ForEachUseOfAConstant(plan, [](Instruction& in, int, Instruction& constant) {
+    if (in.op < Op::kCopy || in.result == constant.result) constant.is_brief = false;
+  });
+  ForEachUseOfAConstant(plan, [](Instruction& in, int i, Instruction& constant) {
+    if (constant.is_brief) in.brief_operands |= 1u << i;
+  });
+}
+
 Plan ReadPlan(Reader& reader, int64_t inputs, int64_t outputs) {
   Plan plan;
   plan.axes.resize(reader.Next(0, kMaxAxes));
@@ -98,6 +122,7 @@ Plan ReadPlan(Reader& reader, int64_t inputs, int64_t outputs) {
   plan.program.resize(reader.Next(0, kMaxCount));
   for (Instruction& in : plan.program) in = ReadInstruction(reader, plan);
   CheckUses(plan, inputs);
+  FindBriefConstants(plan);
   return plan;
 }
 

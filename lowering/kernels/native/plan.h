@@ -47,6 +47,9 @@ struct Instruction {
   Op op;
   bool is_wide;
   int64_t result, a, b, c;
+  // Found while reading: a constant that need not fill its register, and the uses of one.
+  bool is_brief = false;
+  unsigned brief_operands = 0;
 };
 
 struct Plan {

@@ -14,24 +14,18 @@ constexpr int64_t kPackedDepth = 6 * kRun;
 constexpr int64_t kFewRows = 12;
 
 // Packs one panel, filled up by repeating the last column. `data` is the first element.
-void PackPanel(const float* data, const Offsets& down, const Offsets& across, Range depth,
-               Range columns, float* panel) {
+void PackPanel(float* data, const Offsets& down, const Offsets& across, Range depth, Range columns,
+               float* panel) {
   const Isa& isa = CurrentIsa();
   bool is_contiguous = columns.size() == kPanel;
   for (int64_t j = columns.start + 1; is_contiguous && j < columns.stop; ++j) {
     is_contiguous = across[j] == across[j - 1] + 1;
   }
   if (is_contiguous) {
-    for (int64_t start = depth.start; start < depth.stop; start += kMaxRows) {
-      const int64_t count = std::min(kMaxRows, depth.stop - start);
-      const float* from[kMaxRows];
-      float* to[kMaxRows];
-      for (int64_t k = 0; k < count; ++k) {
-        from[k] = data + down[start + k] + across[columns.start];
-        to[k] = panel + (start - depth.start + k) * kPanel;
-      }
-      isa.copy(to, from, count, kPanel);
-    }
+    const bool is_even = down.stride != Offsets::kUneven;
+    float* first = data + across[columns.start] + (is_even ? down[depth.start] : 0);
+    const Rows from{first, down.stride, is_even ? nullptr : &down.table[depth.start], 2 * kPanel};
+    isa.copy({panel, kPanel, nullptr, 0}, from, depth.size(), kPanel);
   } else if (down.stride == 1) {
     const float* from[kPanel];
     for (int64_t j = 0; j < kPanel; ++j) {
@@ -50,7 +44,7 @@ void PackPanel(const float* data, const Offsets& down, const Offsets& across, Ra
   }
 }
 
-const float* FirstElement(const Right& right) {
+float* FirstElement(const Right& right) {
   return right.view.floats() + right.view.along[kBatch][right.batch];
 }
 
@@ -62,7 +56,7 @@ const float* Pack(const Right& right, Range depth, Range columns, Panels& panels
       panels.depth == depth.start) {
     return room;
   }
-  const float* data = FirstElement(right);
+  float* data = FirstElement(right);
   if (right.is_packed) {
     PackPanel(data + columns.start * right.depth, {columns.size(), {}}, {1, {}}, depth,
               {0, columns.size()}, room);

@@ -1,5 +1,5 @@
 // A register holds a whole tile, so one instruction is one long loop. A narrow register holds one
-// value for each row.
+// value for each row, and that of a brief constant one panel.
 #include "rows.h"
 
 #include <algorithm>
@@ -11,6 +11,22 @@ namespace {
 // Registers of this many floats stay in the first cache together.
 constexpr int64_t kRegisterFloats = 1024;
 
+bool IsDense(const BoundView& view, Role across, Tile tile) {
+  return !view.is_bool && view.along[across].stride == 1 && tile.columns.size() > 1;
+}
+
+// The rows of a dense tile. The next tile is likely to be the rows that follow.
+Rows RowsOf(const BoundView& view, Tile tile) {
+  const Offsets& down = view.along[kRow];
+  float* first = view.floats() + view.along[kBatch][tile.batch] + tile.columns.start;
+  const auto [start, stop] = tile.rows;
+  if (down.stride != Offsets::kUneven) {
+    return {first + down[start], down.stride, nullptr, down[stop] - down[start]};
+  }
+  const bool has_next = stop < static_cast<int64_t>(down.table.size());
+  return {first, 0, &down.table[start], has_next ? down[stop] - down[start] : 0};
+}
+
 int64_t RowOffset(const BoundView& view, Tile tile, int64_t i) {
   return view.along[kBatch][tile.batch] + view.along[kRow][tile.rows.start + i];
 }
@@ -18,14 +34,8 @@ int64_t RowOffset(const BoundView& view, Tile tile, int64_t i) {
 void LoadTile(const BoundView& view, Tile tile, float* to, int64_t stride) {
   const Offsets& across = view.along[kColumn];
   const int64_t rows = tile.rows.size(), width = tile.columns.size();
-  if (!view.is_bool && across.stride == 1 && width > 1) {
-    const float* sources[kMaxRows];
-    float* targets[kMaxRows];
-    for (int64_t i = 0; i < rows; ++i) {
-      sources[i] = view.floats() + RowOffset(view, tile, i) + tile.columns.start;
-      targets[i] = to + i * stride;
-    }
-    return CurrentIsa().copy(targets, sources, rows, width);
+  if (IsDense(view, kColumn, tile)) {
+    return CurrentIsa().copy({to, stride, nullptr, 0}, RowsOf(view, tile), rows, width);
   }
   if (!view.is_bool && across.stride == 0 && width > 1) {
     float values[kMaxRows];
@@ -47,17 +57,11 @@ void LoadTile(const BoundView& view, Tile tile, float* to, int64_t stride) {
 
 }  // namespace
 
-void StoreTile(const BoundView& view, Role role, Tile tile, const float* from, int64_t stride) {
+void StoreTile(const BoundView& view, Role role, Tile tile, float* from, int64_t stride) {
   const Offsets& across = view.along[role];
   const int64_t rows = tile.rows.size(), width = tile.columns.size();
-  if (!view.is_bool && across.stride == 1 && width > 1) {
-    const float* sources[kMaxRows];
-    float* targets[kMaxRows];
-    for (int64_t i = 0; i < rows; ++i) {
-      sources[i] = from + i * stride;
-      targets[i] = view.floats() + RowOffset(view, tile, i) + tile.columns.start;
-    }
-    return CurrentIsa().copy(targets, sources, rows, width);
+  if (IsDense(view, role, tile)) {
+    return CurrentIsa().copy(RowsOf(view, tile), {from, stride, nullptr, 0}, rows, width);
   }
   for (int64_t i = 0; i < rows; ++i, from += stride) {
     const int64_t row = RowOffset(view, tile, i), start = tile.columns.start;
@@ -104,7 +108,7 @@ void RunProgram(const Binding& binding, Tile whole, float* product, Room& regist
           const uint32_t bits = in.a;
           float value;
           std::memcpy(&value, &bits, sizeof value);
-          isa.spread(result, &value, 1, count);
+          isa.spread(result, &value, 1, in.is_brief ? kPanel : count);
           break;
         }
         case Op::kSpread:
@@ -116,7 +120,7 @@ void RunProgram(const Binding& binding, Tile whole, float* product, Room& regist
           isa.reduce(in.op, result, at(in.a), rows, width, stride);
           break;
         default:
-          isa.apply(in.op, result, at(in.a), at(in.b), at(in.c), count);
+          isa.apply(in.op, result, {at(in.a), at(in.b), at(in.c), in.brief_operands}, count);
       }
     }
   }

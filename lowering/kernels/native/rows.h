@@ -15,6 +15,6 @@ struct Tile {
 void RunProgram(const Binding& binding, Tile tile, float* product, Room& registers);
 
 // Stores rows of whole panels in a view, whose columns are the axes `across`.
-void StoreTile(const BoundView& view, Role across, Tile tile, const float* from, int64_t stride);
+void StoreTile(const BoundView& view, Role across, Tile tile, float* from, int64_t stride);
 
 }  // namespace polyshape

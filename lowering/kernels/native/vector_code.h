@@ -88,17 +88,20 @@ void Multiply(const Block& block) {
   }
 }
 
-#define ELEMENTWISE(op, expression)                  \
-  case Op::op:                                       \
-    for (int64_t i = 0; i < count; i += kLanes) {    \
-      const Floats x = Load(a + i);                  \
-      [[maybe_unused]] const Floats y = Load(b + i); \
-      [[maybe_unused]] const Floats z = Load(c + i); \
-      Store(result + i, expression);                 \
-    }                                                \
+#define ELEMENTWISE(op, expression)                             \
+  case Op::op:                                                  \
+    for (int64_t i = 0; i < count; i += kLanes) {               \
+      const Floats x = Load(a + (i & a_mask));                  \
+      [[maybe_unused]] const Floats y = Load(b + (i & b_mask)); \
+      [[maybe_unused]] const Floats z = Load(c + (i & c_mask)); \
+      Store(result + i, expression);                            \
+    }                                                           \
     break
 
-void Apply(Op op, float* result, const float* a, const float* b, const float* c, int64_t count) {
+void Apply(Op op, float* result, const Operands& operands, int64_t count) {
+  const auto [a, b, c, brief] = operands;
+  const int64_t a_mask = brief & 1 ? 0 : -1, b_mask = brief & 2 ? 0 : -1,
+                c_mask = brief & 4 ? 0 : -1;
   switch (op) {
     ELEMENTWISE(kCopy, x);
     ELEMENTWISE(kNeg, -x);
@@ -185,20 +188,28 @@ void Spread(float* result, const float* values, int64_t rows, int64_t stride) {
   }
 }
 
-void Copy(float* const* to, const float* const* from, int64_t rows, int64_t count) {
+// The address may be past the end of its buffer, so it is worked out as a number.
+template <int ForWriting>
+INLINE void Prefetch(const float* base, int64_t ahead) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + ahead * sizeof(float);
+  __builtin_prefetch(reinterpret_cast<const char*>(address), ForWriting, 2);
+}
+
+void Copy(const Rows& targets, const Rows& sources, int64_t rows, int64_t count) {
+  const Rows to = targets, from = sources;
   for (int64_t row = 0; row < rows; ++row) {
-    float* target = to[row];
-    const float* source = from[row];
+    float* target = to.first + (to.table ? to.table[row] : row * to.stride);
+    const float* source = from.first + (from.table ? from.table[row] : row * from.stride);
     if (count < kLanes) {
       std::memcpy(target, source, count * sizeof(float));
       continue;
     }
-    for (int64_t i = 0; i < count - kLanes; i += kLanes) {
-      Floats x = Load(source + i);
-      asm("" : "+m"(target[i]));  // Or the compiler calls memcpy, which is slower for a short row.
-      Store(target + i, x);
+    for (int64_t next = 0; next < count; next += kLanes) {
+      const int64_t i = next < count - kLanes ? next : count - kLanes;
+      if (to.ahead) Prefetch<1>(target + i, to.ahead);
+      if (from.ahead) Prefetch<0>(source + i, from.ahead);
+      Store(target + i, Load(source + i));
     }
-    Store(target + count - kLanes, Load(source + count - kLanes));
   }
 }
 

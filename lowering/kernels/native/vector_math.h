@@ -11,6 +11,7 @@ typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4), may_
 
 constexpr float kInfinity = __builtin_inff();
 constexpr float kSmallest = 1.17549435e-38f;
+constexpr float kRounder = 12582912.0f;  // Adding it leaves an integer in the low bits.
 // The logarithm of 2, as a part whose small multiples are exact, and the rest.
 constexpr float kLn2High = 0.693145751953125f, kLn2Low = 1.42860682e-6f;
 
@@ -53,13 +54,20 @@ INLINE Floats SmallExpm1(Floats r) {
 
 // exp(x) = 2^n exp(r). The power is applied in two halves, so that it overflows by itself.
 INLINE Floats Exp(Floats x) {
-  constexpr float kRounder = 12582912.0f;  // Adding it leaves an integer in the low bits.
   x = x > 89.0f ? Splat(89.0f) : x;
   x = x < -104.0f ? Splat(-104.0f) : x;
   const Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
   const Floats r = x - n * kLn2High - n * kLn2Low;
   const Bits power = Bits(shifted) - Bits(Splat(kRounder)), half = Bits(Ints(power) >> 1);
   return (SmallExpm1(r) + 1.0f) * Floats((half + 127) << 23) * Floats((power - half + 127) << 23);
+}
+
+// The same for x <= 0, in fewer steps.
+INLINE Floats ExpOfNegative(Floats x) {
+  const Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
+  const Floats r = x - n * kLn2High - n * kLn2Low;
+  const Floats power = Floats((Bits(shifted) + 127) << 23);
+  return x < -87.33f ? Splat(0) : SmallExpm1(r) * power + power;
 }
 
 INLINE Floats Expm1(Floats x) {
@@ -99,7 +107,8 @@ INLINE Floats Erfc(Floats x) {
   constexpr float kFit[] = {
       1.168450587e-02f,  -6.749136311e-02f, 4.651035082e-02f, 9.732268238e-02f, -1.029607351e-01f,
       -1.720190993e-01f, 1.457433757e-01f,  5.589429630e-01f, 6.871609279e-01f, 5.107913572e-01f};
-  const Floats t = 2.0f / (2.0f + Abs(x)), y = t * Polynomial(t - 0.5f, kFit) * Exp(-x * x);
+  const Floats t = 2.0f / (2.0f + Abs(x)),
+               y = t * Polynomial(t - 0.5f, kFit) * ExpOfNegative(-x * x);
   return x < 0.0f ? 2.0f - y : y;
 }
 
