@@ -358,6 +358,10 @@ def test_coarse_buckets_give_way_where_they_would_cost_memory_or_xlas_time():
     listed = {tuple(sizes.values()) for sizes in model.buckets()}
     assert listed == {(32, 128), (12, 192), (16, 192), (24, 192), (32, 192)}
 
+    axes = ([ps.Dim("b", max=2), ps.Dim("s", min=100, max=128)],)
+    model = ps.export(encoder, ids(2, 100), dynamic_axes=axes, params=PARAMS)
+    assert max(sizes.get("lanes", 0) for sizes in model.buckets(max_batch=32)) == 16
+
     def sorts(x):
         return jnp.argsort((x @ PARAMS["up"]) @ (x @ PARAMS["up"]).T)
 
@@ -388,6 +392,29 @@ def test_jit_trains_in_the_kernels_unless_told_not_to():
         jitted = ps.jit(step, dynamic_axes=(None, [1]), kernels=kernels)
         check(jitted, step, calls, compiles=1)
         assert jitted.explain().kernel_share == kernels
+
+
+def test_a_gradient_stores_the_input_of_an_activation_and_recomputes_the_rest():
+    def loss(w, x):
+        return (jnp.tanh(jax.nn.gelu(x @ w[0]) @ w[1]) @ w[2]).sum()
+
+    w, x = [weight(H, 70), weight(70, H), weight(H, H)], floats(5, H)
+    with kernels_for_anything():
+        model = ps.export(jax.grad(loss), x, dynamic_axes=([0],), params=w)
+    first = next(step for step in variant_of(model).schedule.steps if isinstance(step, Call))
+    assert len(first.outputs) == 2
+    check(model, functools.partial(jax.grad(loss), w), [(x,)], compiles=1)
+
+
+@pytest.mark.parametrize("trace", ["auto", "concrete"])
+def test_retraced_dimensions_run_in_the_kernels(trace):
+    def fn(x):
+        table = np.sin(np.arange(len(x)))[:, None].astype("f")
+        return jax.nn.softmax((x * table + int(1.5 * len(x))) @ PARAMS["up"] / len(x))
+
+    jitted = ps.jit(fn, dynamic_axes=([0],), trace=trace)
+    check(jitted, fn, [(floats(n, 256),) for n in (9, 12, 15)], compiles=1)
+    assert jitted.explain().kernel_share == 1
 
 
 def test_sharded_arguments_stay_with_xla():

@@ -65,6 +65,8 @@ def with_recomputation(graph: Graph) -> Flat | None:
         if node is not None and node.kind is Kind.ELEMENTWISE:
             size = len(graph.dims(node.var))
             pairs = zip(eqn.invars, node.operands, strict=True)
-            eqn = eqn.replace(invars=[at(x, epoch) if len(v.starts) == size else x for x, v in pairs])
+            eqn = eqn.replace(
+                invars=[at(x, epoch) if len(v.starts) == size else x for x, v in pairs]
+            )
         rewritten.append(eqn)
     return graph.flat._replace(eqns=rewritten) if copies else None

@@ -99,7 +99,9 @@ class Schedule:
     def form(self, var: Any) -> Form | None:
         """The one form in which all uses could take it packed, if there is one."""
         forms = self.forms(var)
-        is_usable = len(forms) == 1 and None not in forms and var.aval.size and not var.aval.weak_type
+        is_usable = (
+            len(forms) == 1 and None not in forms and var.aval.size and not var.aval.weak_type
+        )
         return forms.pop() if is_usable else None
 
     def pack(self, var: Any) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,6 +29,8 @@ from polyshape.runtime.store import OverBudget
 from polyshape.runtime.usage import Usage
 
 MAX_BATCH = 32
+# The capacities of all lanes together, with coarse buckets. More costs memory, and is no faster.
+_MAX_COARSE_BATCH = 2048
 _T = TypeVar("_T")
 
 
@@ -93,6 +96,9 @@ def batches(runner: Runner, decision: Launch | Split, max_batch: int) -> dict[in
     if _lanes_are_rows(variant):
         too_many = {**decision.sizes, variant.row_dim: max_batch + 1}
         least, most = 1, most_rows(runner.package, variant, too_many)
+    if lane.instance.uses_kernels and runner.package.coarse:
+        room = {**lane.instance.capacities, **variant.programs()["batched"].baked}
+        most = min(most, max(_MAX_COARSE_BATCH // math.prod(room.values()), 1))
     counts = (1 << bit for bit in range(most.bit_length()))
     return {count: batched(runner, lane.instance, count) for count in counts if count >= least}
 
