@@ -62,7 +62,7 @@ def main() -> None:
         params = jax.device_put(params)
         x = full[tuple(slice(-1 if i in axes else None) for i in range(full.ndim))].copy()
         spec = {axis: f"n{axis}" for axis in axes}
-        model = ps.export(fn, params, x, dynamic_axes=(None, spec), strict=True)
+        model = ps.export(fn, params, x, dynamic_axes=(None, spec), strict=True, kernels=False)
         unmasked = functools.partial(jax.jit(fn), params, full)
         theirs, ours = medians(unmasked, functools.partial(model, params, x), rounds=40)
         print(

@@ -1,7 +1,8 @@
 """More models over mixed sizes, and a training loop: `python -m benchmarks.workloads`.
 
 Arguments, such as `resnet`, pick workloads. Each side runs the stream once cold, and then they take
-turns on each request, warm. The error is relative to the largest result.
+turns on each request, warm. "Plain" is `kernels=False`.
+The error is relative to the largest result.
 """
 
 from __future__ import annotations
@@ -27,13 +28,14 @@ Sides = dict[str, Callable[[Any], Any]]
 Workload = tuple[str, Sides, list[Any]]
 
 
-def _sides(fn: Callable[..., Any], params: Any, example: Any, axes: Any) -> Sides:
+def _sides(fn: Callable[..., Any], params: Any, example: Any, axes: Any, **others: Any) -> Sides:
+    """`others` are further sides, by name, with their options."""
     params = jax.device_put(params)
     export = functools.partial(ps.export, fn, example, dynamic_axes=(axes,), params=params)
     return {
         "jax.jit": functools.partial(jax.jit(fn), params),
         "polyshape": export(),
-        "polyshape, no kernels": export(kernels=False),
+        **{f"polyshape, {name}": export(**options) for name, options in others.items()},
     }
 
 
@@ -57,11 +59,16 @@ def resnet18(rng: Any) -> Workload:
     return "ResNet-18, 40 images of 128 to 320 pixels a side", sides, images
 
 
+def _last_output(layer: Any, params: Any, x: Any) -> Any:
+    return layer.apply(params, x)[:, -1]
+
+
 def lstm(rng: Any) -> Workload:
     layer = nn.RNN(nn.OptimizedLSTMCell(256))
     batches = [rng.normal(size=(8, n, 256)).astype("f") for n in rng.integers(16, 129, 20)]
     params = jax.jit(layer.init)(jax.random.key(0), batches[0])
-    sides = _sides(lambda p, x: layer.apply(p, x)[:, -1], params, batches[0], "8, length, 256")
+    last = functools.partial(_last_output, layer)
+    sides = _sides(last, params, batches[0], "8, length, 256", plain={"kernels": False})
     return "LSTM, 20 batches of 16 to 128 steps", sides, batches
 
 
@@ -72,7 +79,7 @@ def training(rng: Any) -> Workload:
     steps = {
         "jax.jit": jax.jit(train.train_step),
         "ps.jit": jit(),
-        "ps.jit, no kernels": jit(kernels=False),
+        "ps.jit, plain": jit(kernels=False),
     }
     sides = {name: lambda tokens, f=step: f(state, tokens)[1] for name, step in steps.items()}
     return "Transformer training, 30 batches of 16 to 128 tokens", sides, batches

@@ -23,7 +23,8 @@ def with_recomputation(graph: Graph) -> Flat | None:
     eqns = graph.flat.eqns
     # Products end groups, so they mark the time: an op's epoch is how many come before it.
     epochs = [0, *itertools.accumulate(eqn.primitive.name == "dot_general" for eqn in eqns)]
-    made, needed = {}, {}
+    made: dict[Any, int] = {}
+    needed: dict[int, int] = {}
     for eqn, epoch in zip(eqns, epochs, strict=False):
         made |= dict.fromkeys(eqn.outvars, epoch)
         if not graph.view_eqns.keys() & set(eqn.outvars):

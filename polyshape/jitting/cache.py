@@ -208,7 +208,9 @@ class Cache:
             args, _ = treedef.unflatten([0] * treedef.num_leaves)
         inner = functools.partial(placement.inner_options, given, root, args, settings.donated)
         shards = placement.shard_counts(given, root, args, signature)
-        chosen = settings.buckets if isinstance(settings.buckets, Mapping) else dims
+        # A split bucket might not divide among the shards.
+        is_open = isinstance(settings.buckets, Mapping) and not is_sharded
+        chosen: Any = settings.buckets if is_open else dims
         defaults, reason = [name for name in dims if name not in chosen], self._novelty(function)
         return TracingRunner(function, package, self._shared, shards, inner, reason, defaults)
 
