@@ -334,6 +334,10 @@ REWRITTEN = {
     "a mask on NaN": lambda y: (y > 0) * jnp.log(y) + jnp.argmax(y + (y > 1) * -jnp.inf),
     "a transposed mask": lambda y: (y > 0).astype(float).T * jnp.log(y.T),
     "a broadcast mask": lambda y: jnp.log(y) * (y[:, :1] > 0).astype(float),
+    "a mask cast by a factor": lambda y: jnp.log(y) * ((y > 0) * 1.0),
+    "a mask broadcast first": lambda y: jnp.log(y) * jnp.broadcast_to(y[:, :1] > 0, y.shape),
+    "log of a squared exp": lambda y: jnp.log(jnp.exp(100 * y) ** 2),
+    "the gradient of log of exp": jax.grad(lambda y: jnp.log(jnp.exp(200 * y)).sum()),
     "log of exp": lambda y: jnp.log(jnp.exp(200 * y)),
     "a quotient of exps": lambda y: jnp.exp(200 * y) / jnp.exp(200 * y + 1),
     "a product of exps": lambda y: jnp.exp(200 * y) * jnp.exp(1 - 200 * y),
@@ -367,6 +371,13 @@ def test_coarse_buckets_give_way_where_they_would_cost_memory_or_xlas_time():
 
     explanation = ps.export(sorts, floats(3, 256), dynamic_axes=("n, _",)).explain()
     assert explanation.kernel_share and explanation.dims["n"].buckets == ps.buckets.power_of_two()
+
+
+def test_a_budget_takes_the_same_calls_as_without_kernels():
+    options = {"dynamic_axes": ("b, s",), "buckets": {"b": ps.buckets.budget(64, per="s")}}
+    for model in (ps.jit(encode, **options), ps.export(encode, *TOKENS[0], **options)):
+        check(model, encode, [(ids(1, 40),)], compiles=1)
+        assert model.explain().kernel_share == 1
 
 
 def test_an_empty_stack_of_weights():

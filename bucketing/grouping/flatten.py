@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jax.extend import core
 
 from polyshape.bucketing import custom, survey
+from polyshape.bucketing.grouping import rewrites
 from polyshape.lowering import compat
 
 _CALLS = frozenset("jit closed_call custom_jvp_call custom_vjp_call".split())
@@ -23,7 +24,7 @@ class Flat(NamedTuple):
 
 
 def flatten(closed: Any, matters: Callable[[Any], bool]) -> Flat:
-    """Inlines the calls for which `matters(eqn)`. All variables are new."""
+    """Inlines the calls for which `matters(eqn)`, and drops `x * 1`. All variables are new."""
     invars = [core.Var(v.aval) for v in closed.invars]
     flat = Flat(invars, {}, [], ())
     by_id: dict[int, Any] = {}
@@ -42,6 +43,8 @@ def flatten(closed: Any, matters: Callable[[Any], bool]) -> Flat:
             source = _source(eqn, caller)
             if _is_plain_call(eqn) and matters(eqn):
                 results = inline(survey.subjaxprs(eqn)[0], read(eqn.invars), source)
+            elif (kept := rewrites.unchanged_operand(eqn)) is not None:
+                results = [read(eqn.invars)[kept]]
             else:
                 results = [core.Var(v.aval) for v in eqn.outvars]
                 flat.eqns.append(

@@ -87,6 +87,7 @@ class Graph:
         self._views: dict[Any, View] = {}
         self._shapes: dict[Any, Shape] = {}
         self._makers = {v: eqn for eqn in flat.eqns for v in eqn.outvars}
+        self._rewritten: set[int] = set()
         self._merged: dict[Size, Shape] = {}
         for eqn in flat.eqns:
             if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is None:
@@ -184,6 +185,8 @@ class Graph:
                 order = [p.axis for parts in view.axes for p in parts if p.axis is not None]
                 if len(set(order)) == len(view.starts) and not isinstance(view.base, core.Literal):
                     self.orders[view.base] = list(dict.fromkeys(order))
+        elif self._leave_rewrites_to_xla(eqn):
+            return
         elif self._sums_outer_axes(eqn):
             self.nodes[eqn.outvars[0]] = self._product_with_ones(eqn)
         elif kind := self._kind(eqn):
@@ -199,23 +202,40 @@ class Graph:
         if kind is Kind.ELEMENTWISE:
             sources = filter(None, (self.node(view.base) for view in operands))
             node.follows = node.follows.union(*(source.follows for source in sources))
-            makers = [*map(self._maker, operands)]
-            masks = [i for i, maker in enumerate(makers) if rewrites.is_mask(maker)]
+            masks = [i for i, view in enumerate(operands) if self._is_mask(view)]
             if eqn.primitive.name == "mul" and masks:
                 node.mask = masks[-1]
-            # Whether XLA sees a mask through a reshape depends on the ops around it.
-            is_unsure = node.mask is not None and not self._is_whole(operands[node.mask])
-            if is_unsure or rewrites.is_rewritten(eqn, makers):
-                for maker in filter(None, makers):
-                    self.nodes.pop(maker.outvars[0], None)
-                return
         self.nodes[node.var] = node
+
+    def _leave_rewrites_to_xla(self, eqn: Any) -> bool:
+        """Returns whether the op stays with XLA. Then so do those that compute its operands."""
+        name = eqn.primitive.name
+        if name == "dot_general":  # XLA turns some into multiplications.
+            for view in filter(self._is_mask, map(self.view, eqn.invars)):
+                self.nodes.pop(view.base, None)
+        if name not in rewrites.CONSUMERS:
+            return False
+        operands = [self._operand(x, eqn, Kind.ELEMENTWISE) for x in eqn.invars]
+        makers = [*map(self._maker, operands)]
+        # Whether XLA sees a mask through a reshape depends on the ops around it.
+        is_unsure = name == "mul" and not all(map(self._is_whole, filter(self._is_mask, operands)))
+        follows = any(id(maker) in self._rewritten for maker in makers)
+        if not is_unsure and not rewrites.is_rewritten(eqn, makers, follows):
+            return False
+        self._rewritten.add(id(eqn))
+        for maker in filter(None, makers):
+            self.nodes.pop(maker.outvars[0], None)
+        return True
+
+    def _is_mask(self, view: View) -> bool:
+        """XLA converts before it broadcasts, and a broadcast mask is a plain factor to it."""
+        maker = self._maker(view)
+        return rewrites.is_mask(maker) and not self.view(maker.invars[0]).repeats
 
     def _maker(self, view: View) -> Any:
         """The op that computes a view's base, unless the view repeats its elements."""
-        repeats = any(part.axis is None for parts in view.axes for part in parts)
         is_literal = isinstance(view.base, core.Literal)
-        return None if repeats or is_literal else self._makers.get(view.base)
+        return None if view.repeats or is_literal else self._makers.get(view.base)
 
     def _is_whole(self, view: View) -> bool:
         return view == View.whole(view.base, self.factors(view.base))

@@ -42,6 +42,10 @@ class View(NamedTuple):
             count += len(sizes)
         return View(base, (0,) * count, tuple(axes))
 
+    @property
+    def repeats(self) -> bool:
+        return any(part.axis is None for parts in self.axes for part in parts)
+
     def with_axes(self, axes: Iterable[Parts]) -> View:
         return self._replace(axes=tuple(axes))
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 
-from polyshape.bucketing.policies import power_of_four
 from polyshape.compiler import pipeline
 from polyshape.compiler.defaults import suits_coarse_buckets
 from polyshape.compiler.grouping import work_of
@@ -34,6 +33,7 @@ from polyshape.lowering import compat
 from polyshape.lowering.errors import ShapeError
 from polyshape.lowering.lifted import format_sizes
 from polyshape.runtime.instance import Executable, Instance
+from polyshape.runtime.kernels import with_coarse_buckets
 from polyshape.runtime.launch import Launch
 from polyshape.runtime.placement import Placement
 from polyshape.runtime.rows import Split
@@ -185,8 +185,7 @@ class TracingRunner(Runner):
             self._codes = {v: self._codes.get(v) or self._code(v) for v in variants}
             if not package.variants and self._suits_coarse_buckets(variant, sizes):
                 coarse = {name: package.policies[name] for name in self._defaults}
-                policies = {**package.policies, **dict.fromkeys(coarse, power_of_four())}
-                package = dataclasses.replace(package, policies=policies, coarse=coarse)
+                package = with_coarse_buckets(dataclasses.replace(package, coarse=coarse))
             self.package = dataclasses.replace(package, variants=variants)
         return variant
 

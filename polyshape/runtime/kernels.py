@@ -24,7 +24,12 @@ def with_kernels(package: Package, device: Any, wanted: bool) -> Package:
     """The package as it runs on this device, with the default buckets that suit that."""
     placement = Placement(package, device)
     why = why_no_kernels(wanted, placement.platform, placement.mesh is not None)
-    defaults = {name: fine if why else power_of_four() for name, fine in package.coarse.items()}
-    return dataclasses.replace(
-        package, why_no_kernels=why, policies={**package.policies, **defaults}
-    )
+    return with_coarse_buckets(dataclasses.replace(package, why_no_kernels=why))
+
+
+def with_coarse_buckets(package: Package) -> Package:
+    """A budget is divided by a dimension's bucket, so a coarse one there would refuse calls."""
+    divisors = {policy.per for policy in package.policies.values()}
+    coarse = {name: fine for name, fine in package.coarse.items() if name not in divisors}
+    chosen = dict.fromkeys(() if package.why_no_kernels else coarse, power_of_four())
+    return dataclasses.replace(package, coarse=coarse, policies={**package.policies, **chosen})
