@@ -11,7 +11,7 @@ must not be differentiated, since the primitives' own derivative rules are gone.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
 import jax
@@ -25,17 +25,20 @@ from polyshape.lowering import compat, fourier
 
 # The code for an op, by the name of a platform or "default".
 Functions: TypeAlias = dict[str, Callable[..., Any]]
+# These get other code for symbolic sizes than for ints.
+BY_SIZES = ("fft", "qr")
 
 
-def expanded(jaxpr: Any) -> Any:
+def expanded(jaxpr: Any, leaving: Collection[str] = ()) -> Any:
     """The jaxpr with a call in place of each such primitive; itself, if it has none."""
-    return _Expander().value(jaxpr)
+    return _Expander(leaving).value(jaxpr)
 
 
 class _Expander:
     """Rewrites each jaxpr once, however many equations share it."""
 
-    def __init__(self) -> None:
+    def __init__(self, leaving: Collection[str]) -> None:
+        self._leaving = leaving
         self._done: dict[int, tuple[Any, Any]] = {}
 
     def value(self, x: Any) -> Any:
@@ -55,7 +58,7 @@ class _Expander:
 
     def _equation(self, eqn: Any) -> Any:
         name = eqn.primitive.name
-        if name in FALLBACKS or custom.rule_for(eqn):
+        if name in FALLBACKS or name in self._leaving or custom.rule_for(eqn):
             return eqn
         # JAX cannot lower these two with symbolic sizes.
         if name == "fft" and _is_symbolic(eqn.params["fft_lengths"]):

@@ -15,6 +15,7 @@ from polyshape.lowering.compat.arrays import (
     varying_like,
     with_weak_type,
 )
+from polyshape.lowering.compat.comparisons import ALGEBRA_OF_SIZES, COMPARES_FOR_CALLER, HARMLESS
 from polyshape.lowering.compat.executables import (
     COMPILE_EVENT,
     canonical_platform,
@@ -71,9 +72,12 @@ from polyshape.lowering.compat.symbols import (
     MEASURING,
     PASSING_ON,
     DimExpr,
+    cast_index,
     constant_of,
     constraints_of,
     homes,
+    indexing_strategy,
+    slice_window,
 )
 from polyshape.lowering.compat.transformations import (
     allow_everywhere,
@@ -92,8 +96,11 @@ from polyshape.lowering.compat.trees import (
 )
 
 __all__ = [
+    "ALGEBRA_OF_SIZES",
+    "COMPARES_FOR_CALLER",
     "COMPARING",
     "COMPILE_EVENT",
+    "HARMLESS",
     "INDEXING_CHECKS",
     "JAXLIB_VERSION",
     "JAX_ROOT",
@@ -108,6 +115,7 @@ __all__ = [
     "axis_name",
     "call_with_sizes",
     "canonical_platform",
+    "cast_index",
     "constant_of",
     "constraints_of",
     "current_meshes",
@@ -121,6 +129,7 @@ __all__ = [
     "geqrf",
     "guards_transfers",
     "homes",
+    "indexing_strategy",
     "initialize_kernels",
     "ir_context",
     "ir_type",
@@ -154,6 +163,7 @@ __all__ = [
     "scan_counts",
     "set_ref_buffer",
     "short_locations",
+    "slice_window",
     "to_default_device",
     "to_device",
     "top_level",

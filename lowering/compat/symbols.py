@@ -27,10 +27,15 @@ constant_of: Callable[[Any], int | None] = private(
 _PATCHED = {
     "nonzero": ("numpy.lax_numpy", "a"),
     "unique": ("numpy.setops", "ar"),
+    "roll": ("numpy.lax_numpy", "a shift axis"),
     "diag_indices": ("numpy.lax_numpy", "n ndim"),
     "_split": ("numpy.lax_numpy", "op ary indices_or_sections axis"),
     "_arange": ("numpy.lax_numpy", "start stop step"),
     "_parse_indices": ("numpy.indexing", "indices shape"),
+    "rewriting_take": ("numpy.indexing", "arr idx"),
+    "int_dtype_for_dim": ("lax.utils", "d"),
+    "int_dtype_for_shape": ("lax.utils", "shape"),
+    "dimension_as_value": ("core", "d"),
     "concrete_or_error": ("core", "force val context"),
     "canonicalize_slice": ("core", "s axis_size"),
     "searchsorted": ("numpy.lax_numpy", "a v side sorter"),
@@ -43,6 +48,17 @@ _PATCHED = {
     "_get_window_mask": ("nn.functions", "T S local_window_size"),
 }
 _ASSERTIONS = "export.shape_poly:ShapeConstraints"
+_STRATEGIES = "numpy.indexing:IndexingStrategy"
+_strategies = private(_STRATEGIES, check=lambda kinds: hasattr(kinds, "GATHER"))
+# The first position, the step and the count of a slice of an axis.
+slice_window: Callable[[slice, Any], Any] = private("core:canonicalize_slice")
+cast_index: Callable[[Any, Any], Any] = private(
+    "lax.lax:_clamp_and_cast_index", otherwise=jax.lax.convert_element_type
+)
+
+
+def indexing_strategy(name: str) -> Any:
+    return _strategies[name]
 
 
 def _takes(parameters: str) -> Callable[[Any], bool]:
@@ -63,6 +79,13 @@ def _find_homes() -> dict[str, list[Any]]:
             if private(f"{module}:{name}", otherwise=False, check=_takes(parameters)):
                 found[name].append(sys.modules[full_name(module)])
     cls = private(_ASSERTIONS, check=lambda cls: hasattr(cls, "shape_assertions"))
+    einsum = "numpy.einsum"
+    is_intact = private(f"{einsum}:_poly_einsum_handlers", otherwise=False) and private(
+        f"{einsum}:opt_einsum", otherwise=False
+    )
+    found["_poly_einsum_handlers"] = [sys.modules[full_name(einsum)]] if is_intact else []
+    if not has(_STRATEGIES, "core:canonicalize_slice"):
+        found["rewriting_take"] = []
     return found | {"shape_assertions": [cls] if has(_ASSERTIONS) else []}
 
 

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from polyshape.bucketing import host
-from polyshape.bucketing.arrays import is_differentiable, is_key
+from polyshape.bucketing.arrays import is_differentiable
+from polyshape.frontend.check.parameters import array_checksum
+from polyshape.frontend.check.runs import Runs
 from polyshape.frontend.function import Function
 from polyshape.frontend.meshes import sharded_like
 from polyshape.frontend.symbolic.formulas import Formula
-from polyshape.frontend.symbolic.tracing import trace_again
 from polyshape.inputs import trees
 from polyshape.inputs.signature import ArraySpec, Signature
 from polyshape.ir.content import Keys
@@ -25,12 +24,6 @@ from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Group, Variant
 from polyshape.lowering.dims import INT32_MAX, Bounds, Size, names, var
 from polyshape.lowering.errors import ExportError, Suggestion
-
-
-def array_checksum(x: Any) -> int:
-    if isinstance(x, jax.Array):
-        x = host.fetch(jax.random.key_data(x) if is_key(x.dtype) else x)
-    return zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)
 
 
 def checksum(jaxpr: Any) -> int:
@@ -47,7 +40,7 @@ def checksum(jaxpr: Any) -> int:
 
 def check_unchanged(function: Function, trace: Trace, exported: int) -> None:
     """The backward pass calls the function again, and must find the `checksum` of the export."""
-    if checksum(trace_again(function, trace.first)) != exported:
+    if checksum(Runs(function, trace.point).again(trace.first).jaxpr) != exported:
         raise ExportError(
             "The function no longer computes what was exported, so its gradient would not be "
             "the model's: a value that it closes over has changed.",

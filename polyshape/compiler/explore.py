@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import sys
@@ -16,9 +18,10 @@ from polyshape.compiler.callbacks import with_checks
 from polyshape.compiler.job import CannotLower, Job, NeedsEachSize
 from polyshape.compiler.retracing import Sorter
 from polyshape.frontend import advice, frames
+from polyshape.frontend.check.runs import Runs
 from polyshape.frontend.function import Function, function_name
 from polyshape.frontend.search import uncovered
-from polyshape.frontend.symbolic.tracing import Failure, fewest, trace_at
+from polyshape.frontend.symbolic.tracing import Failure, fewest
 from polyshape.inputs.dim import Dim
 from polyshape.ir.lookup import Lookup
 from polyshape.ir.sizes import Report, retraced
@@ -66,18 +69,25 @@ class Explorer:
     only: Lookup | None = None
     donated: frozenset[str] = frozenset()
 
+    @functools.cached_property
+    def runs(self) -> Runs:
+        return Runs(self.function, self.example)
+
     def run(self) -> tuple[list[Trace], list[Variant], list[Refusal]]:
         if unbounded := self._unbounded(self.fixed):
             raise advice.needs_max(self.function.signature, unbounded, self.example, None, None)
         for name, report in self.fixed.items():
             self._fix(name, report)
+        with own_lines(), contextlib.suppress(Failure):  # The example may be one that it refuses.
+            self.runs.real(self.example)
         while True:
             try:
                 with own_lines():
                     found, refusals = self._explore()
-                return [trace for trace, _ in found], [self._compile(*f) for f in found], refusals
+                traces, variants = [trace for trace, _ in found], [self._compile(*f) for f in found]
             except _Again:
                 continue
+            return traces, variants, refusals
 
     def _compile(self, trace: Trace, lookup: Lookup | None) -> Variant:
         trace = dataclasses.replace(trace, fixed=dict(self.fixed))
@@ -223,7 +233,7 @@ class Explorer:
             if max(len(traces), len(covered) // 5) >= MAX_VARIANTS:
                 self._too_many(traces)
             try:
-                trace, cause = trace_at(self.function, point, self.fixed)
+                trace, cause = self.runs.trace_at(point, self.fixed)
             except Failure as failure:
                 # What it would do at the other sizes of a suspect is not known.
                 if failure.suspects and not self._unbounded(failure.suspects):
@@ -264,9 +274,7 @@ class Explorer:
 
         def works(names: set[str]) -> Variant | None:
             try:
-                concrete, _ = trace_at(
-                    self.function, point, self.fixed | dict.fromkeys(names, report)
-                )
+                concrete, _ = self.runs.trace_at(point, self.fixed | dict.fromkeys(names, report))
                 job = self._job(with_checks(concrete, self.strip_debug))
                 return pipeline.run(job, pipeline.PLAIN_EXPORT)
             except (CannotLower, Failure):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from polyshape.bucketing import survey
 from polyshape.frontend import frames
+from polyshape.frontend.check.runs import Runs
 from polyshape.frontend.function import Function
 from polyshape.ir.trace import Trace
 
@@ -19,7 +20,7 @@ def _kind(dtype: Any) -> int:
     return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), -1)
 
 
-def weak_matters(function: Function, traces: Sequence[Trace]) -> list[bool]:
+def weak_matters(runs: Runs, traces: Sequence[Trace]) -> list[bool]:
     """For each array argument. Weakness shows only against another dtype of the same kind."""
     dtypes = {
         v.aval.dtype
@@ -28,6 +29,7 @@ def weak_matters(function: Function, traces: Sequence[Trace]) -> list[bool]:
         for v in (*eqn.invars, *eqn.outvars)
         if hasattr(v.aval, "dtype")
     }
+    function = runs.function
     specs = list(function.signature.arrays.values())
     exposed = [
         _kind(spec.dtype) >= 0
@@ -35,6 +37,8 @@ def weak_matters(function: Function, traces: Sequence[Trace]) -> list[bool]:
         for spec in specs
     ]
     scalars = {i for i, spec in enumerate(specs) if exposed[i] and not spec.shape}
+    if scalars:
+        runs.leave()
     # Promotion is monotone, so if all weak and all strong agree, every mixture does.
     if scalars and all(
         _computation(function, scalars, trace.point, True)

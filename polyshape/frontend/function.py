@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol
 
 import jax
 
+from polyshape.frontend.symbolic.observer import Observer
 from polyshape.inputs import trees
 from polyshape.inputs.metadata import AxisOf, replaced
 from polyshape.inputs.signature import ArraySpec, Signature
 from polyshape.inputs.trees import Node, Tree
+from polyshape.ir.sizes import Report
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
 
@@ -55,6 +57,22 @@ def call_unchanged(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return result
 
 
+class Earlier(Protocol):
+    """The runs of a forward pass, as its backward pass sees them."""
+
+    @property
+    def fixed(self) -> Mapping[str, Report]:
+        """The dimensions that they needed as ints."""
+
+    def run_at(
+        self, sizes: Mapping[str, int], fixed: Collection[str], mirrored: bool = False
+    ) -> Observer | None:
+        """That of one which is right at these sizes, and saw the `fixed` dimensions as ints."""
+
+    def real_sizes(self) -> Sequence[Mapping[str, int]]:
+        """The sizes of those at real ints."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Function:
     """A function with the structure and the static values of one call.
@@ -65,6 +83,8 @@ class Function:
         weights: Their arrays.
         concrete: Whether it must never see a symbolic dimension or a patch of JAX.
         follows_axes: Whether the static data in `treedef` holds an `AxisOf`.
+        stand_in: If its symbolic traces do more than those at real ints, one whose traces do not.
+        earlier: Set if it takes up where the runs of another function left off.
     """
 
     fn: Callable[..., Any]
@@ -75,10 +95,18 @@ class Function:
     weights: Sequence[ArraySpec] = ()
     concrete: bool = False
     follows_axes: bool = False
+    stand_in: Function | None = None
+    earlier: Earlier | None = None
 
     @property
     def specs(self) -> list[ArraySpec]:
         return [*self.weights, *self.signature.arrays.values()]
+
+    @property
+    def roots(self) -> list[Any]:
+        """What the Python state of a run is reached from."""
+        trees = (self.call, *([] if self.params is None else [self.params.root]))
+        return [self.fn, *(node.value for root in trees for _, node in root.walk())]
 
     def __call__(self, arrays: Sequence[Any]) -> tuple[Tree, list[Any]]:
         """Calls `fn` on the weights and arguments; returns its result's structure and arrays."""

@@ -132,6 +132,9 @@ class OnMesh(Function):
             if not (dim := signature.dims[name]).sizes and count > 1
         }
         fields["signature"] = dataclasses.replace(signature, dims={**signature.dims, **dims})
+        fields["stand_in"] = function.stand_in and OnMesh.of(
+            function.stand_in, mesh, shardings, context
+        )
         return OnMesh(**fields, mesh=mesh, context=context, shardings=shardings)
 
     def __call__(self, arrays: Sequence[Any]) -> tuple[Tree, list[Any]]:

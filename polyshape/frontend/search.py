@@ -23,9 +23,12 @@ _TYPICAL = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97)
 
 
 def uncovered(
-    dims: Mapping[str, Dim], covered: Iterable[Iterable[Condition]]
+    dims: Mapping[str, Dim], covered: Iterable[Iterable[Condition]], aims: Sequence[int] = _TYPICAL
 ) -> dict[str, int] | None:
-    """Sizes admitted by `dims` that meet none of the conjunctions in `covered`."""
+    """Sizes admitted by `dims` that meet none of the conjunctions in `covered`.
+
+    The search starts from `aims`, for one dimension after another.
+    """
     listed = list(dims.values())
     hopeless: set[tuple[int, Excluded]] = set()
 
@@ -36,7 +39,7 @@ def uncovered(
             return {}
         dim = listed[i]
         relevant = {c for conjunction in excluded for c in conjunction if dim.name in c.names}
-        for size in _candidates(dim, _TYPICAL[i % len(_TYPICAL)], sorted(relevant, key=str)):
+        for size in _candidates(dim, aims[i % len(aims)], sorted(relevant, key=str)):
             rest = extend(i + 1, _assign(excluded, {dim.name: size}))
             if rest is not None:
                 return {dim.name: size} | rest

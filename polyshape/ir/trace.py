@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from polyshape.bucketing.survey import Hole
 from polyshape.inputs.trees import Tree
 from polyshape.ir.checks import Check
 from polyshape.ir.sizes import Guard, Report, Symbols, Variable
 from polyshape.lowering.dims import Size
+
+# A call of a function of JAX, and the sizes for which polyshape's own version of it was used.
+Twin: TypeAlias = tuple[str, tuple[Any, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Trace:
 
     Attributes:
         jaxpr: Takes the weights and the arguments.
+        written: The same as the function wrote it, which is what the check compares.
         result: The structure of what the function returned.
         symbols: The variables in its shapes.
         scope: JAX's scope for them.
@@ -46,6 +50,7 @@ class Trace:
         deferred: Guards on data-dependent sizes, which can only be checked after running.
         computed: The data-dependent variables, with their upper limits.
         aliases: For sizes that guards make equal, the one to use in place of the others.
+        twins: Those that stood in.
         fixed: The dimensions that had to be concrete, and why.
         generalised: Set if it is a template.
         checks: If it has any, the jaxpr returns their code after the results.
@@ -53,6 +58,7 @@ class Trace:
     """
 
     jaxpr: Any
+    written: Any
     result: Tree
     symbols: Symbols
     scope: Any
@@ -63,6 +69,7 @@ class Trace:
     deferred: tuple[Guard, ...]
     computed: Mapping[str, Size]
     aliases: Mapping[Size, Size]
+    twins: tuple[Twin, ...] = ()
     fixed: Mapping[str, Report] = dataclasses.field(default_factory=dict)
     generalised: Generalised | None = None
     checks: tuple[Check, ...] = ()

@@ -18,18 +18,19 @@ from jax.extend import core
 
 from polyshape.bucketing import survey
 from polyshape.bucketing.arrays import fit
-from polyshape.compiler.backward import array_checksum, checksum
+from polyshape.compiler.backward import checksum
 from polyshape.frontend.function import Function
 from polyshape.frontend.meshes import NeedsPlainJit
 from polyshape.frontend.replay import Replay, bind
 from polyshape.inputs.trees import Tree
+from polyshape.jitting.recording import Playback, Recording, Recordings
 from polyshape.lowering import compat
 from polyshape.lowering.dims import names
-from polyshape.lowering.errors import ExportError, Suggestion
 
 Flags: TypeAlias = tuple[bool, ...]
 # An equation's position in a jaxpr, and one among its results.
 Place: TypeAlias = tuple[int, int]
+Callee: TypeAlias = Callable[[Sequence[Any]], tuple[Tree, list[Any]]]
 Flat: TypeAlias = Callable[..., tuple[Any, list[Any], "Note"]]
 
 
@@ -46,13 +47,13 @@ class Note:
             JAX must know, since zero times an infinite derivative is NaN.
         forward: A checksum of the code that made the residuals, if there are any.
         residuals: Where in that code each is computed.
-        constants: The sizes that were concrete in the trace, and a checksum of its constants.
+        recording: The function's run in a forward pass.
     """
 
     flags: Flags = ()
     forward: int | None = None
     residuals: tuple[Place, ...] = ()
-    constants: tuple[str, int] = ("", 0)
+    recording: Recording | None = dataclasses.field(default=None, compare=False)
 
 
 def chosen(flags: Flags, items: Sequence[Any]) -> list[Any]:
@@ -71,7 +72,7 @@ class _Split:
     If `used` is given, no other result counts as reached.
     """
 
-    def __init__(self, function: Function, used: Flags | None = None) -> None:
+    def __init__(self, function: Callee, used: Flags | None = None) -> None:
         self._function, self._used = function, used
         self.flags: Flags = ()
         self.tree: Tree
@@ -109,11 +110,12 @@ def with_lanes(
     return mapped
 
 
-def with_tangents(function: Function, nonzero: Flags, again: bool = False) -> Flat:
+def with_tangents(function: Function, nonzero: Flags, again: Playback | None) -> Flat:
     """Takes the arrays and then their `nonzero` tangents. `again`: the function has run before."""
 
     def pushed(*given: Any) -> Any:
-        arrays, tangents, split = given[: len(nonzero)], given[len(nonzero) :], _Split(function)
+        arrays, tangents = given[: len(nonzero)], given[len(nonzero) :]
+        split = _Split(again or function)
 
         def push() -> Any:
             def varying(*varied: Any) -> Any:
@@ -141,7 +143,7 @@ class _Linearized:
     """
 
     def __init__(
-        self, function: Function, nonzero: Flags, arrays: Sequence[Any], used: Flags | None = None
+        self, function: Callee, nonzero: Flags, arrays: Sequence[Any], used: Flags | None = None
     ) -> None:
         self.split, self._nonzero = _Split(function, used), nonzero
         self.reached: Flags = (False,) * sum(nonzero)
@@ -176,14 +178,6 @@ class _Linearized:
         body, consts = compat.open_jaxpr(self.jaxpr)
         return checksum(compat.rebuild_jaxpr(self.jaxpr, consts, body.eqns, []))
 
-    def constants(self) -> tuple[str, int]:
-        """Unlike `checksum`, this does not depend on how symbolic sizes are written."""
-        atoms = (atom for eqn in survey.equations(self.jaxpr) for atom in eqn.invars)
-        found = [*self.jaxpr.consts, *(a.val for a in atoms if isinstance(a, core.Literal))]
-        sizes = (size for aval in self.jaxpr.in_avals for size in aval.shape)
-        concrete = " ".join(str(size) if isinstance(size, int) else "?" for size in sizes)
-        return concrete, hash(frozenset(map(array_checksum, found)))
-
     def pullback(self, arrays: Sequence[Any], residuals: Mapping[Place, Any]) -> Any:
         """It computes the residuals, unless it is given all."""
         count = len(self.split.flags)
@@ -202,25 +196,26 @@ def _is_symbolic(function: Function, arrays: Sequence[Any]) -> bool:
     return not any(names(size) and isinstance(actual, int) for size, actual in sizes)
 
 
-def forward(function: Function, nonzero: Flags, keeps: bool) -> Flat:
+def forward(function: Function, nonzero: Flags, recordings: Recordings, keeps: bool) -> Flat:
     """The first half of `jax.vjp`. If it `keeps` residuals, and can, they follow the result."""
 
     def first_half(*arrays: Any) -> Any:
-        traced = _Linearized(function, nonzero, arrays)
+        recording = recordings.record(arrays)
+        traced = _Linearized(recording, nonzero, arrays)
         ops = {eqn.primitive.name for eqn in survey.equations(traced.jaxpr)}
         if "io_callback" in ops or any(isinstance(x, jax.Ref) for x in traced.jaxpr.consts):
             raise NeedsPlainJit("it has side effects, which a backward pass must not repeat")
         outputs, flags = core.jaxpr_as_fun(traced.jaxpr)(*arrays), traced.split.flags
         result = traced.split.tree.unflatten(outputs[: len(flags)])
         if not keeps or "define_size" in ops or not _is_symbolic(function, arrays):
-            return result, [], Note(flags, constants=traced.constants())
-        note = Note(flags, traced.checksum(), tuple(traced.residuals), traced.constants())
+            return result, [], Note(flags, recording=recording)
+        note = Note(flags, traced.checksum(), tuple(traced.residuals), recording)
         return result, [outputs[i] for i in traced.residuals.values()], note
 
     return first_half
 
 
-def backward(function: Function, nonzero: Flags, first: Note, used: Flags) -> Flat:
+def backward(_: Function, nonzero: Flags, function: Playback, used: Flags, first: Note) -> Flat:
     """The second half. It takes the arrays, the residuals and the `used` results' cotangents.
 
     The residuals serve only if this trace computes them as that of the `first` half did: here the
@@ -236,20 +231,9 @@ def backward(function: Function, nonzero: Flags, first: Note, used: Flags) -> Fl
         types = chosen(used, traced.jaxpr.out_avals[: len(used)])
         pairs = zip(map(jnp.asarray, given[end:]), types, strict=True)
         found = pullback([fit(x, kind.shape) for x, kind in pairs])
-        note = Note(traced.reached, constants=traced.constants())
-        return None, chosen(traced.reached, found), note
+        return None, chosen(traced.reached, found), Note(traced.reached)
 
     return second_half
-
-
-def check_same_constants(first: Note, second: Note) -> None:
-    """Each half traces the function for itself."""
-    if first.constants[0] == second.constants[0] and first.constants != second.constants:
-        raise ExportError(
-            "The function gave other constants when it was traced for the backward pass: it "
-            "draws random numbers in Python, or a value that it closes over has changed.",
-            Suggestion("pass such values as arguments."),
-        )
 
 
 def with_refs(function: Function, refs: Flags) -> Flat:

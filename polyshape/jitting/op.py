@@ -21,6 +21,7 @@ from polyshape.inputs.dim import Dim
 from polyshape.inputs.signature import ArraySpec, Signature
 from polyshape.ir.package import Package
 from polyshape.jitting.placement import Options, Where, data_of, is_on_host
+from polyshape.jitting.recording import Playback, Recordings
 from polyshape.jitting.runner import Shared, TracingRunner
 from polyshape.jitting.splitting import Charge
 from polyshape.lowering import compat
@@ -113,6 +114,11 @@ class Op:
     def shapes(self) -> tuple[Shape, ...]:
         return tuple(spec.shape for spec in self.function.specs)
 
+    @functools.cached_property
+    def recordings(self) -> Recordings:
+        """Those of its forward passes."""
+        return Recordings(self.inner)
+
     def derive(
         self,
         make: Callable[..., Callable[..., Any]],
@@ -121,8 +127,12 @@ class Op:
         arrays: Sequence[Any],
         guards: Sequence[Condition] = (),
         donated: Sequence[int] = (),
+        stand_in: tuple[Hashable, ...] | None = None,
     ) -> Op:
-        """The op of `make(function, *settings)`, for arrays like these. `shapes` may add a name."""
+        """The op of `make(function, *settings)`, for arrays like these. `shapes` may add a name.
+
+        `stand_in` are other settings, with which its symbolic traces are those at real ints.
+        """
         types = types_of(arrays)
         key = make, settings, tuple(shapes), types, tuple(guards)
         found = self._derived.get(key)
@@ -130,6 +140,12 @@ class Op:
             pairs = zip(shapes, types, strict=True)
             specs = [ArraySpec(shape, *kind) for shape, kind in pairs]
             found = self._new(make(self.inner, *settings), specs, guards, make.__name__)
+            earlier = next((x for x in settings if isinstance(x, Playback)), self.function.earlier)
+            function = dataclasses.replace(found.function, earlier=earlier)
+            if stand_in is not None:
+                other = dataclasses.replace(function, fn=make(self.inner, *stand_in))
+                function = dataclasses.replace(function, stand_in=other)
+            found.function = found.inner = function
             found.options = Options(self.options.passed_on, donated)
             self._derived.put(key, found)
         return found

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -31,6 +31,8 @@ from polyshape.tables import Table
 _OFFSETS = (1, -2, 5, -1, 2, -3, 8, -8, 3, 4, -4, 16, -16, 32, -32, 64)
 _ENOUGH_SIZES = 5
 _KEPT_SAMPLES = 16
+# Traces at given sizes, or returns None if the function refuses them.
+Probe: TypeAlias = Callable[[Mapping[str, int]], Trace | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,20 +57,14 @@ class Retracer:
 
     Args:
         dims: The retraced dimensions.
-        probe: Traces at given sizes, or returns None if the function refuses them.
         compile: Makes a template's variant.
     """
 
     def __init__(
-        self,
-        signature: Signature,
-        dims: Sequence[str],
-        probe: Callable[[Mapping[str, int]], Trace | None],
-        compile: Callable[[Trace], Variant],
+        self, signature: Signature, dims: Sequence[str], compile: Callable[[Trace], Variant]
     ) -> None:
         self.dims = tuple(dims)
         self._signature = signature
-        self._probe = probe
         self._compile = compile
         self._corners = Corners()
         self._callbacks = Callbacks()
@@ -81,7 +77,7 @@ class Retracer:
         """The dimensions along which no two traces have been alike, probes included."""
         return [name for name in self.dims if name not in self._shared]
 
-    def variant(self, trace: Trace, buckets: Mapping[str, int]) -> Variant:
+    def variant(self, trace: Trace, buckets: Mapping[str, int], probe: Probe) -> Variant:
         """One that applies at the trace's point, and has room in these buckets."""
         reading = Reading(self._callbacks.switched(trace, will_run=True), self.dims)
         kind, sample = self._read(reading)
@@ -93,12 +89,12 @@ class Retracer:
             if filling := known.template.fill(sample):
                 break
         else:
-            known = self._learn(reading, kind, sample, buckets)
+            known = self._learn(reading, kind, sample, buckets, probe)
             filling = known.template.fill(sample)
             assert filling is not None
         others = [f for f in known.fillings.get(sample.point, ()) if f.guards != filling.guards]
         known.fillings.put(sample.point, [filling, *others], filling.bytes)
-        self._make_room(known, reading, kind, filling, top)
+        self._make_room(known, reading, kind, filling, top, probe)
         return known.variant
 
     def _read(self, reading: Reading) -> tuple[_Kind, Sample]:
@@ -115,10 +111,10 @@ class Retracer:
         self._shared.update(name for name, before, now in pairs if before != now)
 
     def _alike(
-        self, reading: Reading, sample: Sample, sizes: Mapping[str, int]
+        self, reading: Reading, sample: Sample, sizes: Mapping[str, int], probe: Probe
     ) -> tuple[Reading, Sample] | None:
         """The trace at other sizes, if it has the same skeleton."""
-        trace = self._probe(sizes)
+        trace = probe(sizes)
         if trace is None:
             return None
         other = Reading(self._callbacks.switched(trace, will_run=False), self.dims)
@@ -128,7 +124,7 @@ class Retracer:
         return other, other.sample(self._corners, sample)
 
     def _explore(
-        self, reading: Reading, sample: Sample, buckets: Mapping[str, int]
+        self, reading: Reading, sample: Sample, buckets: Mapping[str, int], probe: Probe
     ) -> list[tuple[Reading, list[Sample]]]:
         """Samples of this skeleton, grouped by pattern. The largest group comes first."""
         groups = {reading.pattern: (reading, [sample])}
@@ -139,17 +135,22 @@ class Retracer:
                 if max(counts) >= _ENOUGH_SIZES:
                     break
                 point = tuple(sizes[dim] for dim in self.dims)
-                if point not in tried and (found := self._alike(reading, sample, sizes)):
+                if point not in tried and (found := self._alike(reading, sample, sizes, probe)):
                     groups.setdefault(found[0].pattern, (found[0], []))[1].append(found[1])
                 tried.add(point)
         return sorted(groups.values(), key=lambda group: -len(group[1]))
 
     def _learn(
-        self, reading: Reading, kind: _Kind, sample: Sample, buckets: Mapping[str, int]
+        self,
+        reading: Reading,
+        kind: _Kind,
+        sample: Sample,
+        buckets: Mapping[str, int],
+        probe: Probe,
     ) -> _Known:
         """The most general template that the sample fills. That of its own pattern always does."""
         self._kinds.put(reading.skeleton, kind)
-        for first, found in self._explore(reading, sample, buckets):
+        for first, found in self._explore(reading, sample, buckets, probe):
             kept = kind.samples.setdefault(first.pattern, [])
             kept[:] = [*kept, *found][-max(_KEPT_SAMPLES * len(self.dims), len(found)) :]
             template = Template(first, kept, self._signature.dims)
@@ -183,13 +184,19 @@ class Retracer:
                     yield sizes
 
     def _make_room(
-        self, known: _Known, reading: Reading, kind: _Kind, filling: Filling, top: Point
+        self,
+        known: _Known,
+        reading: Reading,
+        kind: _Kind,
+        filling: Filling,
+        top: Point,
+        probe: Probe,
     ) -> None:
         """Gives each free variable a capacity for this bucket, which should last for all of it."""
         ceilings = _lookup(known).ceilings
         room = ceilings.get(top)
         if room is None:
-            room = self._largest(known, reading, kind, top) if filling.values else {}
+            room = self._largest(known, reading, kind, top, probe) if filling.values else {}
         ceilings.put(
             top,
             {
@@ -198,13 +205,15 @@ class Retracer:
             },
         )
 
-    def _largest(self, known: _Known, reading: Reading, kind: _Kind, top: Point) -> dict[str, int]:
+    def _largest(
+        self, known: _Known, reading: Reading, kind: _Kind, top: Point, probe: Probe
+    ) -> dict[str, int]:
         """The largest values up to a bucket, rounded up unless they are surely at its top."""
         samples = [s for each in kind.samples.values() for s in each]
         sizes = {dim: reading.trace.point[dim] for dim in self._signature.dims}
         sizes |= zip(self.dims, top, strict=True)
         if top not in (s.point for s in samples) and self._signature.admits(sizes):
-            found = self._alike(reading, samples[-1], sizes)
+            found = self._alike(reading, samples[-1], sizes, probe)
             samples += found[1:] if found else []
         seen: dict[str, dict[Point, int]] = collections.defaultdict(dict)
         for sample in samples:

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -22,8 +23,9 @@ from polyshape.compiler.grouping import work_of
 from polyshape.compiler.job import Job, NeedsEachSize
 from polyshape.compiler.masking import Masked
 from polyshape.frontend import meshes
+from polyshape.frontend.check.runs import HasState, Runs
 from polyshape.frontend.function import Function
-from polyshape.frontend.symbolic.tracing import Failure, trace_at
+from polyshape.frontend.symbolic.tracing import Failure
 from polyshape.inputs.statics import static_key
 from polyshape.ir.package import Package, round_to_shards
 from polyshape.ir.program import Program
@@ -32,6 +34,7 @@ from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant, wrapping
 from polyshape.jitting.constants import with_own_constants
 from polyshape.jitting.derived import ClosesOverTracer
+from polyshape.jitting.recording import Changed
 from polyshape.jitting.retracing import Retracer
 from polyshape.jitting.splitting import Charge, Splitter
 from polyshape.logs import log_compile
@@ -62,6 +65,8 @@ class Shared:
         contents: For what a program computes, a token that is quicker to compare.
         constants: By id, the arrays that traces have closed over.
         latest: The one that decided last, if any has.
+        state: Set if the function must run only where `jax.jit` would run it.
+        spoiled: Set if it has run more often, and no longer gives what `jax.jit` would get.
     """
 
     store: Store
@@ -76,6 +81,8 @@ class Shared:
         default_factory=weakref.WeakValueDictionary
     )
     latest: list[TracingRunner] = dataclasses.field(default_factory=list)
+    state: list[Report] = dataclasses.field(default_factory=list)
+    spoiled: list[HasState] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,6 +159,12 @@ class TracingRunner(Runner):
         self._fixed |= {
             name: BY_POLICY for name, p in package.policies.items() if p.kind == "exact"
         }
+        if function.earlier is not None:
+            self._fixed |= {
+                n: r for n, r in function.earlier.fixed.items() if n in package.policies
+            }
+        self._traces: weakref.WeakKeyDictionary[Variant, Trace] = weakref.WeakKeyDictionary()
+        self._checked: Table[Hashable, bool] = Table()
 
     def buckets(self, sizes: Mapping[str, int]) -> dict[str, int]:
         buckets = super().buckets(sizes)
@@ -177,13 +190,51 @@ class TracingRunner(Runner):
             launch = Launch(self.package, instance, sizes, may_compile=True)
         return launch, charge
 
+    def decide(self, sizes: Mapping[str, int], **options: Any) -> Launch | Split:
+        """Before each compile, a symbolic trace is compared with the truth at these sizes."""
+        runs = Runs(self.function, sizes, lazily=True)
+        if self._fitting(sizes) is None:
+            self._add_variant(runs, sizes)
+        launch = super().decide(sizes, **options)
+        if isinstance(launch, Launch) and not self._is_right(launch, runs):
+            self._add_variant(runs, sizes)
+            launch = super().decide(sizes, **options)
+        if isinstance(launch, Launch):
+            self._checked.put((launch.variant, *launch.instance.capacities.items()), True)
+        return launch
+
     def stop_splitting(self) -> None:
         self._splits = False
 
     def variant(self, sizes: Mapping[str, int]) -> Variant:
+        found = self._fitting(sizes)
+        assert found is not None
+        return found
+
+    def _fitting(self, sizes: Mapping[str, int]) -> Variant | None:
+        """The newest variant that applies."""
         known = self.package.variants
-        fitting = (v for v in reversed(known) if v.applies(sizes) and not self._wraps(v, sizes))
-        return next(fitting, None) or self._add_variant(sizes)
+        if self._has_state():
+            known = [v for v in known if v.lookup or not _is_symbolic(v)]
+        return next(
+            (v for v in reversed(known) if v.applies(sizes) and not self._wraps(v, sizes)), None
+        )
+
+    def _has_state(self) -> bool:
+        return bool(self._shared.state) and self.function.earlier is None
+
+    def _is_right(self, launch: Launch, runs: Runs) -> bool:
+        variant, earlier = launch.variant, self.function.earlier
+        is_known = (variant, *launch.instance.capacities.items()) in self._checked
+        if is_known or runs.has_run or not _is_symbolic(variant):
+            return True
+        if earlier is not None and not earlier.run_at(launch.sizes, launch.sizes):
+            return True  # Its forward pass has not been traced here either.
+        if variant.lookup is not None:  # It keeps no trace of its own for these sizes.
+            return False
+        with self._tracing():
+            runs.real(launch.sizes)
+            return runs.agrees(self._traces[variant])
 
     def new_instance(
         self, variant: Variant, program: Program, capacities: Mapping[str, int]
@@ -198,18 +249,11 @@ class TracingRunner(Runner):
             wrapping(variant.intermediates, variant.largest(variant.values(sizes)))
         )
 
-    def _add_variant(self, sizes: Mapping[str, int]) -> Variant:
-        package, buckets = self.package, self.buckets(sizes)
+    def _add_variant(self, runs: Runs, sizes: Mapping[str, int]) -> None:
+        package = self.package
         reason = self._why_no_variant_fits(sizes) if package.variants else self._reason
-        variant = None
-        while variant is None:
-            try:
-                with self._automatic():
-                    variant = self._trace(sizes, buckets)
-            except Failure as failure:
-                raise (failure.concrete or failure.error) from None
-            except NeedsEachSize as failure:
-                self._fall_back(failure.reports)
+        with self._tracing():
+            variant = self._new_variant(runs, sizes)
         if variant not in self._codes:
             self._reason = f"{reason} (at {format_sizes(sizes) or 'static shapes'})"
             variants = [*package.variants, variant][-MAX_EXECUTABLES:]
@@ -218,12 +262,53 @@ class TracingRunner(Runner):
                 coarse = {name: package.policies[name] for name in self._defaults}
                 package = with_coarse_buckets(dataclasses.replace(package, coarse=coarse))
             self.package = dataclasses.replace(package, variants=variants)
-        return variant
+        elif variant is not package.variants[-1]:
+            variants = [*(v for v in package.variants if v is not variant), variant]
+            self.package = dataclasses.replace(package, variants=variants)
 
-    def _automatic(self) -> contextlib.AbstractContextManager[Any]:
-        if self._mesh is None:
-            return contextlib.nullcontext()
-        return jax.sharding.use_abstract_mesh(meshes.automatic(self._mesh))
+    def _new_variant(self, runs: Runs, sizes: Mapping[str, int]) -> Variant:
+        if self._has_state():
+            for error in self._shared.spoiled:
+                raise HasState(error.how, error.location)
+            self._fall_back(dict.fromkeys(sizes, self._shared.state[0]))
+        if self.function.earlier is None:
+            first = runs.first or runs.real(sizes)
+            if len(first.jaxpr.in_avals) > len(self.function.specs):
+                raise ClosesOverTracer("it closes over a value that JAX is tracing")
+        try:
+            while True:
+                try:
+                    variant = self._trace(runs, sizes)
+                except NeedsEachSize as failure:
+                    self._fall_back(failure.reports)
+                else:
+                    runs.end()
+                    return variant
+        except HasState as error:
+            return self._first_variant(runs, error)
+
+    def _first_variant(self, runs: Runs, error: HasState) -> Variant:
+        """That of the run which `jax.jit` would have made, for a function that has state."""
+        if runs.first is None or self.function.earlier is not None or not runs.is_first_intact():
+            raise error
+        report = Report("traced", f"it depends on its earlier runs: {error.how}", error.location)
+        self._shared.state.append(report)
+        first = dataclasses.replace(runs.first, jaxpr=with_own_constants(runs.first.jaxpr))
+        if not runs.is_unharmed():
+            self._shared.spoiled.append(error)
+        self._fall_back(dict.fromkeys(self.package.policies, report))
+        return self._compile(dataclasses.replace(first, fixed=dict(self._fixed)))
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        """Raises what `jax.jit` would, if the function fails."""
+        with contextlib.ExitStack() as stack:
+            if self._mesh is not None:
+                stack.enter_context(jax.sharding.use_abstract_mesh(meshes.automatic(self._mesh)))
+            try:
+                yield
+            except Failure as failure:
+                raise (failure.concrete or failure.error) from None
 
     def _suits_coarse_buckets(self, variant: Variant, sizes: Mapping[str, int]) -> bool:
         has_room = not variant.filling(sizes).values  # Free sizes have it for one bucket only.
@@ -235,8 +320,8 @@ class TracingRunner(Runner):
                 self._shared.on_fallback(name, report)
                 self._fixed[name] = report
 
-    def _trace(self, sizes: Mapping[str, int], buckets: Mapping[str, int]) -> Variant:
-        trace, _ = trace_at(self.function, sizes, self._fixed, lazily=True)
+    def _trace(self, runs: Runs, sizes: Mapping[str, int]) -> Variant:
+        trace, _ = runs.trace_at(sizes, self._fixed)
         if len(trace.jaxpr.in_avals) > len(self.function.specs):
             raise ClosesOverTracer("it closes over a value that JAX is tracing")
         held = (x for inner in survey.walk(trace.jaxpr) for x, _ in survey.constants(inner))
@@ -244,23 +329,32 @@ class TracingRunner(Runner):
         self._fall_back(trace.fixed)
         dims = tuple(retraced(self._fixed))
         if not dims:
-            return self._compile(dataclasses.replace(trace, jaxpr=with_own_constants(trace.jaxpr)))
+            variant = self._compile(
+                dataclasses.replace(trace, jaxpr=with_own_constants(trace.jaxpr))
+            )
+            self._traces[variant] = runs.kept(trace)
+            return variant
         if self._retracer is None or self._retracer.dims != dims:
-            self._retracer = Retracer(self.package.signature, dims, self._probe, self._compile)
+            self._retracer = Retracer(self.package.signature, dims, self._compile)
         self._retraces += 1
         if self._retraces % _TRACES_KEPT_BY_JAX == 0:
             compat.forget_library_traces()
-        variant = self._retracer.variant(trace, buckets)
+        variant = self._retracer.variant(
+            trace, self.buckets(sizes), functools.partial(self._probe, runs)
+        )
         if hopeless := self._retracer.hopeless:
             raise NeedsEachSize({n: self._fixed[n]._replace(strategy="traced") for n in hopeless})
         return variant
 
-    def _probe(self, sizes: Mapping[str, int]) -> Trace | None:
-        try:
-            trace, _ = trace_at(self.function, sizes, self._fixed, lazily=True, as_is=True)
-        except (Failure, ShapeError):  # The function may refuse sizes that no call has.
+    def _probe(self, runs: Runs, sizes: Mapping[str, int]) -> Trace | None:
+        earlier = self.function.earlier
+        is_recorded = earlier is not None and self._fixed.keys() <= earlier.fixed.keys()
+        if earlier is not None and is_recorded and not earlier.run_at(sizes, self._fixed):
             return None
-        return trace
+        try:
+            return runs.guess(sizes, self._fixed)
+        except (Failure, ShapeError, Changed):  # The function may refuse sizes that no call has.
+            return None
 
     def _compile(self, trace: Trace) -> Variant:
         package = self.package
@@ -286,3 +380,12 @@ class TracingRunner(Runner):
             if not broken or name in broken[0].condition.names:
                 return f"{name} is {report.strategy}: {report.reason}"
         return f"the guard {broken[0]} does not hold" if broken else "a size is past int32"
+
+
+def _is_symbolic(variant: Variant) -> bool:
+    """Whether its trace saw any dimension as a symbolic size."""
+    return any(
+        v.dim not in variant.reports
+        for v in variant.variables.values()
+        if variant.lookup is None or v.dim not in variant.lookup.dims
+    )

@@ -18,10 +18,11 @@ from jax.interpreters import ad, batching
 
 from polyshape.bucketing import host
 from polyshape.inputs.trees import Node
-from polyshape.ir.sizes import in_dimensions
+from polyshape.ir.sizes import Report, in_dimensions
 from polyshape.jitting import derived
 from polyshape.jitting.derived import Flags, Note, chosen, merged
 from polyshape.jitting.op import Op, Route
+from polyshape.jitting.recording import Playback
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Bounds, Condition, Shape, Size, evaluate, names, var
 from polyshape.runtime.launch import Launch
@@ -37,6 +38,8 @@ class Outcome:
         shapes: Those of the arrays, in terms of the dimensions. They may be upper limits.
         sizes: The size of each dimension.
         guards: The sizes at which `shapes` holds.
+        fixed: The dimensions that its trace saw as ints.
+        is_shared: Whether the traces of other sizes run the same program.
     """
 
     root: Node
@@ -44,6 +47,8 @@ class Outcome:
     shapes: Sequence[Shape] = ()
     sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     guards: Sequence[Condition] = ()
+    fixed: Mapping[str, Report] = dataclasses.field(default_factory=dict)
+    is_shared: bool = False
 
     @staticmethod
     def of(route: Route) -> Outcome:
@@ -51,7 +56,9 @@ class Outcome:
         assert isinstance(launch, Launch)
         guards = () if launch.variant.lookup else [g.condition for g in launch.variant.guards]
         tree = launch.result
-        return Outcome(tree.root, tree.unflatten, _result_shapes(launch), launch.sizes, guards)
+        outcome = Outcome(tree.root, tree.unflatten, _result_shapes(launch), launch.sizes, guards)
+        is_shared = launch.variant.lookup is not None
+        return dataclasses.replace(outcome, fixed=launch.variant.reports, is_shared=is_shared)
 
     @property
     def note(self) -> Note:
@@ -145,7 +152,7 @@ def _unused(name: str, op: Op) -> str:
 
 
 def _push(
-    op: Op, primals: Sequence[Any], nonzero: Flags, tangents: Sequence[Any], again: bool
+    op: Op, primals: Sequence[Any], nonzero: Flags, tangents: Sequence[Any], again: Playback | None
 ) -> tuple[Outcome, list[Any]]:
     shapes, arrays = [*op.shapes, *chosen(nonzero, op.shapes)], [*primals, *tangents]
     return call(op.derive(derived.with_tangents, (nonzero, again), shapes, arrays), arrays)
@@ -157,7 +164,7 @@ def _zeros(arrays: Sequence[Any]) -> list[Any]:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Op, slot: _Slot) -> Any:
     nonzero = tuple(type(x) is not ad.Zero for x in tangents)
-    outcome, outputs = _push(op, primals, nonzero, chosen(nonzero, tangents), False)
+    outcome, outputs = _push(op, primals, nonzero, chosen(nonzero, tangents), None)
     slot.outcome, flags = outcome.inner(), outcome.note.flags
     results = outputs[: len(flags)]
     return results, merged(flags, outputs[len(flags) :], _zeros(results))
@@ -179,6 +186,15 @@ class _Linear:
     types: Sequence[Any]
     kept: Sequence[tuple[int, ...]]
 
+    def playback(self) -> Playback:
+        """What stands for the function from now on."""
+        forward, recordings = self.forward, self.op.recordings
+        recording = forward.note.recording
+        assert recording is not None
+        recordings.keep(recording)
+        used = None if forward.is_shared else recording
+        return Playback(recordings, tuple(forward.fixed.items()), used)
+
     def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
         first, second = len(self.nonzero), len(self.nonzero) + len(self.kept)
         return operands[:first], operands[first:second], operands[second:]
@@ -189,7 +205,9 @@ def _linearize(is_vjp: bool, flags: Sequence[bool], *primals: Any, op: Op, slot:
     nonzero, keeps = tuple(flags), is_vjp and not compat.is_tracing()
     # The backward pass reads the arguments again, when the caller may have reused a NumPy array.
     primals = tuple(x if isinstance(x, jax.Array) else copy.deepcopy(x) for x in primals)
-    first = op.derive(derived.forward, (nonzero, keeps), op.shapes, primals)
+    settings = nonzero, op.recordings
+    plain = (*settings, False) if keeps else None
+    first = op.derive(derived.forward, (*settings, keeps), op.shapes, primals, stand_in=plain)
     if keeps:
         route, outputs = first.run(primals, keep_padding=True)
         outcome = Outcome.of(route)
@@ -211,7 +229,7 @@ def _linearize(is_vjp: bool, flags: Sequence[bool], *primals: Any, op: Op, slot:
 
 def _tangents(*operands: Any, linear: _Linear) -> list[Any]:
     primals, _, tangents = linear.split(operands)
-    return _push(linear.op, primals, linear.nonzero, tangents, True)[1]
+    return _push(linear.op, primals, linear.nonzero, tangents, linear.playback())[1]
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> list[Any]:
@@ -224,12 +242,11 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> li
     used = tuple(merged(note.flags, given, [False] * len(note.flags)))
     arrays = [*primals, *chosen(given, cotangents)]
     if not compat.is_eager():
-        second = derived.backward(op.inner, linear.nonzero, Note(note.flags), used)
+        second = derived.backward(op.inner, linear.nonzero, linear.playback(), used, Note())
         with op.context.settings():
             _, outputs, found = second(*arrays)
     else:
         found, outputs = _pull(linear, used, primals, data, arrays[len(primals) :])
-    derived.check_same_constants(note, found)
     results = merged(found.flags, outputs, [None] * len(tangents))
     pairs = zip(results, tangents, strict=True)
     results = [x if ad.is_undefined_primal(tangent) else None for x, tangent in pairs]
@@ -248,15 +265,16 @@ def _pull(
     limits = (tuple(evaluate(size, forward.sizes) for size in shape) for shape in shapes)
     cotangents = [*map(host.widened, cotangents, limits)]
     guards = [guard for guard in forward.guards if guard.names <= op.signature.dims.keys()]
+    settings = linear.nonzero, linear.playback(), used
+    plain = (*settings, Note())
     if note.forward is None or compat.is_tracing():
-        settings = linear.nonzero, Note(note.flags), used
         arrays = [*primals, *cotangents]
-        second = op.derive(derived.backward, settings, [*op.shapes, *shapes], arrays, guards)
+        second = op.derive(derived.backward, plain, [*op.shapes, *shapes], arrays, guards)
         outcome, outputs = call(second, arrays)
         return outcome.note, outputs
     arrays = [*primals, *map(Padded, data, linear.kept), *cotangents]
     shapes = [*op.shapes, *forward.shapes[len(used) :], *shapes]
-    second = op.derive(derived.backward, (linear.nonzero, note, used), shapes, arrays, guards)
+    second = op.derive(derived.backward, (*settings, note), shapes, arrays, guards, stand_in=plain)
     route, outputs = second.run(arrays)
     return Outcome.of(route).note, outputs
 

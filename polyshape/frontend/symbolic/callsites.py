@@ -94,6 +94,12 @@ def callee(frame: FrameType) -> Any:
     return named and named.values[-1]
 
 
+def calls_a_cache(frame: FrameType) -> bool:
+    """Whether the frame is calling something like `functools.lru_cache` or `jax.jit`."""
+    fn = callee(frame)
+    return hasattr(fn, "cache_info") or hasattr(fn, "clear_cache")
+
+
 def table(frame: FrameType) -> tuple[Any, bool]:
     """The dict or set in which the frame looks up a key, or None; and whether it is a cache.
 
@@ -152,15 +158,6 @@ def set_builder(frame: FrameType) -> FrameType | None:
         )
 
     return frame if all(map(is_harmless, _uses(frame, at))) else None
-
-
-def computes_with_a_truth(frame: FrameType) -> bool:
-    """Whether the comparison that the frame is making is inverted, added or subtracted."""
-    ops, at = _listing(frame.f_code), _current(frame)
-    return ops[at].opname == "COMPARE_OP" and any(
-        ops[use].opname == "UNARY_INVERT" or ops[use].argrepr in ("+", "-", "+=", "-=")
-        for use in _uses(frame, at)
-    )
 
 
 def _is_for_people(named: Named) -> bool:

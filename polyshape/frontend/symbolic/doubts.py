@@ -1,6 +1,7 @@
 """Records each place where a symbolic size may not have behaved as an `int` would.
 
 A trace with a doubt is never used: the dimensions in it are traced at concrete sizes instead.
+Comparing it with a trace at real ints would not do, since `n in {24}` agrees at all sizes but one.
 """
 
 from __future__ import annotations
@@ -27,14 +28,12 @@ class Doubts:
     """Those of one trace.
 
     Attributes:
-        in_numpy: The variables that NumPy has seen. What it returns is not weakly typed.
-        caches: By its id, each dict in which a size is stored as a key, and where that is done.
+        caches: By its id, each dict in which a size is stored as a key.
     """
 
     def __init__(self) -> None:
-        self.in_numpy: dict[str, str | None] = {}
         self._found: list[tuple[Doubt, Any]] = []
-        self.caches: dict[int, tuple[Any, str | None]] = {}
+        self.caches: dict[int, Any] = {}
         self._cleared: dict[int, Any] = {}
         self._calls: dict[FrameType, tuple[dict[int, Any], FrameType, int]] = {}
 
@@ -48,13 +47,12 @@ class Doubts:
 
     def hashed(self, variables: Iterable[str], frame: FrameType) -> None:
         """A lookup misses where an int might have hit. That is harmless only in a cache."""
-        fn = callsites.callee(frame)
-        if hasattr(fn, "cache_info") or hasattr(fn, "clear_cache"):  # `lru_cache` or `jax.jit`.
+        if callsites.calls_a_cache(frame):
             return
         table, is_cache = callsites.table(frame)
         table = callsites.set_builder(frame) or table
         if is_cache:
-            self.caches[id(table)] = table, frames.frame_location(frame)
+            self.caches[id(table)] = table
             self.clear(table)
         else:
             self.add(
@@ -64,11 +62,6 @@ class Doubts:
     def clear(self, table: Any) -> None:
         """Drops the doubts about a cache, or about a frame whose set was counted exactly."""
         self._cleared[id(table)] = table
-
-    def depends_on_numpy(self, variables: frozenset[str], what: str, frame: FrameType) -> None:
-        """The code does what goes otherwise for NumPy's numbers than for Python's."""
-        if variables & self.in_numpy.keys() and frames.asker(frame) is frames.Owner.USER:
-            self.add(variables, f"the code {what} a size that may be NumPy's", frame)
 
     def entered(self, call: FrameType, caller: FrameType, *sizes: Any) -> None:
         """Notes that a call into JAX met a question that symbolic sizes leave open."""

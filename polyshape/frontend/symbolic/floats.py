@@ -92,6 +92,11 @@ def is_size_float(x: Any) -> bool:
     return id(x) in _known
 
 
+def belongs_to(x: Any, observer: Observer) -> bool:
+    """Whether a size, or a float made from sizes, is of this observer's trace."""
+    return (_known[id(x)][1].scope if id(x) in _known else x.scope) is observer.scope
+
+
 def formula_of(x: Any) -> Formula | None:
     if isinstance(x, compat.DimExpr):
         size = from_jax(x)
@@ -115,7 +120,6 @@ def plain(x: Any) -> Any:
 
 
 def _bind(formula: Formula, observer: Observer) -> Any:
-    observer.has_floats = True
     sizes = (to_jax(Expr({(atom,): 1}), observer.dims) for atom in _atoms(formula))
     dtype = jax.dtypes.canonicalize_dtype(np.float64)
     return size_float_p.bind(*map(jnp.asarray, sizes), formula=formula, dtype=dtype)

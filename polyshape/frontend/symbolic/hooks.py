@@ -22,7 +22,7 @@ import numpy as np
 
 from polyshape.frontend import frames
 from polyshape.frontend.frames import Owner
-from polyshape.frontend.symbolic import callsites, floats
+from polyshape.frontend.symbolic import floats
 from polyshape.frontend.symbolic.observer import Observer, Question, observer_of, variables_of
 from polyshape.lowering import compat
 
@@ -30,8 +30,6 @@ _ARRAYS = (jax.Array, np.ndarray)
 _ORDER = {"__ge__": ">=", "__gt__": ">", "__le__": "<=", "__lt__": "<"}
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _WRITERS = ("__str__", "__repr__", "__format__", "str_short")
-_NUMPY_PROBES = ("__array_struct__", "__array_interface__")
-_DTYPE_WORDS = {"dtype", "itemsize", "nbytes", "result_type", "min_scalar_type", "can_cast"}
 Method = Callable[..., Any]
 
 
@@ -46,13 +44,6 @@ def _is_size(value: Any, like: Any) -> bool:
     return isinstance(value, int | np.integer)
 
 
-def _check_truth(observer: Observer, size: Any, frame: FrameType) -> None:
-    """`~True` is -2 and `True + True` is 2, unless they are NumPy's."""
-    is_users = observer.doubts.in_numpy and frames.owner(frame.f_code) is Owner.USER
-    if is_users and callsites.computes_with_a_truth(frame):
-        observer.doubts.depends_on_numpy(variables_of(size), "computes with a test of", frame)
-
-
 def _equality(original: Method, negate: bool) -> Method:
     def method(self: Any, other: Any) -> Any:
         if original(self, other):
@@ -60,7 +51,6 @@ def _equality(original: Method, negate: bool) -> Method:
         observer, frame = observer_of(self), sys._getframe(1)
         if observer is None:
             return negate
-        _check_truth(observer, self, frame)
         if isinstance(other, complex | fractions.Fraction | decimal.Decimal):
             why = f"the size is compared with a {type(other).__name__}"
             observer.doubts.add(variables_of(self), why, frame)
@@ -82,7 +72,6 @@ def _ordering(name: str, original: Method) -> Method:
         observer = observer_of(self)
         if observer is None:
             return original(self, other)
-        _check_truth(observer, self, sys._getframe(1))
         if floats.is_size_float(other):
             return floats.compare(name.strip("_"), self, other, sys._getframe(1))
         if isinstance(other, jax.Array) or (isinstance(other, np.ndarray) and other.ndim):
@@ -137,9 +126,8 @@ def _check_operands(observer: Observer, name: str, operands: Any, frame: FrameTy
         ):
             raise ZeroDivisionError("integer division or modulo by zero")
     for x in operands:
-        if isinstance(x, np.int32 | np.int64):
-            observer.doubts.in_numpy |= dict.fromkeys(variables, frames.frame_location(frame))
-        elif isinstance(x, np.integer | complex):
+        is_narrow = isinstance(x, np.integer) and not isinstance(x, np.int32 | np.int64)
+        if is_narrow or isinstance(x, np.ndarray | complex):  # NumPy computes in other dtypes.
             observer.doubts.add(variables, f"the size meets a {type(x).__name__}", frame)
 
 
@@ -203,9 +191,8 @@ def _text(original: Method) -> Method:
 
 
 def _attribute(self: Any, name: str) -> Any:
-    """Python asks for `__class__` when `isinstance` fails, and NumPy for what an array has."""
-    if name == "__class__" and (observer := _users(self, sys._getframe(1))):
-        observer.doubts.depends_on_numpy(variables_of(self), "tests the type of", sys._getframe(1))
+    """Python asks for `__class__` when `isinstance` fails."""
+    if name == "__class__" and _users(self, sys._getframe(1)):
         return int
     return object.__getattribute__(self, name)
 
@@ -213,21 +200,10 @@ def _attribute(self: Any, name: str) -> Any:
 def _missing(self: Any, name: str) -> Any:
     error = AttributeError(f"A symbolic size has no attribute {name!r}", name=name, obj=self)
     frame = sys._getframe(1)
-    if observer := _users(self, frame):
-        if hasattr(int, name) or isinstance(vars(np).get(name), np.ufunc):
-            observer.doubts.add(variables_of(self), error, frame)
-        elif name in _NUMPY_PROBES:
-            _in_numpy(observer, self, frames.acting(frame))
+    is_ints = hasattr(int, name) or isinstance(vars(np).get(name), np.ufunc)
+    if is_ints and (observer := _users(self, frame)):
+        observer.doubts.add(variables_of(self), error, frame)
     raise error
-
-
-def _in_numpy(observer: Observer, size: Any, frame: FrameType) -> None:
-    """NumPy holds the size as an object. It computes the same with it, but has another dtype."""
-    fn = callsites.callee(frame)
-    converts = any(fn is f for f in (np.array, np.asarray, np.result_type, np.min_scalar_type))
-    if converts and _DTYPE_WORDS & set(frame.f_code.co_names):
-        observer.doubts.add(variables_of(size), "the code may use NumPy's dtype of the size", frame)
-    observer.doubts.in_numpy |= dict.fromkeys(variables_of(size), frames.frame_location(frame))
 
 
 def conversions() -> dict[str, Method]:

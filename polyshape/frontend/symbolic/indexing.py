@@ -1,4 +1,4 @@
-"""Indexing with a size, with a mask that depends on data, and with slices of slices."""
+"""Indexing with a mask that depends on data, and with a size among arrays of positions."""
 
 from __future__ import annotations
 
@@ -9,10 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from polyshape.bucketing.extents import from_jax, to_jax
 from polyshape.frontend.symbolic import observer, selection
 from polyshape.lowering import compat
-from polyshape.lowering.dims import Expr
 
 Original = Callable[..., Any]
 
@@ -72,25 +70,3 @@ def unique(original: Original, ar: Any, *args: Any, **options: Any) -> Any:
         if _is_data(ar) and is_plain
         else original(ar, *args, **options)
     )
-
-
-def canonicalize_slice(original: Original, index: slice, size: Any) -> Any:
-    """For `x[a:-b]`, a size that stays short however often that is repeated.
-
-    JAX's own holds the axis's size twice, so its length doubles with each slice.
-    """
-    start, step, count = original(index, size)
-    watching, first, stop = observer.current.get(), index.start or 0, index.stop
-    trims = type(first) is int and first >= 0 and (stop is None or (type(stop) is int and stop < 0))
-    if (
-        watching is None
-        or observer.observer_of(size) is not watching
-        or not trims
-        or index.step not in (None, 1)
-    ):
-        return start, step, count
-    whole = from_jax(size)
-    match list(whole.terms.items()) if isinstance(whole, Expr) else []:
-        case [((atom,), 1)] if atom.op == "max" and atom.args[1] == 0:
-            size = to_jax(atom.args[0], watching.dims)
-    return start, step, jax.core.max_dim(size - first + (stop or 0), 0)

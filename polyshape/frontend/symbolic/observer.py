@@ -1,8 +1,9 @@
 """Watches what Python code asks about symbolic sizes, and answers it.
 
-JAX refuses `n > 4`, and answers `n == 1` with a silent false. During a trace, a question from the
-user's code is answered for one concrete choice of sizes, the *point*, and recorded as a guard. A
-question from JAX's own code is only noted; if JAX then fails, it is a candidate for a guard.
+JAX refuses `n > 4`, and answers `n == 1` with a silent false. During a trace, a question is answered
+for one concrete choice of sizes, the *point*, and recorded as a guard. That holds for JAX's own code
+too, but for the places that are listed as harmless. Their questions are only noted, and become
+guards if JAX then fails, or gives other ops than for ints.
 """
 
 from __future__ import annotations
@@ -19,12 +20,12 @@ import jax
 from polyshape.bucketing.extents import from_jax
 from polyshape.frontend import frames
 from polyshape.frontend.frames import Owner
-from polyshape.frontend.symbolic import callsites
+from polyshape.frontend.symbolic import callsites, sites
 from polyshape.frontend.symbolic.doubts import Doubts
 from polyshape.ir.sizes import Guard, Symbols, in_dimensions
-from polyshape.ir.trace import Trace
+from polyshape.ir.trace import Trace, Twin
 from polyshape.lowering import compat
-from polyshape.lowering.dims import INT32_MAX, Bounds, Condition, Size, names
+from polyshape.lowering.dims import INT32_MAX, Bounds, Condition, Size, names, substitute
 from polyshape.lowering.errors import ExportError, Suggestion
 
 current: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
@@ -65,7 +66,11 @@ class Observer:
         aliases: Pairs of sizes that JAX was told are equal, though it cannot tell.
         computed: The data-dependent variables, with their upper limits.
         doubts: Where a size may not have behaved as an int.
-        has_floats: Whether a float has been made from a size.
+        twins: The twins that stood in for functions of JAX, and the sizes that made them.
+        mirrored: At real ints, the `twins` of another trace by their values. They stand in here too.
+        needs_own_caches: Whether a nested `jax.jit` must run again, whatever it has cached.
+        earlier: That of the trace whose scope it has taken over.
+        cached: The sizes for which a dict that the function fills had entries already.
         is_stale: Whether the function must run again, now that more is patched.
         make_ready: Called before a data-dependent size is made, to patch JAX if it is not yet.
         relied_on: The facts that anything asked about, other than the shape checks of indexing.
@@ -88,12 +93,18 @@ class Observer:
         self.computed: dict[str, Size] = {}
         self.counts: dict[Any, tuple[Any, Any]] = {}
         self.doubts = Doubts()
-        self.has_floats = self.is_stale = False
+        self.is_stale = False
+        self.twins: list[Twin] = []
+        self.mirrored: dict[Twin, tuple[Any, ...]] = {}
+        self.needs_own_caches = False
+        self.earlier: Observer | None = None
+        self.cached: list[dict[str, int]] = []
         self.make_ready: Callable[[], None] = lambda: None
         self._bounds = Bounds(symbols.ranges)
         self.relied_on: set[Condition] = set()
         self._known = {fact.condition for fact in facts}
         self._noted: list[Question] = []
+        self._equalities: dict[tuple[int, int], Question] = {}
         self._site: tuple[Any, int] | None = None
         self._site_line: tuple[str, int] | None = None
 
@@ -104,6 +115,37 @@ class Observer:
         observer = Observer(trace.symbols, list(trace.facts), trace.point, dims)
         observer.computed.update(trace.computed)
         return observer
+
+    @staticmethod
+    def after(
+        earlier: Observer | None, symbols: Symbols, facts: list[Guard], point: Mapping[str, int]
+    ) -> Observer:
+        """One in which the jaxprs of an earlier trace can be used, if the symbols allow that."""
+        if earlier is None or not earlier.symbols.sizes.items() <= symbols.sizes.items():
+            return Observer(symbols, facts, point)
+        known = earlier.symbols.variables
+        if any(v.low != (known[n].low if n in known else 1) for n, v in symbols.variables.items()):
+            return Observer(symbols, facts, point)
+        dims = {n: jax.export.symbolic_shape(n, scope=earlier.scope)[0] for n in symbols.variables}
+        counts = {name: earlier.point[name] for name in earlier.computed}
+        made = Observer(
+            symbols, facts, {**point, **counts}, dims | earlier.dims | {"": earlier.scope}
+        )
+        made.earlier, made.needs_own_caches = earlier, bool(earlier.dims)
+        made.computed |= earlier.computed
+        made.aliases += earlier.aliases
+        made.twins += earlier.twins
+        made.relied_on |= earlier.relied_on
+        made._equalities |= earlier._equalities  # noqa: SLF001
+        return made
+
+    def mirror(self, trace: Trace) -> None:
+        """Has the twins of a symbolic trace stand in for the same calls at real ints."""
+        values = {name: v.value(self.point[v.dim]) for name, v in trace.variables.items()}
+        for name, dims in trace.twins:
+            sizes = tuple(substitute(from_jax(dim), values) for dim in dims)
+            self.mirrored[name, sizes] = dims
+        self.needs_own_caches = True
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -181,6 +223,13 @@ class Observer:
                     return answer
         return None
 
+    def _is_impossible(self, condition: Condition) -> bool:
+        """Whether it is an equality that bounds rule out, as for a data-dependent size of -1."""
+        if condition.op != "==" or not condition.names <= self.computed.keys():
+            return False
+        low, high = Bounds(dict.fromkeys(self.computed, (1, INT32_MAX))).range(condition.size)
+        return low > 0 or high < 0
+
     def new_variable(self, limit: Any) -> Any:
         """A fresh variable for a data-dependent size. It is that size plus 1."""
         if error := compat.lacking(compat.Feature.SYMBOLIC_TRACES):
@@ -203,6 +252,9 @@ class Observer:
         if (proven := self._is_proven(question)) is not None:
             return proven
         internal = frames.asker(frame) is Owner.JAX
+        internal = internal and (not self.is_running or sites.is_harmless(frame))
+        if not internal and question.op == "==" and callsites.calls_a_cache(frames.acting(frame)):
+            return None  # It tries other keys by chance, and a miss does no harm.
         if internal and not self._known:
             self._note(question, frame)
             return None
@@ -212,6 +264,8 @@ class Observer:
         answer = condition.holds(self.point)
         fact = condition if answer else condition.negated()
         if fact not in self._known:
+            if not internal and self._is_impossible(condition):
+                return False
             if internal:
                 self._note(question, frame)
                 return None
@@ -241,7 +295,15 @@ class Observer:
             self._site, self._noted = site, []
             self._site_line = (caller.f_code.co_filename, caller.f_lineno)
         self._noted.append(question)
+        if question.op == "==":
+            self._equalities[id(question.left), id(question.right)] = question
         del self._noted[:-_MAX_NOTED]
+
+    def shortcuts(self, sizes: Mapping[str, int]) -> list[Condition]:
+        """The equalities that hold at these sizes, and that JAX has taken to be false."""
+        asked = dict.fromkeys(map(self.condition, self._equalities.values()))
+        found = (c for c in asked if c.names and c.names <= sizes.keys() and c.holds(sizes))
+        return sorted((c for c in found if c not in self._known), key=lambda c: len(str(c)))
 
     def candidates(self, error: BaseException) -> list[tuple[Condition, bool]]:
         """The open questions of the JAX call that raised `error`, likeliest cause first.

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 
 from polyshape.frontend import frames
-from polyshape.frontend.symbolic import floats, hooks, indexing, observer, pretence, twins
+from polyshape.frontend.symbolic import floats, hooks, indexing, observer, pretence, slicing, twins
 from polyshape.lowering import compat
 
 # An object, the name of one of its attributes, and the value for that.
@@ -93,8 +93,17 @@ def _for_jax() -> Iterator[Change]:
     # `unique(size=)` and the gradient of a strided convolution fail only on an `operator.index`.
     for module in compat.homes("operator"):
         yield module, "operator", types.SimpleNamespace(**vars(operator) | {"index": _index})
+    for module in compat.homes("_poly_einsum_handlers"):
+        path = functools.partial(twins.contract_path, module.opt_einsum.contract_path)
+        yield module, "_poly_einsum_handlers", {compat.DimExpr: path}
+        yield (
+            module,
+            "opt_einsum",
+            types.SimpleNamespace(**vars(module.opt_einsum) | {"contract_path": path}),
+        )
     for public, name, twin in (
         ([jnp], "searchsorted", twins.searchsorted),
+        ([jnp], "roll", twins.roll),
         ([jnp], "diag_indices", twins.diag_indices),
         ([jax.lax], "associative_scan", twins.associative_scan),
         ([jax.lax], "ragged_dot_general", twins.ragged_dot_general),
@@ -108,21 +117,28 @@ def _for_jax() -> Iterator[Change]:
         ([], "_split", twins.split),
         ([], "_arange", twins.arange),
         ([], "concrete_or_error", twins.concrete_or_error),
+        ([], "dimension_as_value", twins.dimension_as_value),
+        ([], "int_dtype_for_shape", twins.int_dtype_for_shape),
+        ([], "int_dtype_for_dim", twins.int_dtype_for_dim),
+        ([], "rewriting_take", slicing.take),
         ([], "_parse_indices", indexing.parse_indices),
-        ([], "canonicalize_slice", indexing.canonicalize_slice),
+        ([], "canonicalize_slice", slicing.canonicalize_slice),
     ):
         yield from _diverted(public, name, twin)
 
 
 def _lend_type(frame: types.FrameType) -> None:
     """Gives a module of the user's a `type` that knows sizes. Its code may hold the old one."""
-    if frames.owner(frame.f_code) is not frames.Owner.USER or "type" in frame.f_globals:
+    watching = observer.current.get()
+    if watching is None or not watching.dims or "type" in frame.f_globals:
+        return
+    if frames.owner(frame.f_code) is not frames.Owner.USER:
         return
     module = types.new_class("Globals")()
     module.__dict__ = frame.f_globals
     for_users.add(module, "type", pretence.Type)
     within = (f for f, _ in traceback.walk_stack(frame) if f.f_globals is frame.f_globals)
-    if (watching := observer.current.get()) and any("type" in f.f_code.co_names for f in within):
+    if any("type" in f.f_code.co_names for f in within):
         watching.is_stale = True
 
 

@@ -12,7 +12,7 @@ import jax
 from polyshape.frontend import frames
 from polyshape.frontend.frames import Owner
 from polyshape.frontend.symbolic import floats
-from polyshape.frontend.symbolic.observer import observer_of, variables_of
+from polyshape.frontend.symbolic.observer import observer_of
 
 _len, _Tracer = len, jax.core.Tracer
 
@@ -65,9 +65,6 @@ class _Pretending(type):
             return super().__call__(*args, **kwargs)
         if _len(args) != 1:
             return type(*args, **kwargs)
-        if observer := observer_of(args[0]):
-            variables = variables_of(args[0])
-            observer.doubts.depends_on_numpy(variables, "tests the type of", sys._getframe(1))
         found = floats.type_of(args[0])
         return Type if found is type else found
 

@@ -26,9 +26,12 @@ _cache_key = jax.make_user_context()
 _generation = 0
 
 
-def own_caches() -> Any:
-    """A context in which `jax.jit` has nothing cached that holds a data-dependent size."""
-    return _cache_key(_generation)
+def own_caches(*, apart: bool) -> Any:
+    """A context in which `jax.jit` has nothing cached that holds a data-dependent size.
+
+    If it is `apart`, it shares nothing with any other.
+    """
+    return _cache_key(object() if apart else _generation)
 
 
 def _define(variable: Any, value: Any) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
@@ -14,7 +14,7 @@ from polyshape.bucketing import expansion, survey
 from polyshape.bucketing.extents import from_jax
 from polyshape.frontend import frames
 from polyshape.frontend.function import Function
-from polyshape.frontend.symbolic import audit, caches, patches, selection
+from polyshape.frontend.symbolic import audit, patches, selection
 from polyshape.frontend.symbolic.observer import Observer, variables_of
 from polyshape.frontend.symbolic.region import Region
 from polyshape.inputs.trees import Tree
@@ -26,8 +26,12 @@ from polyshape.lowering.dims.expr import atoms
 from polyshape.lowering.errors import Error, ExportError, ShapeError, Suggestion
 
 MAX_RETRACES = 48
-# Where guards leave a dimension this few sizes, tracing each is no fallback worth a mention.
-FEW_SIZES = 8
+# Called after each run that had symbolic sizes.
+CleanUp: TypeAlias = Callable[[Observer], None]
+
+
+class Differs(Exception):
+    """A symbolic trace is not the one that real ints give."""
 
 
 @dataclasses.dataclass
@@ -49,7 +53,9 @@ class Failure(Exception):
 
     @property
     def report(self) -> Report:
-        reason = f"the code needs a concrete size ({frames.summary(self.error)})"
+        is_plain = isinstance(self.error, Differs)
+        why = self.error if is_plain else frames.summary(self.error)
+        reason = f"the code needs a concrete size ({why})"
         return Report("retraced", reason, self.location)
 
     def without_frames(self) -> Failure:
@@ -60,7 +66,8 @@ class Failure(Exception):
         return self
 
 
-def _run(function: Function, observer: Observer) -> tuple[Any, Tree]:
+def _run(function: Function, observer: Observer) -> tuple[Any, Any, Tree]:
+    """The jaxpr to compile, the one to compare, and the result's structure."""
     sizes = observer.symbols.sizes
     inputs = [
         dataclasses.replace(spec, shape=tuple(substitute(size, sizes) for size in spec.shape))
@@ -87,14 +94,14 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Tree]:
             stack.enter_context(jax.check_tracer_leaks(False))
         stack.enter_context(observer.running())
         specs = [spec.struct(observer.dims) for spec in inputs]
-        stack.enter_context(selection.own_caches())
-        jaxpr = expansion.expanded(compat.plain_jaxpr(jax.jit(traced).trace(*specs)))
+        stack.enter_context(selection.own_caches(apart=observer.needs_own_caches))
+        written = compat.plain_jaxpr(jax.jit(traced).trace(*specs))
+        written = expansion.expanded(written, leaving=expansion.BY_SIZES)
+        jaxpr = expansion.expanded(written)
         observer.doubts.after_return(variables_of)
-    if observer.has_floats and len(jaxpr.in_avals) > len(specs):
-        audit.doubt_inner_floats(jaxpr, observer)
     if jaxpr.effects:
         _check_own_sizes(jaxpr, observer)
-    return jaxpr, results[-1]
+    return jaxpr, written, results[-1]
 
 
 def _check_own_sizes(jaxpr: Any, observer: Observer) -> None:
@@ -120,15 +127,24 @@ def resumed(trace: Trace) -> Iterator[None]:
         yield
 
 
-def trace_again(function: Function, like: Trace) -> Any:
-    """The jaxpr that the function gives now, with the answers that an earlier trace was given."""
+def trace_again(function: Function, like: Trace, clean_up: CleanUp) -> Trace:
+    """The trace that the function gives now, with the answers that an earlier one was given."""
     point = {name: size for name, size in like.point.items() if name not in like.computed}
+    ints = [name for name, size in like.symbols.sizes.items() if isinstance(size, int)]
+    earlier = function.earlier and function.earlier.run_at(point, ints)
     with contextlib.nullcontext() if function.concrete else patches.for_users():
         while True:
-            observer = Observer(like.symbols, list(like.facts), point)
-            jaxpr, _ = _run(function, observer)
+            observer = Observer.after(earlier, like.symbols, list(like.facts), point)
+            try:
+                jaxpr, written, result = _run(function, observer)
+            finally:
+                if observer.dims:
+                    clean_up(observer)
             if not observer.is_stale:
-                return jaxpr
+                twins = tuple(observer.twins)
+                return dataclasses.replace(
+                    like, jaxpr=jaxpr, written=written, result=result, twins=twins
+                )
 
 
 def _guard_reshapes(jaxpr: Any, observer: Observer) -> Guard | None:
@@ -197,10 +213,26 @@ def _aliases(observer: Observer) -> dict[Size, Size]:
     return {size: min(group, key=rank) for size, group in groups.items()}
 
 
-def _settle(function: Function, *args: Any) -> Trace:
-    """What one run of the function has had patched stays so for the next."""
+def settle(
+    function: Function,
+    point: Mapping[str, int],
+    fixed: Collection[str],
+    given: Collection[Guard],
+    lazily: bool,
+    clean_up: CleanUp,
+    mirrored: Trace | None = None,
+) -> tuple[Trace, Observer]:
+    """Traces again and again, until the symbols express all that the guards say.
+
+    Args:
+        fixed: The dimensions that the function sees as ints.
+        given: Guards to start from.
+        lazily: Whether the trace must be right only where its arithmetic fits in int32.
+        mirrored: A trace whose twins are to stand in here too.
+    """
+    # What one run of the function has had patched stays so for the next.
     with contextlib.nullcontext() if function.concrete else patches.for_users():
-        return _retrace(function, *args)
+        return _retrace(function, point, fixed, given, lazily, clean_up, mirrored)
 
 
 def _retrace(
@@ -209,11 +241,13 @@ def _retrace(
     fixed: Collection[str],
     given: Collection[Guard],
     lazily: bool,
-) -> Trace:
-    """Traces again and again, until the symbols express all that the guards say."""
+    clean_up: CleanUp,
+    mirrored: Trace | None,
+) -> tuple[Trace, Observer]:
     dims = function.signature.dims
     declared = [Guard(constraint) for constraint in function.signature.constraints]
-    facts = [*declared, *given]
+    earlier = function.earlier and function.earlier.run_at(point, fixed, mirrored is not None)
+    facts = [*declared, *given, *(earlier.facts if earlier else ())]
     region = Region(dims, facts, point, fixed)
 
     def guards(*more: Guard) -> tuple[Guard, ...]:
@@ -225,12 +259,10 @@ def _retrace(
         unique = {g.condition: g for g in reversed(listed) if g.condition.names}
         return tuple(reversed(unique.values()))
 
-    def concrete() -> Any:
-        with contextlib.suppress(Failure):
-            return _settle(function, point, dims, (), lazily).jaxpr
-
     for _ in range(MAX_RETRACES):
-        observer = Observer(region.symbols, facts, point)
+        observer = Observer.after(earlier, region.symbols, facts, point)
+        if mirrored is not None:
+            observer.mirror(mirrored)
         variables = observer.symbols.variables
         if variables and (lost := compat.lacking(compat.Feature.SYMBOLIC_TRACES)):
             raise Failure(
@@ -239,7 +271,9 @@ def _retrace(
         failure: Exception | None = None
         misfit = None
         try:
-            jaxpr, result = _run(function, observer)
+            jaxpr, written, result = _run(function, observer)
+            if observer.dims:
+                audit.check_callbacks(jaxpr, observer)
             misfit = _guard_reshapes(jaxpr, observer)
         except Exception as error:
             # The user's code may refuse these sizes with any error, as may a model that it calls.
@@ -249,15 +283,14 @@ def _retrace(
             if not is_refusal or frames.is_our_bug(error):
                 raise
             failure = error
+        finally:
+            if observer.dims:
+                clean_up(observer)
         before, region = region, Region(dims, facts, point, fixed)
         if observer.is_stale or (region.symbols != before.symbols and not observer.doubts.listed()):
             continue
         if failure is None and observer.symbols.variables:
             audit.check_int32(jaxpr, observer, lazily)
-            audit.check_casts(jaxpr, observer)
-            caches.check(observer, dims, guards(*declared))
-            if observer.doubts.in_numpy:
-                audit.check_numpy(jaxpr, observer, concrete)
         if doubts := observer.doubts.listed():
             suspects = frozenset(
                 variables[n].dim for d in doubts for n in d.variables if n in variables
@@ -271,8 +304,9 @@ def _retrace(
         if failure is None:
             early = tuple(g for g in guards() if g.condition.names <= dims.keys())
             late = tuple(g for g in guards() if g not in early and _is_needed(g, jaxpr, observer))
-            return Trace(
+            trace = Trace(
                 jaxpr=jaxpr,
+                written=written,
                 result=result,
                 symbols=observer.symbols,
                 scope=observer.scope,
@@ -283,7 +317,9 @@ def _retrace(
                 deferred=late,
                 computed=observer.computed,
                 aliases=_aliases(observer),
+                twins=tuple(observer.twins),
             )
+            return trace, observer
 
         location = frames.error_location(failure)
         asked = observer.candidates(failure)
@@ -312,67 +348,3 @@ def fewest(options: Collection[str], works: Callable[[set[str]], Any]) -> tuple[
         if (smaller := works(chosen - {name})) is not None:
             chosen, result = chosen - {name}, smaller
     return chosen, result
-
-
-def trace_at(
-    function: Function,
-    point: Mapping[str, int],
-    fixed: Mapping[str, Report],
-    *,
-    lazily: bool = False,
-    as_is: bool = False,
-) -> tuple[Trace, Failure | None]:
-    """Traces at `point`, making concrete the `fixed` dimensions and as few others as possible.
-
-    Args:
-        lazily: Whether other sizes can get traces later. If not, one trace is tried for empty and
-            other sizes together, and it must be right for all that are within the bounds.
-        as_is: Whether to fail where one more dimension would have to be concrete.
-
-    Returns:
-        The trace and, if more dimensions had to be concrete, the failure that showed it.
-
-    Raises:
-        Failure: The function fails at these sizes, as it would under `jax.jit`.
-    """
-    dims = function.signature.dims
-    nonempty = [
-        Guard(Condition.of(var(name), ">" if point[name] else "==", 0))
-        for name, dim in dims.items()
-        if dim.low == 0
-    ]
-    for given in ([], nonempty) if nonempty and not lazily else (nonempty,):
-        try:
-            general = _settle(function, point, fixed, given, lazily)
-            return dataclasses.replace(general, fixed=dict(fixed)), None
-        except Failure as error:
-            failure = error
-    if as_is or not failure.region.symbols.variables:
-        failure.concrete = failure.error
-        raise failure
-
-    def with_concrete(more: set[str]) -> Trace | None:
-        try:
-            return _settle(function, point, {*fixed, *failure.suspects, *more}, nonempty, lazily)
-        except Failure as error:
-            failure.concrete = error.error
-            return None
-
-    spans = failure.region.spans
-    open_dims = sorted(
-        (n for n in dims if len(spans[n]) > 1), key=lambda n: len(spans[n]) > FEW_SIZES
-    )
-    chosen: set[str] = set()
-    trace = with_concrete(chosen) if failure.suspects else None
-    if trace is None:
-        chosen, trace = fewest(open_dims, with_concrete)
-    if trace is None:
-        failure.concrete = failure.concrete or failure.error
-        raise failure
-    declared = Region(dims, [*map(Guard, function.signature.constraints)], point, ())
-    added = {}
-    for name in sorted({*chosen, *failure.suspects}):
-        whole = declared.spans[name]
-        if len(spans[name]) > FEW_SIZES or len(spans[name]) >= len(whole) - (0 in whole):
-            added[name] = failure.report
-    return dataclasses.replace(trace, fixed={**fixed, **added}), failure if added else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +14,36 @@ import numpy as np
 from jax import lax
 
 from polyshape.bucketing import arrays
-from polyshape.frontend.symbolic import floats
+from polyshape.frontend import frames
+from polyshape.frontend.symbolic import floats, observer
 from polyshape.lowering import compat
+from polyshape.lowering.dims import INT32_MAX
 
 Original = Callable[..., Any]
+# The size that JAX assumes for a symbolic one when it orders an `einsum`.
+_PLANNED_SIZE = 8
 
 
 def is_symbolic(*dims: Any) -> bool:
     return any(isinstance(dim, compat.DimExpr) for dim in dims)
+
+
+def stands_in(name: str, *dims: Any) -> tuple[Any, ...] | None:
+    """The symbolic sizes for which a twin is to be used, or None if the original is.
+
+    In a trace at real ints that mirrors a symbolic one, they are those of the same call there.
+    """
+    watching = observer.current.get()
+    if watching is None or not all(type(dim) is int or is_symbolic(dim) for dim in dims):
+        return dims if is_symbolic(*dims) else None
+    if not is_symbolic(*dims) and not watching.mirrored:
+        return None
+    caller, _ = frames.outside_jax(sys._getframe(1))
+    call = f"{name} in {caller.f_code.co_qualname} at {caller.f_lasti}", dims
+    if is_symbolic(*dims):
+        watching.twins.append(call)
+        return dims
+    return watching.mirrored.get(call)
 
 
 def searchsorted(
@@ -34,9 +57,13 @@ def searchsorted(
 ) -> Any:
     """A binary search whose number of steps is computed at run time."""
     shape = getattr(a, "shape", ())
-    if len(shape) != 1 or side not in ("left", "right") or not is_symbolic(*shape):
+    if len(shape) != 1 or side not in ("left", "right") or not stands_in("searchsorted", *shape):
         # The other methods sort or compare whole arrays, and need the queries' count.
-        general = "scan" if is_symbolic(*getattr(v, "shape", ())) else method
+        general = (
+            "scan"
+            if method != "scan" and stands_in("queries", *getattr(v, "shape", ()))
+            else method
+        )
         return original(a, v, side, sorter, method=general)
     dtype = jnp.result_type(a, v)
     a, v = (
@@ -72,7 +99,7 @@ def associative_scan(
     It must be the same tree: another would split the gradient differently where a maximum is tied.
     """
     leaves = jax.tree.leaves(elems)
-    if not leaves or not is_symbolic(*jnp.shape(leaves[0])[axis:][:1]):
+    if not leaves or not stands_in("associative_scan", *jnp.shape(leaves[0])[axis:][:1]):
         return original(fn, elems, reverse, axis)
     axis %= leaves[0].ndim
     size = leaves[0].shape[axis]
@@ -111,7 +138,7 @@ def permutation(original: Original, key: Any, x: Any, *args: Any, **kwargs: Any)
 
 def shuffle(original: Original, key: Any, x: Any, axis: int, *args: Any, **kwargs: Any) -> Any:
     """JAX's shuffle, bit for bit: `ceil(3 * log(size) / log(2**32 - 1))` sorts by random keys."""
-    if not is_symbolic(*x.shape):
+    if not stands_in("shuffle", *x.shape):
         return original(key, x, axis, *args, **kwargs)
 
     def sort(_: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -134,7 +161,7 @@ def ragged_dot_general(
     **options: Any,
 ) -> Any:
     """The primitive insists on a static number of groups; its dense form does not."""
-    if args or not is_symbolic(*group_sizes.shape[-1:]):
+    if args or not stands_in("ragged_dot", *group_sizes.shape[-1:]):
         return original(lhs, rhs, group_sizes, ragged_dot_dimension_numbers, *args, **options)
     return compat.dense_ragged_dot(lhs, rhs, group_sizes, ragged_dot_dimension_numbers, **options)
 
@@ -149,7 +176,7 @@ def scan(
     **kwargs: Any,
 ) -> Any:
     """`lax.scan` reads a symbolic length off its inputs, but refuses one as `length=`."""
-    if not is_symbolic(length):
+    if not stands_in("scan", length):
         return original(f, init, xs, length, *args, **kwargs)
     rows = xs, jnp.zeros((length, 0))
     return original(lambda carry, row: f(carry, row[0]), init, rows, None, *args, **kwargs)
@@ -160,7 +187,7 @@ def fori_loop(
 ) -> Any:
     """Bounds that are sizes make a `scan`, as plain ints do, and so a loop with a gradient."""
     sized = all(type(end) is int or is_symbolic(end) for end in (lower, upper))
-    if not (sized and is_symbolic(lower, upper)):
+    if not (sized and stands_in("fori_loop", lower, upper)):
         return original(lower, upper, body_fun, init_val, **options)
 
     def step(state: tuple[Any, Any], _: Any) -> tuple[tuple[Any, Any], None]:
@@ -175,7 +202,7 @@ def reduce_jvp(
 ) -> Any:
     """The derivative of `prod` and `lax.reduce`. JAX's own halves the axes in a Python loop."""
     shape = primals[0].shape
-    if not is_symbolic(*(shape[axis] for axis in axes)):
+    if not stands_in("reduce_jvp", *(shape[axis] for axis in axes)):
         return original(reducer, initial, primals, tangents, axes)
     kept = [size for axis, size in enumerate(shape) if axis not in axes]
 
@@ -198,7 +225,7 @@ def reduce_jvp(
 
 def window_mask(original: Original, queries: Any, keys: Any, window: Any) -> Any:
     """The `local_window_size` of `jax.nn.dot_product_attention`. JAX's own calls `range`."""
-    if not is_symbolic(queries, keys):
+    if not stands_in("window_mask", queries, keys):
         return original(queries, keys, window)
     ahead = jnp.arange(keys) - jnp.arange(queries)[:, None]
     return ((-window[0] <= ahead) & (ahead <= window[1]))[None, None]
@@ -206,7 +233,7 @@ def window_mask(original: Original, queries: Any, keys: Any, window: Any) -> Any
 
 def pad_wrap(original: Original, x: Any, widths: Any) -> Any:
     """JAX's own builds a Python list with one entry for each time around."""
-    if not is_symbolic(*x.shape):
+    if not stands_in("pad_wrap", *x.shape):
         return original(x, widths)
     for axis, (low, high) in enumerate(widths):
         if is_symbolic(low, high) or low or high:
@@ -219,10 +246,16 @@ def diag_indices(original: Original, n: Any, ndim: int = 2) -> Any:
     return (jnp.arange(n),) * len(original(0, ndim)) if is_symbolic(n) else original(n, ndim)
 
 
+def roll(original: Original, a: Any, shift: Any, axis: Any = None) -> Any:
+    """JAX takes a symbolic shift as an array, and then rolls in another way."""
+    shifts = shift if isinstance(shift, tuple | list) else [shift]
+    return original(a, jnp.asarray(shift) + 0 if stands_in("roll", *shifts) else shift, axis)
+
+
 def split(original: Original, op: str, x: Any, sections: Any, axis: Any = 0) -> Any:
     """`array_split`. JAX's own makes a list with one entry for each of the longer parts."""
     is_uneven = op == "array_split" and type(sections) is int and sections > 0
-    if not is_uneven or not is_symbolic(*jnp.shape(x)[axis:][:1]):
+    if not is_uneven or not stands_in("array_split", *jnp.shape(x)[axis:][:1]):
         return original(op, x, sections, axis=axis)
     size = x.shape[axis]
     counts = [(size + sections - 1 - i) // sections for i in range(sections)]
@@ -244,6 +277,36 @@ def arange(
             if jnp.issubdtype(dtype, jnp.floating):
                 return first + stride * lax.iota(dtype, jax.core.max_dim(math.ceil(span), 0))
     return original(start, stop=stop, step=step, **options)
+
+
+def contract_path(original: Original, *operands: Any, **options: Any) -> Any:
+    """The order of an `einsum` of three or more arrays, which JAX chooses by their sizes."""
+    arrays = {i: x for i, x in enumerate(operands) if hasattr(x, "dtype")}
+    dims = [dim for x in arrays.values() for dim in np.shape(x)]
+    symbolic = stands_in("einsum", *dims) if len(arrays) > 2 else is_symbolic(*dims) and dims
+    if not symbolic:
+        return original(*operands, **options)
+    sizes = iter(_PLANNED_SIZE if is_symbolic(dim) else dim for dim in symbolic)
+    planned = [
+        jax.ShapeDtypeStruct([next(sizes) for _ in np.shape(x)], x.dtype) if i in arrays else x
+        for i, x in enumerate(operands)
+    ]
+    return [*arrays.values()], original(*planned, **options)[1]
+
+
+def dimension_as_value(original: Original, dim: Any) -> Any:
+    """`jax.image.resize` divides two sizes. With ints it does so in double precision."""
+    caller = sys._getframe(2).f_code.co_qualname.partition(".")[0]
+    return dim if caller == "_resize" and is_symbolic(dim) else original(dim)
+
+
+def int_dtype_for_dim(original: Original, dim: Any, **options: Any) -> Any:
+    """In x64 mode JAX takes int64 indices for a symbolic size. Ours fit in an int32."""
+    return original(INT32_MAX if is_symbolic(dim) else dim, **options)
+
+
+def int_dtype_for_shape(original: Original, shape: Any, **options: Any) -> Any:
+    return original([INT32_MAX if is_symbolic(dim) else dim for dim in shape], **options)
 
 
 def concrete_or_error(original: Original, force: Any, value: Any, context: str = "") -> Any:

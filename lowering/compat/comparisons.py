@@ -1,0 +1,47 @@
+"""The functions of JAX that compare sizes and need no guard for it, each with the reason.
+
+A comparison anywhere else in JAX is a guard, which costs a variant and is never wrong. So a name
+that JAX no longer has does no harm here. `tests/test_sweep.py` fails on one that is new.
+"""
+
+from __future__ import annotations
+
+import os
+
+from polyshape.lowering.compat.jaxprs import JAX_ROOT
+
+# The start of the names of the files in which JAX reasons about symbolic sizes.
+ALGEBRA_OF_SIZES = os.path.join(JAX_ROOT, "_src", "export", "shape_poly")
+COMPARES_FOR_CALLER = frozenset(
+    """
+    core:definitely_equal core:definitely_equal_shape core:definitely_equal_one_of_dim
+    core:is_empty_shape
+    """.split()
+)
+_BY_REASON = {
+    "It looks in a cache, where a miss only makes the entry again.": """
+        core:ShapedArray.__new__ core:ShapedArray.to_tangent_aval core:ShapedArray.update
+        pjit:_trace_for_jit pjit:_infer_params interpreters.batching:batch_jaxpr2
+        """,
+    "It asks whether to broadcast. If sizes look unequal and not 1 it fails, which makes a guard.": """
+        lax.lax:_try_broadcast_shapes lax.lax:_broadcast_shapes_uncached
+        lax.lax:_broadcast_in_dim_shape_rule lax.lax:broadcast_to numpy.util:_broadcast_arrays
+        numpy.util:_where numpy.tensor_contractions:matmul numpy.einsum:_einsum
+        numpy.vectorize:vectorize numpy.indexing:take_along_axis
+        """,
+    "It leaves out an op that would change nothing, or an axis of size 1 that it would sum over.": """
+        lax.lax:broadcast_in_dim lax.lax:reshape lax.lax:_broadcast_in_dim_fwd_rule
+        lax.lax:_unbroadcast lax.lax:_broadcast_in_dim_transpose_rule lax.lax:_maybe_broadcast
+        interpreters.batching:broadcast_batcher numpy.indexing:_index_to_gather
+        """,
+    "It leaves out a gather or a scatter of no elements.": """
+        numpy.indexing:_gather ops.scatter:_scatter_impl
+        """,
+    "It works out a reshape's -1. Each reshape's count of elements is guarded afterwards.": """
+        core:divide_shape_sizes numpy.array_methods:_compute_newshape
+        """,
+    "It fails unless it knows the answer, which makes a guard.": """
+        lax.slicing:_gather_shape_rule lax.slicing:_scatter_shape_rule
+        """,
+}
+HARMLESS = frozenset(name for names in _BY_REASON.values() for name in names.split())

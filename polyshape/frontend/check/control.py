@@ -1,0 +1,110 @@
+"""The forms of calls, branches and loops. A body reads the values around it as they are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from polyshape.bucketing import survey
+from polyshape.frontend.check.forms import Values, form
+from polyshape.frontend.check.numbering import Numbering
+from polyshape.frontend.check.values import Known, Value, View
+from polyshape.lowering import compat
+
+
+@form(
+    *"jit call closed_call eval_jaxpr composite remat2".split(),
+    *"custom_jvp_call custom_vjp_call custom_vmap_call".split(),
+)
+def call(at: Numbering, eqn: Any, operands: Values) -> Values:
+    """A trace is never differentiated or mapped, so the rules for that do not count."""
+    (jaxpr,) = survey.subjaxprs(eqn)
+    return at.run(jaxpr, operands)
+
+
+@form("linear_call")
+def linear_call(at: Numbering, eqn: Any, operands: Values) -> Values:
+    return at.run(eqn.params["callee"], operands)
+
+
+@form("custom_linear_solve")
+def linear_solve(at: Numbering, eqn: Any, operands: Values) -> Values:
+    lengths = eqn.params["const_lengths"]
+    own = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
+    return at.run(eqn.params["jaxprs"].solve, [*own, *operands[sum(lengths) :]])
+
+
+@form("platform_index")
+def platform_index(at: Numbering, eqn: Any, _: Values) -> Values:
+    return [at.made("platform_index", eqn.params["platforms"], (), eqn.outvars[0])]
+
+
+@form("cond")
+def cond(at: Numbering, eqn: Any, operands: Values) -> Values:
+    index, *given = operands
+    branches, key = eqn.params["branches"], at.key(index)
+    if isinstance(index, Known):
+        return at.run(branches[min(max(int(index.array), 0), len(branches) - 1)], given)
+
+    def within(branch: int, x: Value) -> Value:
+        """A backward pass gets its residuals from an earlier `cond` with the same index."""
+        if not isinstance(x, View) or x != View.whole(x.base, x.shape):
+            return x
+        earlier, values = at.outcomes.get(x.base, (None, ()))
+        is_residual = earlier == key and len(values) == len(branches)
+        return values[branch] if is_residual and values[branch].shape == x.shape else x
+
+    taken = [at.body(jaxpr, [within(i, x) for x in given]) for i, jaxpr in enumerate(branches)]
+    *columns, effects = zip(*taken, strict=True)
+    before = at.effect("cond", (), [index, *effects]) if eqn.effects else [index]
+    results = []
+    for values, out in zip(columns, eqn.outvars, strict=True):
+        results.append(made := at.made("cond", (), [*before, *values], out))
+        at.outcomes[made.base] = key, values
+    return results
+
+
+@form("while")
+def while_(at: Numbering, eqn: Any, operands: Values) -> Values:
+    test, body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+    at.depth += 1
+    carry = [at.bound("carry", i, v) for i, v in enumerate(eqn.outvars)]
+    steps = at.body(eqn.params["cond_jaxpr"], [*operands[:test], *carry])
+    steps += at.body(eqn.params["body_jaxpr"], [*operands[test : test + body], *carry])
+    at.depth -= 1
+    loop = _loop(at, eqn, (), [*operands[test + body :], *steps])
+    return [at.made("while", i, [loop], v) for i, v in enumerate(eqn.outvars)]
+
+
+@form("scan")
+def scan(at: Numbering, eqn: Any, operands: Values) -> Values:
+    consts, count = compat.scan_counts(eqn.params, operands)
+    jaxpr = eqn.params["jaxpr"]
+    rows = zip(operands, compat.open_jaxpr(jaxpr)[0].invars, strict=True)
+    at.depth += 1
+    carry = [at.bound("carry", i, v) for i, v in enumerate(eqn.outvars[:count])]
+    inputs = [*operands[:consts], *carry, *(_row(at, *x) for x in list(rows)[consts + count :])]
+    *results, effects = at.body(jaxpr, inputs)
+    at.depth -= 1
+    details = at.size(eqn.params["length"]), eqn.params["reverse"]
+    loop = _loop(at, eqn, details, [*operands[consts : consts + count], *results[:count], effects])
+    made: list[Value] = [at.made("scan", i, [loop], v) for i, v in enumerate(eqn.outvars[:count])]
+    for y, out in zip(results[count:], eqn.outvars[count:], strict=True):
+        if isinstance(y, Known):
+            made.append(at.broadcast(y, at.shape(out), range(1, len(y.shape) + 1)))
+        else:
+            made.append(at.made("scan", (), [loop, y], out))
+    return made
+
+
+def _row(at: Numbering, xs: Value, v: Any) -> Value:
+    if 0 not in xs.shape and not at.view(xs).broadcast(xs.shape, range(len(xs.shape))).strides[0]:
+        return at.reshaped(xs.sliced([range(1), *map(range, xs.shape[1:])]), xs.shape[1:])
+    return at.made("row", at.depth, [xs], v)
+
+
+def _loop(at: Numbering, eqn: Any, details: Any, operands: Values) -> Value:
+    """Stands for the whole run of a loop."""
+    name = eqn.primitive.name
+    if eqn.effects:
+        operands = at.effect(name, details, operands)
+    return View.whole(at.number(name, (at.depth, details), operands), ())

@@ -1,0 +1,86 @@
+"""Keys for an op's parameters and a result's static data, which each trace may make anew."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import types
+import zlib
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from polyshape.bucketing import host
+from polyshape.bucketing.arrays import is_key
+from polyshape.inputs.digest import attributes
+from polyshape.inputs.fingerprint import closure
+from polyshape.inputs.statics import hash_of
+from polyshape.lowering import compat
+
+_MAX_DEPTH = 8
+_PLAIN = (str, bytes, np.dtype, enum.Enum, type(None))
+_PLACES = (jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh, jax.P)
+
+
+def array_checksum(x: Any) -> int:
+    if isinstance(x, jax.Array):
+        x = host.fetch(jax.random.key_data(x) if is_key(x.dtype) else x)
+    return zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)
+
+
+def key_of(
+    x: Any, size: Callable[[Any], int], jaxpr: Callable[[Any], Hashable], depth: int = _MAX_DEPTH
+) -> Hashable:
+    """Equal for two objects that were built alike. `size` gives the value of a symbolic one."""
+
+    def each(parts: Any) -> tuple[Hashable, ...]:
+        return tuple(key_of(part, size, jaxpr, depth - 1) for part in parts) if depth else ()
+
+    if type(x) in (int, bool) or isinstance(x, _PLAIN):
+        return x  # type: ignore[no-any-return]
+    if isinstance(x, compat.DimExpr):
+        return size(x)
+    if isinstance(x, int | np.integer):
+        return int(x)
+    if isinstance(x, float | complex | np.number):
+        return repr(complex(x))
+    if isinstance(x, tuple | list):
+        return each(x)
+    if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
+        return jaxpr(x)
+    if isinstance(x, jax.core.ShapedArray | jax.ShapeDtypeStruct | jax.core.Tracer):
+        return x.dtype, each(x.shape)
+    if isinstance(x, np.ndarray | jax.Array):
+        return x.dtype, x.shape, each(x.flat) if x.dtype == object else array_checksum(x)
+    if isinstance(x, Mapping):
+        return each(x.items())
+    if isinstance(x, set | frozenset):
+        return frozenset(each(x))
+    if isinstance(x, jax.tree_util.PyTreeDef):
+        return x.num_leaves, each(compat.node_data(x))
+    if isinstance(x, type):
+        return x.__qualname__
+    if isinstance(x, types.FunctionType):
+        return x.__code__, each(filter(_is_fixed, (*closure(x), x.__defaults__)))
+    if isinstance(x, functools.partial):
+        return each(filter(_is_fixed, (x.func, *x.args, *x.keywords.values())))
+    if isinstance(x, _PLACES):
+        return x
+    if type(x).__module__.startswith("polyshape.") and hash_of(x) and _has_no_size(x):
+        return x  # type: ignore[no-any-return]
+    held = attributes(x)
+    if not held and type(x).__eq__ is not object.__eq__ and hash_of(x) is not None:
+        return x  # type: ignore[no-any-return]
+    return type(x).__qualname__, each(filter(_is_fixed, held.values()))
+
+
+def _has_no_size(x: Any) -> bool:
+    return not any(isinstance(part, compat.DimExpr) for part in attributes(x).values())
+
+
+def _is_fixed(x: Any) -> bool:
+    """What a closure or an object holds in a list, a dict or a set may be a log or a cache."""
+    return not isinstance(x, list | dict | set | types.ModuleType)

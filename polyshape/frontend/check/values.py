@@ -1,0 +1,95 @@
+"""The values of a trace, in a form that does not show how their elements were moved about.
+
+JAX spells one movement in several ways, and takes shortcuts at a size of 1. So a reshape, a slice
+or a broadcast is no op here: it only changes how the elements of another value are read.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+# A constant of up to this many elements is kept as numbers, and can be computed with.
+SMALL = 4096
+
+
+class View(NamedTuple):
+    """Elements of the value whose number is `base`, read as NumPy reads a buffer."""
+
+    base: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def whole(base: int, shape: Sequence[int]) -> View:
+        return View(base, tuple(shape), tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))))
+
+    @property
+    def steps(self) -> tuple[tuple[int, int], ...]:
+        """The size and the stride of each axis, but for those of size 1."""
+        return tuple(pair for pair in zip(self.shape, self.strides, strict=True) if pair[0] != 1)
+
+    def transposed(self, order: Sequence[int]) -> View:
+        shape, strides = (tuple(each[i] for i in order) for each in (self.shape, self.strides))
+        return View(self.base, shape, strides, self.offset)
+
+    def broadcast(self, shape: Sequence[int], axes: Iterable[int]) -> View:
+        strides = [0] * len(shape)
+        for axis, size, stride in zip(axes, self.shape, self.strides, strict=True):
+            strides[axis] = 0 if size == 1 else stride
+        return View(self.base, tuple(shape), tuple(strides), self.offset)
+
+    def sliced(self, windows: Sequence[range]) -> View:
+        pairs = list(zip(windows, self.strides, strict=True))
+        offset = self.offset + sum(window.start * stride for window, stride in pairs)
+        strides = tuple(window.step * stride for window, stride in pairs)
+        return View(self.base, tuple(map(len, windows)), strides, offset)
+
+    def reshaped(self, shape: Sequence[int]) -> View | None:
+        """None if that takes a copy."""
+        steps, wide = self.steps, [axis for axis, size in enumerate(shape) if size != 1]
+        if [size for size, _ in steps] == [shape[axis] for axis in wide]:
+            strides = dict(zip(wide, (stride for _, stride in steps), strict=True))
+            spread = tuple(strides.get(axis, 0) for axis in range(len(shape)))
+            return View(self.base, tuple(shape), spread, self.offset)
+        if not any(stride for _, stride in steps):
+            return View(self.base, tuple(shape), (0,) * len(shape), self.offset)
+        if steps == View.whole(self.base, self.shape).steps:
+            return View.whole(self.base, shape)._replace(offset=self.offset)
+        return None
+
+
+class Known(NamedTuple):
+    """A small value that does not depend on the arguments.
+
+    It is not `exact` if floats were rounded on the way. Python would have rounded otherwise, so
+    what jumps at a threshold may agree at one size and not at the next. It is then not computed.
+    """
+
+    array: Any
+    exact: bool = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape  # type: ignore[no-any-return]
+
+    def transposed(self, order: Sequence[int]) -> Known:
+        return Known(self.array.transpose(order), self.exact)
+
+    def broadcast(self, shape: Sequence[int], axes: Iterable[int]) -> Known:
+        sizes = dict(zip(axes, self.shape, strict=True))
+        spread = self.array.reshape([sizes.get(axis, 1) for axis in range(len(shape))])
+        return Known(np.broadcast_to(spread, shape), self.exact)
+
+    def sliced(self, windows: Sequence[range]) -> Known:
+        return Known(self.array[np.ix_(*windows)] if windows else self.array, self.exact)
+
+    def reshaped(self, shape: Sequence[int]) -> Known:
+        return Known(self.array.reshape(shape), self.exact)
+
+
+Value: TypeAlias = View | Known

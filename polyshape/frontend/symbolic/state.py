@@ -1,0 +1,187 @@
+"""The Python objects that a function can reach, and the symbolic sizes that a run left in them."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import logging
+import random
+import types
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from polyshape.frontend.symbolic import floats
+from polyshape.frontend.symbolic.observer import Observer
+from polyshape.inputs.digest import attributes, is_installed
+from polyshape.inputs.metadata import replaced
+from polyshape.inputs.statics import static_key
+from polyshape.lowering import compat
+from polyshape.lowering.dims import evaluate, names
+
+# Of a longer container, only the newest entries are looked at.
+_NEWEST = 2048
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_OPAQUE = (np.ndarray, np.generic, jax.Array, logging.Filterer, compat.DimExpr)
+# Where the objects of JAX and of polyshape keep a user's function.
+_WRAPPED = ("__wrapped__", "fun", "fwd", "bwd", "jvp", "callback_func")
+_PARTS = ("__self__", "__func__", "func", "args", "keywords", "fget")
+
+
+class Place(NamedTuple):
+    """Where a value is held. `holder` is a container, a cell, or an object with an attribute."""
+
+    holder: Any
+    key: Any
+    value: Any
+
+
+def places(roots: Any, enters: Callable[[Place], bool] = lambda _: True) -> Iterator[Place]:
+    """All that can be reached through containers, attributes, closures and the globals in use."""
+    seen: dict[int, Any] = {}
+    waiting = [roots]
+    while waiting:
+        x = waiting.pop()
+        if type(x) in _ATOMS or id(x) in seen:
+            continue
+        seen[id(x)] = x
+        for place in _inside(x):
+            yield place
+            if enters(place):
+                waiting.append(place.value)
+
+
+def _inside(x: Any) -> list[Place]:
+    kind = type(x)  # Unlike `isinstance`, this runs no code of the object's.
+    if issubclass(kind, _OPAQUE) or issubclass(kind, types.ModuleType):
+        return []
+    pairs: Any
+    if issubclass(kind, dict):
+        pairs = list(itertools.islice(reversed(dict.items(x)), _NEWEST))
+    elif issubclass(kind, list | tuple | collections.deque):
+        pairs = list(zip(range(len(x) - 1, -1, -1)[:_NEWEST], reversed(x), strict=False))
+    elif issubclass(kind, set | frozenset):
+        pairs = [(member, member) for member in list(itertools.islice(x, _NEWEST))]
+    elif kind is types.FunctionType:
+        return _of_function(x)
+    elif issubclass(kind, types.MethodType | functools.partial | property):
+        pairs = [(name, getattr(x, name, None)) for name in _PARTS]
+    elif issubclass(kind, type):
+        own = [] if is_installed(x.__module__) else [*vars(x).items(), ("__bases__", x.__bases__)]
+        pairs = [pair for pair in own if not isinstance(pair[1], types.MemberDescriptorType)]
+    elif kind.__module__.partition(".")[0] in ("jax", "jaxlib", "polyshape"):
+        pairs = [pair for pair in attributes(x).items() if pair[0] in _WRAPPED]
+    else:
+        pairs = [*attributes(x).items(), ("__class__", kind)]
+    return [Place(x, key, value) for key, value in pairs]
+
+
+def _of_function(fn: types.FunctionType) -> list[Place]:
+    found = [Place(fn, name, getattr(fn, name)) for name in ("__defaults__", "__dict__")]
+    for cell in fn.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It is not assigned yet.
+            found.append(Place(cell, "cell_contents", cell.cell_contents))
+    scopes, used = [fn.__globals__], _names(fn.__code__)
+    for scope in scopes:
+        if is_installed(scope.get("__name__")) or _is_ours(scope):
+            continue
+        for name in used & scope.keys():
+            found.append(Place(scope, name, value := scope[name]))
+            if type(value) is types.ModuleType and all(vars(value) is not s for s in scopes):
+                scopes.append(vars(value))
+    return found
+
+
+def _is_ours(scope: dict[str, Any]) -> bool:
+    return str(scope.get("__file__")).startswith((compat.PACKAGE_ROOT, compat.JAX_ROOT))
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType) -> frozenset[str]:
+    inner = (c for c in code.co_consts if isinstance(c, types.CodeType))
+    return frozenset(code.co_names).union(*map(_names, inner))
+
+
+def sizes_in(x: Any, observer: Observer) -> frozenset[str]:
+    """The variables of a trace that a size, a float made from one, a shape or a type holds."""
+    if type(x) is compat.DimExpr or floats.is_size_float(x):
+        formula = floats.formula_of(x) if floats.belongs_to(x, observer) else None
+        return names(*formula.sizes) if formula else frozenset()
+    if type(x) in (jax.ShapeDtypeStruct, jax.core.ShapedArray):
+        x = x.shape
+    if not issubclass(type(x), tuple):
+        return frozenset()
+    return frozenset().union(*(sizes_in(part, observer) for part in x))
+
+
+def held_by(roots: Any, observer: Observer) -> frozenset[str]:
+    """The variables that code would meet if it ran these functions after the trace."""
+    found: set[str] = set()
+    for _, _, x in places([roots]):
+        found |= sizes_in(x.shape if issubclass(type(x), jax.core.Tracer) else x, observer)
+        found |= sizes_in(x, observer)
+    return frozenset(found)
+
+
+class Leftovers:
+    """The symbolic sizes that a run has stored in the objects that `roots` can reach.
+
+    Attributes:
+        keys: The entries of dicts and sets that are filed under one.
+        values: The other places that hold one.
+    """
+
+    def __init__(self, roots: Any, observer: Observer) -> None:
+        self._observer = observer
+        self.keys: list[Place] = []
+        self.values: list[Place] = []
+        for _ in places(roots, self._sort):
+            pass
+
+    def _sort(self, place: Place) -> bool:
+        holder, key, value = place
+        if isinstance(holder, dict | set) and sizes_in(key, self._observer):
+            self.keys.append(place)
+            return False
+        if not isinstance(holder, tuple | frozenset) and sizes_in(value, self._observer):
+            self.values.append(place)
+        return True
+
+    def remove(self) -> None:
+        """Drops the entries, which no lookup could find, and makes the other sizes numbers."""
+        for holder, key, _ in self.keys:
+            holder.discard(key) if isinstance(holder, set) else holder.pop(key, None)
+        for holder, key, value in self.values:
+            number = replaced(value, self._number)
+            if isinstance(holder, list | collections.deque):
+                for i in [i for i, x in enumerate(holder) if x is value]:
+                    holder[i] = number
+            elif isinstance(holder, dict):
+                if holder.get(key) is value:
+                    holder[key] = number
+            elif getattr(holder, key, None) is value:
+                (type if isinstance(holder, type) else object).__setattr__(holder, key, number)
+
+    def _number(self, x: Any) -> Any:
+        if type(x) in (jax.ShapeDtypeStruct, jax.core.ShapedArray):
+            return x.update(shape=replaced(x.shape, self._number))
+        formula = floats.formula_of(x) if sizes_in(x, self._observer) else None
+        values = self._observer.point | self._observer.values
+        return formula.compute(lambda n: evaluate(n, values) if names(n) else n) if formula else x
+
+
+def draws(roots: Any) -> dict[int, Hashable]:
+    """By id, the state of each generator of random numbers that the function holds."""
+    found = {}
+    for _, _, x in places(roots):
+        if type(x) is np.random.Generator:
+            found[id(x)] = static_key(x.bit_generator.state)
+        elif type(x) is np.random.RandomState:
+            found[id(x)] = static_key(x.get_state())
+        elif type(x) is random.Random:
+            found[id(x)] = x.getstate()
+    return found
