@@ -95,6 +95,7 @@ test-gpu: $(VENV)/has-test $(VENV)/has-benchmarks
 fuzz: $(VENV)/has-test
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.fuzz
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.fuzz --kind groups
+	$(BIN)/python -m tests.fuzz --kind ties
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.fuzz_python
 
 benchmark: $(VENV)/has-benchmarks

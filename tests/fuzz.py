@@ -18,7 +18,7 @@ from jax import lax
 import polyshape as ps
 from polyshape.bucketing import host
 from tests import harness
-from tests.fuzz_kernels import check_groups
+from tests.fuzz_kernels import check_groups, check_ties
 
 OPS = {}
 
@@ -278,6 +278,7 @@ CHECKS = {
     "growing": check_growing,
     "kernels": check_with_kernels,
     "groups": check_groups,
+    "ties": check_ties,
 }
 
 
@@ -287,7 +288,7 @@ def _attempt(kind, seed):
     try:
         CHECKS[kind](seed)
     except Exception:
-        described = "" if kind == "groups" else program(seed)[1]
+        described = "" if kind in ("groups", "ties") else program(seed)[1]
         return f"seed {seed}: {described}\n{traceback.format_exc(limit=-2)[-900:]}"
     return None
 

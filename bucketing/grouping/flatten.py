@@ -1,11 +1,15 @@
-"""Inlines calls, so that a group can reach into `jnp.where` or a jitted layer."""
+"""Inlines calls, so that a group can reach into `jnp.where` or a jitted layer.
+
+An op that is written twice is kept once. XLA does that too, but cannot see into the kernel.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core
 
 from polyshape.bucketing import custom, survey
@@ -29,6 +33,14 @@ def flatten(closed: Any, matters: Callable[[Any], bool]) -> Flat:
     invars = [core.Var(v.aval) for v in closed.invars]
     flat = Flat(invars, {}, [], ())
     by_id: dict[int, Any] = {}
+    known: dict[Hashable, list[Any]] = {}
+
+    def add(eqn: Any, operands: list[Any], source: Any) -> list[Any]:
+        key = _identity(eqn, operands)
+        if key not in known:
+            known[key] = [core.Var(v.aval) for v in eqn.outvars]
+            flat.eqns.append(eqn.replace(invars=operands, outvars=known[key], source_info=source))
+        return known[key]
 
     def inline(closed: Any, arguments: Sequence[Any], caller: Any) -> list[Any]:
         jaxpr, consts = compat.open_jaxpr(closed)
@@ -47,14 +59,45 @@ def flatten(closed: Any, matters: Callable[[Any], bool]) -> Flat:
             elif (kept := rewrites.unchanged_operand(eqn)) is not None:
                 results = [read(eqn.invars)[kept]]
             else:
-                results = [core.Var(v.aval) for v in eqn.outvars]
-                flat.eqns.append(
-                    eqn.replace(invars=read(eqn.invars), outvars=results, source_info=source)
-                )
+                results = add(eqn, read(eqn.invars), source)
             env.update(zip(eqn.outvars, results, strict=True))
         return read(jaxpr.outvars)
 
     return flat._replace(outvars=inline(closed, invars, None))
+
+
+def _identity(eqn: Any, operands: Sequence[Any]) -> Hashable:
+    """Equal for ops that give the same results."""
+    name = eqn.primitive.name
+    if eqn.effects or not _is_repeatable(eqn):
+        return object()
+    atoms = [*map(_atom_identity, operands)]
+    key = (
+        eqn.primitive,
+        eqn.ctx,
+        frozenset(atoms) if name in ("add", "mul") else tuple(atoms),
+        tuple(v.aval for v in eqn.outvars),
+        tuple(eqn.params.items()),
+    )
+    try:
+        hash(key)
+    except TypeError:  # A parameter of another library's op.
+        return object()
+    return key
+
+
+def _is_repeatable(eqn: Any) -> bool:
+    """JAX lists no effect for these, but each run may give another result."""
+    inner = (each for jaxpr in survey.subjaxprs(eqn) for each in survey.equations(jaxpr))
+    return all(each.primitive.name not in ("rng_uniform", "pure_callback") for each in (eqn, *inner))
+
+
+def _atom_identity(atom: Any) -> Hashable:
+    if not isinstance(atom, core.Literal):
+        return id(atom)
+    if isinstance(atom.val, survey.Hole) or atom.aval.shape:
+        return atom.aval, id(atom.val)
+    return atom.aval, np.asarray(atom.val).tobytes()
 
 
 def _is_plain_call(eqn: Any) -> bool:

@@ -87,7 +87,7 @@ def flat(nested: Iterable[Iterable[Any]]) -> tuple[Any, ...]:
 
 
 def find_groups(
-    graph: Graph, is_worthwhile: Callable[[Node], bool]
+    graph: Graph, starts_group: Callable[[Graph, Node], bool]
 ) -> tuple[list[Group], set[int]]:
     """The groups, and the positions of the equations that stay with XLA, views aside."""
     eqns, groups, plain = graph.flat.eqns, [], set()
@@ -105,7 +105,8 @@ def find_groups(
         if var in graph.view_eqns or (node is not None and not uses[var]):
             continue
         group = node and _join(graph, node, uses[var])
-        if node and not group and is_worthwhile(node) and (group := _start(graph, node, position)):
+        may_start = node and not group and starts_group(graph, node)
+        if node and may_start and (group := _start(graph, node, position)):
             groups.append(group)
         if not group:
             plain.add(position)

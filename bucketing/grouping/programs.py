@@ -101,6 +101,17 @@ _SPELLED_OUT: dict[str, Callable[..., Value]] = {
 }
 _DIRECT = frozenset(OPS[OPS.index("neg") :])
 _ON_TRUTH_VALUES = frozenset("and or xor not eq ne select_n convert_element_type".split())
+# Whoever computes these gets the same bits.
+_EXACT = _ON_TRUTH_VALUES | frozenset("neg abs max min clamp is_finite lt le gt ge".split())
+
+
+def is_rounded(name: str) -> bool:
+    """Whether the kernel has the op, and may give other bits for it than XLA.
+
+    Even for `a * b + c` and `x / 3`: XLA may fuse the first, and multiplies for the second.
+    """
+    is_known = name in _DIRECT or name in _SPELLED_OUT or name in ("reduce_sum", "dot_general")
+    return is_known and name not in _EXACT
 
 
 def is_elementwise(eqn: Any) -> bool:

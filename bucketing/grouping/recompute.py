@@ -1,7 +1,8 @@
 """Computes a cheap array again for a late user, where that saves storing it meanwhile.
 
 A gradient keeps many arrays from the forward pass, such as `x - mean` beside `x`. XLA's fusion
-recomputes those, and without this each would cost the kernels a buffer.
+recomputes those, and without this each would cost the kernels a buffer. `placement` sees to it
+that a copy has the same bits as its original.
 """
 
 from __future__ import annotations

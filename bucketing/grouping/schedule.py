@@ -13,9 +13,11 @@ from jax.extend import core
 from polyshape.bucketing import custom, survey
 from polyshape.bucketing.extents import Capacities
 from polyshape.bucketing.grouping import plans
+from polyshape.bucketing.grouping.duplicates import Body
 from polyshape.bucketing.grouping.flatten import flatten
 from polyshape.bucketing.grouping.graph import Graph, Node
-from polyshape.bucketing.grouping.groups import Group, find_groups
+from polyshape.bucketing.grouping.groups import Group
+from polyshape.bucketing.grouping.placement import Placement, place
 from polyshape.bucketing.grouping.plans import Written
 from polyshape.bucketing.grouping.recompute import with_recomputation
 from polyshape.lowering import compat
@@ -159,37 +161,55 @@ class Scheduler:
 
     def schedule(self, closed: Any) -> Schedule | None:
         """None if the kernel would do nothing."""
-        flat = flatten(closed, self._matters)
-        graph = Graph(flat, self._capacities, self._replaced)
+        body = self._body(closed)
+        return _in_order(body, place(body, self._is_worthwhile))
+
+    def _body(self, closed: Any) -> Body:
+        graph = Graph(flatten(closed, self._matters), self._capacities, self._replaced)
         if (recomputing := with_recomputation(graph)) is not None:
-            flat, graph = recomputing, Graph(recomputing, self._capacities, self._replaced)
-        groups, plain = find_groups(graph, lambda node: self._is_worthwhile(graph, node))
-        by_position = {group.position: group for group in groups}
-        order = _Order(graph)
-        for position, eqn in enumerate(flat.eqns):
-            if position in by_position:
-                order.add_group(by_position[position])
-            elif position in plain:
-                order.add_plain(eqn, self._nested(eqn) or eqn)
-        order.make_views(flat.outvars)
-        if not any(isinstance(step, Call | Nested) for step in order.steps):
-            return None
-        return Schedule(flat.invars, flat.constants, order.steps, flat.outvars)
+            graph = Graph(recomputing, self._capacities, self._replaced)
+        inner = {
+            position: [*map(self._body, _jaxprs(eqn))]
+            for position, eqn in enumerate(graph.flat.eqns)
+            if self._is_entered(eqn)
+        }
+        return Body(graph, inner)
 
     def _matters(self, eqn: Any) -> bool:
         uses = self._survey.uses(eqn)
         return uses.marked or not uses.variables.isdisjoint(self._capacities.padded)
 
-    def _nested(self, eqn: Any) -> Nested | None:
-        key = _BODIES.get(eqn.primitive.name)
-        if key is None or eqn.effects or custom.rule_for(eqn) or not self._survey.uses(eqn).marked:
-            return None
-        if key == "branches":
-            bodies = tuple(self.schedule(branch) or branch for branch in eqn.params[key])
-            has_kernels = any(isinstance(body, Schedule) for body in bodies)
-            return Nested(eqn, {key: bodies}) if has_kernels else None
-        body = self.schedule(eqn.params[key])
-        return None if body is None else Nested(eqn, {key: body})
+    def _is_entered(self, eqn: Any) -> bool:
+        if eqn.primitive.name not in _BODIES or eqn.effects or custom.rule_for(eqn):
+            return False
+        return self._survey.uses(eqn).marked
+
+
+def _jaxprs(eqn: Any) -> Sequence[Any]:
+    found = eqn.params[_BODIES[eqn.primitive.name]]
+    return found if isinstance(found, tuple) else [found]
+
+
+def _in_order(body: Body, placements: Mapping[Graph, Placement]) -> Schedule | None:
+    flat, (groups, plain) = body.graph.flat, placements[body.graph]
+    by_position = {group.position: group for group in groups}
+    order = _Order(body.graph)
+    for position, eqn in enumerate(flat.eqns):
+        if position in by_position:
+            order.add_group(by_position[position])
+        elif position in plain:
+            schedules = [_in_order(inner, placements) for inner in body.inner.get(position, ())]
+            order.add_plain(eqn, _nested(eqn, schedules) if any(schedules) else eqn)
+    order.make_views(flat.outvars)
+    if not any(isinstance(step, Call | Nested) for step in order.steps):
+        return None
+    return Schedule(flat.invars, flat.constants, order.steps, flat.outvars)
+
+
+def _nested(eqn: Any, schedules: Sequence[Schedule | None]) -> Nested:
+    key = _BODIES[eqn.primitive.name]
+    bodies = tuple(each or jaxpr for each, jaxpr in zip(schedules, _jaxprs(eqn), strict=True))
+    return Nested(eqn, {key: bodies if key == "branches" else bodies[0]})
 
 
 class _Order:
