@@ -171,7 +171,6 @@ def check_groups(seed):
         harness.assert_same(model.map(calls), expected, 1e-4)
 
 
-
 ELEMENTWISE = (
     jnp.exp,
     jnp.tanh,

@@ -96,8 +96,8 @@ def equinox_block():
 
 # How to make a function and its weights; how many kernel calls it takes; how many are packed.
 MODELS = {
-    "rotary halves": (lambda: (functools.partial(llama, "halves"), LLAMA), 13, 6),
-    "rotary interleaved": (lambda: (functools.partial(llama, "interleaved"), LLAMA), 11, 6),
+    "rotary halves": (lambda: (functools.partial(llama, "halves"), LLAMA), 12, 6),
+    "rotary interleaved": (lambda: (functools.partial(llama, "interleaved"), LLAMA), 10, 6),
     "merged rows": (lambda: (merged, [weight(H, 17), weight(17, 100)]), 2, 2),
     "stacked for a scan": (lambda: (scanned, (weight(3, H, H), weight(3, H))), 2, 1),
     "stacked for a loop": (lambda: (lambda p, x: jnp.tanh(x @ p[0]) @ p[1], weight(2, H, H)), 2, 1),
@@ -342,6 +342,8 @@ REWRITTEN = {
     "a quotient of exps": lambda y: jnp.exp(200 * y) / jnp.exp(200 * y + 1),
     "a product of exps": lambda y: jnp.exp(200 * y) * jnp.exp(1 - 200 * y),
     "the root of a square": lambda y: jnp.sqrt((1e25 * y) ** 2),
+    "a sum of halves": lambda y: jnp.maximum(y, 3e38) * 0.5 + 0.5 * jnp.maximum(-y, 2e38),
+    "a huge divisor": lambda y: jnp.maximum(y, 3e38) / 1e38,
 }
 
 

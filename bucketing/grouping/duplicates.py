@@ -44,6 +44,7 @@ _PICKING = (view_rules.RULES.keys() - {"reduce_sum"}) | frozenset(
 _COMMUTATIVE = ("add", "mul", "dot_general")
 # Constants that begin with this many equal elements are of one class.
 _SAMPLE = 64
+_SCALAR = jax.core.ShapedArray((), np.float32)
 
 
 class Body(NamedTuple):
@@ -78,6 +79,7 @@ class _Finder:
         self._capacities = capacities
         self._parents: list[int] = []
         self._fills: set[int] = set()  # The scalars that do not depend on the arguments.
+        self._literals: dict[int, Any] = {}
         self._ops: list[_Op] = []
 
     def new(self) -> int:
@@ -122,10 +124,7 @@ class _Finder:
         env |= {v: self._constant(value, v.aval) for v, value in constants.items()}
 
         def read(atoms: Sequence[Any]) -> list[int]:
-            return [
-                self._constant(x.val, x.aval) if isinstance(x, core.Literal) else env[x]
-                for x in atoms
-            ]
+            return [self._literal(x) if isinstance(x, core.Literal) else env[x] for x in atoms]
 
         for position, eqn in enumerate(jaxpr.eqns):
             operands, bodies = read(eqn.invars), inner.get(position)
@@ -144,9 +143,16 @@ class _Finder:
         sample = np.asarray(value, np.float32).flat[:_SAMPLE].tobytes() if is_known else None
         return self._add(_Op("constant", (aval.dtype, aval.shape, sample), (), self.new()), aval)
 
+    def _literal(self, atom: Any) -> int:
+        result = self._constant(atom.val, atom.aval)
+        self._literals[result] = atom
+        return result
+
     def _any_of(self, classes: Sequence[int]) -> int:
         """Fills, such as the 0 of a `relu`, are left out: they would join all classes."""
-        first, *rest = [x for x in classes if x not in self._fills] or classes[:1]
+        if len(classes) > 1 and self._fills.issuperset(classes):
+            return self._add(_Op("fills", None, classes, self.new()), _SCALAR)
+        first, *rest = [x for x in classes if x not in self._fills] or classes
         for other in rest:
             self._join(first, other)
         return first
@@ -186,7 +192,8 @@ class _Finder:
         name = eqn.primitive.name
         if name in _PAIRED:
             return operands
-        if (kept := rewrites.unchanged_operand(eqn)) is not None:
+        atoms = [self._literals.get(x, v) for x, v in zip(operands, eqn.invars, strict=True)]
+        if (kept := rewrites.unchanged_operand(eqn, atoms)) is not None:
             return [operands[kept]]
         terms = self._terms(eqn)
         is_picking = name in _PICKING or (name == "reduce_sum" and terms == 1)

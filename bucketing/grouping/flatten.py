@@ -53,13 +53,13 @@ def flatten(closed: Any, matters: Callable[[Any], bool]) -> Flat:
             return [x if isinstance(x, core.Literal) else env[x] for x in atoms]
 
         for eqn in jaxpr.eqns:
-            source = _source(eqn, caller)
+            source, operands = _source(eqn, caller), read(eqn.invars)
             if _is_plain_call(eqn) and matters(eqn):
-                results = inline(survey.subjaxprs(eqn)[0], read(eqn.invars), source)
-            elif (kept := rewrites.unchanged_operand(eqn)) is not None:
-                results = [read(eqn.invars)[kept]]
+                results = inline(survey.subjaxprs(eqn)[0], operands, source)
+            elif (kept := rewrites.unchanged_operand(eqn, eqn.invars)) is not None:
+                results = [operands[kept]]
             else:
-                results = add(eqn, read(eqn.invars), source)
+                results = add(eqn, operands, source)
             env.update(zip(eqn.outvars, results, strict=True))
         return read(jaxpr.outvars)
 
@@ -89,13 +89,15 @@ def _identity(eqn: Any, operands: Sequence[Any]) -> Hashable:
 def _is_repeatable(eqn: Any) -> bool:
     """JAX lists no effect for these, but each run may give another result."""
     inner = (each for jaxpr in survey.subjaxprs(eqn) for each in survey.equations(jaxpr))
-    return all(each.primitive.name not in ("rng_uniform", "pure_callback") for each in (eqn, *inner))
+    return all(
+        each.primitive.name not in ("rng_uniform", "pure_callback") for each in (eqn, *inner)
+    )
 
 
 def _atom_identity(atom: Any) -> Hashable:
     if not isinstance(atom, core.Literal):
         return id(atom)
-    if isinstance(atom.val, survey.Hole) or atom.aval.shape:
+    if isinstance(atom.val, survey.Hole) or np.ndim(atom.val):
         return atom.aval, id(atom.val)
     return atom.aval, np.asarray(atom.val).tobytes()
 

@@ -58,7 +58,8 @@ def _graphs(body: Body) -> Iterator[Graph]:
 
 def _outcome(placements: Mapping[Graph, Placement]) -> tuple[dict[Any, Kind], set[Any]]:
     """How the kernel computes each of its variables, and the nodes that nothing computes."""
-    kinds, unused = {}, set()
+    kinds: dict[Any, Kind] = {}
+    unused: set[Any] = set()
     for graph, (groups, plain) in placements.items():
         kinds |= {each.node.var: each.node.kind for group in groups for each in group.members}
         left = {var for position in plain for var in graph.flat.eqns[position].outvars}

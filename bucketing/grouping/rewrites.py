@@ -7,6 +7,7 @@ on XLA's version, so both ops of such a pair stay with XLA. One pair is too comm
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,9 @@ from jax.extend import core
 from polyshape.bucketing.survey import Hole
 
 _POWERS = ("square", "integer_pow", "pow")
-CONSUMERS = (*_POWERS, "log", "div", "mul", "sqrt")
+CONSUMERS = (*_POWERS, "log", "div", "mul", "sqrt", "add", "add_any")
+# XLA multiplies by the reciprocal of a constant divisor. That of a larger one than this is 0.
+_MAX_DIVISOR = 2.0**126
 # An op's neutral value, and the sides on which it is one.
 _NEUTRAL = {"mul": (1, (0, 1)), "div": (1, (1,)), "add": (0, (0, 1)), "sub": (0, (1,))}
 
@@ -26,15 +29,15 @@ def is_mask(eqn: Any) -> bool:
     return _name(eqn) == "convert_element_type" and eqn.invars[0].aval.dtype == np.bool_
 
 
-def unchanged_operand(eqn: Any) -> int | None:
-    """Which operand `x * 1`, `x + 0` and the like hand on. XLA drops them before all else."""
+def unchanged_operand(eqn: Any, atoms: Sequence[Any]) -> int | None:
+    """Which operand `x * 1`, `x + 0` and the like hand on. XLA drops them before all else.
+
+    `atoms` stand for the operands, with literals where a caller passed some.
+    """
     neutral, sides = _NEUTRAL.get(eqn.primitive.name, (0, ()))
     for side in sides:
-        other, kept, result = eqn.invars[side], eqn.invars[1 - side].aval, eqn.outvars[0].aval
-        if isinstance(other, core.Literal) and not isinstance(other.val, Hole):
-            is_alike = kept == result and result.dtype == np.float32
-            if is_alike and np.ndim(other.val) == 0 and other.val == neutral:
-                return 1 - side
+        if _number(atoms[side]) == neutral and eqn.invars[1 - side].aval == eqn.outvars[0].aval:
+            return 1 - side
     return None
 
 
@@ -47,17 +50,33 @@ def is_rewritten(eqn: Any, makers: Sequence[Any], follows_rewrite: bool) -> bool
     """
     name, names = eqn.primitive.name, [*map(_name, makers)]
     are_exps = [each in ("exp", "exp2") for each in names]
+    if name in ("add", "add_any"):  # `a * 0.5 + b * 0.5` becomes `(a + b) * 0.5`.
+        first, second = map(_factor, makers)
+        return first is not None and first == second and abs(math.frexp(first)[0]) == 0.5
     if name in _POWERS:
         return follows_rewrite or are_exps[0]
     if name == "log":
         return follows_rewrite or are_exps[0] or names[0] in ("pow", "sqrt", "rsqrt")
     if name == "div":
-        return follows_rewrite or are_exps[1] or names[1] == "pow"
+        is_huge = abs(_number(eqn.invars[1]) or 0) > _MAX_DIVISOR
+        return follows_rewrite or are_exps[1] or names[1] == "pow" or is_huge
     if name == "mul":
         return follows_rewrite or all(are_exps)
     if names[0] == "mul":
         return follows_rewrite or makers[0].invars[0] is makers[0].invars[1]
     return follows_rewrite or names[0] in _POWERS
+
+
+def _number(atom: Any) -> float | None:
+    """The value of a float32 literal."""
+    is_known = isinstance(atom, core.Literal) and not isinstance(atom.val, Hole)
+    is_number = is_known and atom.aval.dtype == np.float32 and not atom.aval.shape
+    return float(atom.val) if is_number else None
+
+
+def _factor(eqn: Any) -> float | None:
+    """The constant by which an op multiplies."""
+    return (_number(eqn.invars[0]) or _number(eqn.invars[1])) if _name(eqn) == "mul" else None
 
 
 def _name(eqn: Any) -> str | None:
