@@ -40,7 +40,7 @@ def largest(y):
 
 def in_a_loop(y):
     """The loop has no product, so the kernels do not enter it."""
-    return jnp.tanh(y) == lax.map(lambda row: largest(jnp.tanh(row)), y)
+    return y / 0.7 == lax.map(lambda row: largest(row / 0.7), y)
 
 
 def in_a_carry(y):
@@ -51,7 +51,7 @@ def in_a_carry(y):
 def in_a_backward_rule(y):
     f = jax.custom_vjp(lambda y: largest(jnp.exp(y)))
     f.defvjp(
-        lambda y: (top := jnp.exp(largest(y)), (y, top)),
+        lambda y: (top := jnp.exp(lax.top_k(y, 1)[0]), (y, top)),
         lambda kept, g: (g * (jnp.exp(kept[0]) == kept[1]),),
     )
     return jax.grad(lambda y: f(y).sum())(y) > 0
