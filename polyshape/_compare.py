@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import numbers
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -113,8 +114,11 @@ def compare(
     """
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
         raise SpecError(f"tolerance must be a number, 0 or more; got {tolerance!r}.")
-    calls: list[tuple[Any, Any]] = [(args, {}) for args in inputs]
-    method = method_of(model, calls[0] if calls else None)
+    # Each input is used when it is yielded: the next may reuse its arrays.
+    given: Iterator[tuple[Any, Any]] = ((args, {}) for args in inputs)
+    first = list(itertools.islice(given, 1))
+    calls: list[tuple[Any, Any]] = []
+    method = method_of(model, first[0] if first else None)
     package, rng = method.package, np.random.default_rng(seed)
     params = (
         []
@@ -133,11 +137,11 @@ def compare(
             named = package.call.build(drawn, {})
             args = tuple(named.pop(name) for name in package.call.keys[: package.positional])
             calls.append((args, named))
-        if not calls:
+        if not first and not calls:
             raise SpecError("There is nothing to compare.", Suggestion("give sizes= or inputs=."))
 
         cases = []
-        for args, kwargs in calls:
+        for args, kwargs in itertools.chain(first, given, calls):
             bound = model.bind(*args, **kwargs)
             start = time.perf_counter()
             expected = _reference(fn, params, *_with_statics(package, args, kwargs))
@@ -181,6 +185,8 @@ def _with_statics(package: Package, args: Any, kwargs: Any) -> Any:
     for i, (path, _) in enumerate(package.parameters.describe(call).leaves()):
         if path in package.signature.integers:
             leaves[i] = trees.Static(int(leaves[i]))
+        elif path in package.signature.arrays and type(leaves[i]) in trees.SCALARS:
+            leaves[i] = jnp.asarray(leaves[i])  # Traced, even in a module.
     return jax.tree.unflatten(treedef, leaves)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -86,13 +87,15 @@ class Model:
             return_exceptions: Put a bad request's `ps.Error` in its place, instead of raising it.
         """
         checked_int(max_batch, "max_batch", 1)
-        listed = list(requests)
-        if not listed:
+        may_change, rest = type(requests) not in (list, tuple), iter(requests)
+        first = list(itertools.islice(rest, 1))
+        if not first:
             return []
         method = self._source
         if not isinstance(method, Method):
-            method = method_of(self, ragged.arguments_of(listed[0]))
-        return ragged.map_calls(method, listed, max_batch, return_exceptions)
+            method = method_of(self, ragged.arguments_of(first[0]))
+        requests = itertools.chain(first, rest)
+        return ragged.map_calls(method, requests, may_change, max_batch, return_exceptions)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> dict[str, int]:
         """The size of each dimension in a call with these arguments.

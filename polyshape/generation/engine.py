@@ -16,14 +16,13 @@ import numpy as np
 from polyshape.generation import pair, warmup
 from polyshape.generation.pool import Pool, Sequence, widest
 from polyshape.generation.sampling import Sampler, Sampling
-from polyshape.inputs.trees import Path, label
 from polyshape.ir.steps import state_positions
 from polyshape.ir.variant import Variant
 from polyshape.lowering import backend
 from polyshape.lowering.errors import BusyError, Error, ShapeError, Suggestion
 from polyshape.runtime.launch import Launch
 from polyshape.runtime.method import Method
-from polyshape.runtime.padded import Padded, aval_of
+from polyshape.runtime.padded import Padded, aval_of, own_copy
 from polyshape.runtime.steps import AtLimit, Rooms, Steps
 from polyshape.runtime.store import OverBudget
 from polyshape.runtime.usage import Usage
@@ -51,20 +50,6 @@ class GeneratorStats:
     steps: int
     compiles: int
     state_bytes: int
-
-
-def _own_copy(x: Any, path: Path) -> Any:
-    """A request may wait while its caller changes or donates an array, and `prefill` may donate."""
-    if isinstance(x, Padded):
-        return Padded(_own_copy(x.data, path), x.shape)
-    if not isinstance(x, jax.Array):
-        return x.copy() if isinstance(x, np.ndarray) else x
-    if x.is_deleted():
-        raise ShapeError(
-            f"The argument {label(path)} has been deleted.",
-            Suggestion("pass an array that has not been donated to another call."),
-        )
-    return jax.device_put(x, may_alias=False)
 
 
 class Engine:
@@ -130,7 +115,7 @@ class Engine:
                 Suggestion("shorten the prompt, lower max_tokens, or raise the budget."),
             )
         with backend.precision(package.x64):
-            prompt = [*map(_own_copy, arrays, package.signature.arrays)]
+            prompt = [*map(own_copy, arrays, package.signature.arrays)]
         return Sequence(prompt, options, peak, Sampler(options))
 
     def submit(self, sequence: Sequence, may_wait: bool) -> None:

@@ -64,6 +64,7 @@ class Launch:
         shapes = [spec.at(sizes) for spec in package.signature.arrays.values()]
         self._corners = [*map(host.corner, (*shapes, *(x.shape for x in self.filled)))]
         self._pads = []
+        self._full = []  # The dynamic arguments that need no padding.
         self.real = self.padded = 0
         for i, (spec, target) in enumerate(
             zip(layout.arguments[: len(shapes)], instance.targets, strict=False)
@@ -72,6 +73,8 @@ class Launch:
                 fill = self._vouched.fills[i] if self._vouched.fills else None
                 corner = host.short_corner(shapes[i], target)
                 self._pads.append((i, target, spec.dtype, fill, corner))
+            elif names(*spec.shape):
+                self._full.append(i)
             if target != shapes[i] or names(*spec.shape):
                 self.real += math.prod(shapes[i])
                 self.padded += math.prod(target)
@@ -117,6 +120,9 @@ class Launch:
             elif x.shape != target:
                 arrays[i] = self._resizer.pad(x, target, dtype, fill)
         if on_device or self._is_placed:
+            for i in self._full:  # XLA may read it after the caller has filled it again.
+                if isinstance(arrays[i], np.ndarray):
+                    arrays[i] = arrays[i].copy()
             arrays = self.instance.place(arrays)
         call = (
             functools.partial(backend.run, executable.call) if is_debugging() else executable.call

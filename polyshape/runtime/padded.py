@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 
 from polyshape.bucketing import arrays, host
 from polyshape.inputs.arguments import type_of
+from polyshape.inputs.trees import Path, label
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.runtime import resizing
@@ -62,7 +63,33 @@ class Padded:
         return self.data.shape
 
     def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A Padded with no axes has no length.")
         return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(np.asarray(self))
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(np.asarray(self))
+
+    def __contains__(self, value: object) -> bool:
+        return value in np.asarray(self)
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __int__(self) -> int:
+        return int(np.asarray(self))
+
+    def __float__(self) -> float:
+        return float(np.asarray(self))
+
+    def __complex__(self) -> complex:
+        return complex(np.asarray(self))
+
+    def __index__(self) -> int:
+        return operator.index(np.asarray(self))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if copy is False:
@@ -110,6 +137,22 @@ def cropped(x: Any) -> Any:
         return x
     with host.own_transfers():
         return host.crop(x.data, x.shape, True)
+
+
+def own_copy(x: Any, path: Path) -> Any:
+    """An argument as it is now. A request may wait while its caller changes or donates an array."""
+    if isinstance(x, Padded):
+        return Padded(own_copy(x.data, path), x.shape)
+    if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer):
+        return x.copy() if isinstance(x, np.ndarray) else x
+    if x.is_deleted():
+        raise ShapeError(
+            f"The argument {label(path)} has been deleted.",
+            Suggestion("pass an array that has not been donated to another call."),
+        )
+    # JAX copies in the background, and `x` may share the memory of a NumPy array.
+    with host.own_transfers():
+        return jax.device_put(x, may_alias=False).block_until_ready()
 
 
 def at_capacity(x: Any, shape: tuple[int, ...]) -> Any:

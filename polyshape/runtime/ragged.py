@@ -16,6 +16,8 @@ import jax
 import numpy as np
 
 from polyshape.bucketing import host
+from polyshape.inputs.matching import Match
+from polyshape.inputs.trees import Path
 from polyshape.ir.variant import Variant
 from polyshape.lowering import backend
 from polyshape.lowering.dims import names
@@ -23,6 +25,7 @@ from polyshape.lowering.errors import CheckError, Error, ShapeError, Suggestion
 from polyshape.runtime.instance import Instance
 from polyshape.runtime.launch import Launch, run_lanes
 from polyshape.runtime.method import Method
+from polyshape.runtime.padded import own_copy
 from polyshape.runtime.rows import Split, joined, most_rows, row_axis, rows_of
 from polyshape.runtime.runner import Runner
 from polyshape.runtime.store import OverBudget
@@ -248,10 +251,43 @@ def naming_request(i: int, error: Error) -> Error:
     return type(error)(f"Request {i}: {error.reason}", *error.suggestions, location=error.location)
 
 
+def _has_same_bits(x: Any, copy: Any) -> bool:
+    if type(x) is not np.ndarray:
+        is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+        return is_concrete and not x.is_deleted()
+    return (x.shape, x.dtype) == (copy.shape, copy.dtype) and x.tobytes() == copy.tobytes()
+
+
+def _read(
+    method: Method, requests: Iterable[Any], may_change: bool
+) -> list[tuple[Match, list[Any]] | Error]:
+    """Each request's arrays, as they are when it is yielded."""
+    latest: dict[Path, tuple[Any, Any]] = {}
+
+    def kept(x: Any, path: Path) -> Any:
+        """An array that all requests share, such as a table, is copied once."""
+        if path not in latest or latest[path][0] is not x or not _has_same_bits(x, latest[path][1]):
+            latest[path] = x, own_copy(x, path)
+        return latest[path][1]
+
+    def read(request: Any) -> tuple[Match, list[Any]]:
+        match, arrays = method.flatten(*arguments_of(request))
+        if may_change:
+            arrays = [*map(kept, arrays, method.package.signature.arrays)]
+        return match, arrays
+
+    return [caught(read, request) for request in requests]
+
+
 def map_calls(
-    method: Method, requests: Sequence[Any], max_batch: int, return_exceptions: bool
+    method: Method,
+    requests: Iterable[Any],
+    may_change: bool,
+    max_batch: int,
+    return_exceptions: bool,
 ) -> list[Any]:
-    calls = [caught(lambda r: method.flatten(*arguments_of(r)), r) for r in requests]
+    """`may_change`: whether making one request runs code, which may reuse the last one's arrays."""
+    calls = _read(method, requests, may_change)
     valid = [call[1] for call in calls if not isinstance(call, Error)]
     answers, results = iter(Mapper(method, max_batch).run(valid)), []
     for i, call in enumerate(calls):
