@@ -22,7 +22,7 @@ from polyshape.compiler.partition import automatic, context_mesh, explicit_mesh,
 from polyshape.compiler.weak_types import weak_matters
 from polyshape.frontend.function import Function, function_name
 from polyshape.frontend.search import typical
-from polyshape.inputs import integers, options, trees
+from polyshape.inputs import integers, leaves, options, trees
 from polyshape.inputs.arguments import Parameters, type_of
 from polyshape.inputs.axes import Axes, by_path, names_a_size
 from polyshape.inputs.signature import ArraySpec, Signature
@@ -184,28 +184,55 @@ class _Export:
     kernels: bool
 
     def run(self, args: Any, kwargs: Any) -> Method:
-        method = self._under_a_mesh(args, kwargs)
+        wrapped = jax.tree.map(cropped, self.parameters.wrap(args, kwargs))
+        call = self.parameters.describe(wrapped)
+        params = trees.describe(self.params, is_argument=True)
+        name = "" if self.params is None else "params"
+        root = Node("dict", (name, *call.keys), (params, *call.children))
+        leaves.refuse_objects(root)
+
+        def attempt(scalars: leaves.Positions) -> Method:
+            weights, *rest = leaves.tracing(root, scalars).children
+            method = self._under_a_mesh(wrapped, weights, Node("dict", call.keys, tuple(rest)))
+            if scalars and method.package.refusals:  # Some sizes may need a scalar's value.
+                other = attempt(leaves.NONE)
+                return (
+                    other if len(other.package.refusals) < len(method.package.refusals) else method
+                )
+            return method
+
+        is_harmless = functools.partial(self._has_same_ops, wrapped, root)
+        method = leaves.first_that_works(leaves.choices(root, is_harmless), attempt)
         warn_of_unstable_calls(method.package)
         return method
 
-    def _under_a_mesh(self, args: Any, kwargs: Any) -> Method:
-        wrapped = jax.tree.map(cropped, self.parameters.wrap(args, kwargs))
+    def _has_same_ops(self, wrapped: Any, root: Node, scalars: leaves.Positions) -> bool:
+        whole = wrapped if self.params is None else ((self.params, *wrapped[0]), wrapped[1])
+        pairs = [*zip(root.leaves(), jax.tree.leaves(whole), strict=True)]
+        arrays = [x for (_, node), x in pairs if node.kind == "array"]
+        sized = integers.find(self.entries, root, arrays)
+        types = [
+            type_of(x, path) if node.kind == "array" and path not in sized else None
+            for (path, node), x in pairs
+        ]
+        return leaves.has_same_ops(self.fn, whole, types, scalars)
+
+    def _under_a_mesh(self, wrapped: tuple[Any, Any], weights: Node, call: Node) -> Method:
         explicit = explicit_mesh((wrapped, self.params, self.shardings))
         try:
             with automatic(context_mesh()):
-                return self._run(wrapped, None)
+                return self._run(wrapped, weights, call, None)
         except ExportError as error:
             # Automatic axes take more sizes and more ops, but not `reshard` or `out_sharding=`.
             if explicit is None or not isinstance(error.__cause__, ValueError | TypeError):
                 raise
         with automatic(explicit):
-            return self._run(wrapped, explicit)
+            return self._run(wrapped, weights, call, explicit)
 
-    def _run(self, wrapped: tuple[Any, Any], explicit: Any) -> Method:
+    def _run(self, wrapped: tuple[Any, Any], held: Node, call: Node, explicit: Any) -> Method:
         """With an `explicit` mesh, the function sees shardings in its arguments' types."""
-        call = self.parameters.describe(wrapped)
-        leaves, treedef = jax.tree.flatten(wrapped)
-        pairs = zip(call.leaves(), leaves, strict=True)
+        values, treedef = jax.tree.flatten(wrapped)
+        pairs = zip(call.leaves(), values, strict=True)
         given = {path: x for (path, node), x in pairs if node.kind == "array"}
         sized = integers.find(self.entries, call, [*given.values()])
         given = dict(zip(given, integers.carried(sized, [*given.values()]), strict=True))
@@ -213,7 +240,7 @@ class _Export:
         signature, policies = self._signature(call, avals, frozenset(sized))
         example = self._example(signature, [aval.shape for aval in avals.values()])
 
-        params, arrays = (None, []) if self.params is None else trees.split(self.params)
+        params, arrays = (None, []) if self.params is None else trees.split(self.params, held)
         if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in arrays):
             raise SpecError("params must hold the weights themselves, not their shapes or tracers.")
         weights = [

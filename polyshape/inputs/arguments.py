@@ -137,7 +137,7 @@ class Parameters:
             if name in kwargs:
                 raise ShapeError(f"The argument {name!r} is given both by position and by name.")
         values = [*args, *(kwargs[name] for name in sorted(kwargs))]
-        return Node("dict", tuple(names), tuple(map(trees.describe, values)))
+        return Node("dict", tuple(names), tuple(trees.describe(x, True) for x in values))
 
 
 def type_of(leaf: Any, path: trees.Path) -> Any:

@@ -176,7 +176,7 @@ class Axes:
             self._assign_integer(path, entry)
         elif node.kind == "array" or self._is_for_leaves(node, path, entry):
             for below, leaf in node.walk(path):
-                if leaf.kind == "array":
+                if leaf.kind == "array" and (leaf is node or not leaf.is_setting):
                     self._assign(below, entry, broadcast=leaf is not node)
         elif isinstance(entry, Mapping):
             for key, inner in entry.items():

@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from jax.tree_util import default_registry
 
 from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.digest import digest
+from polyshape.inputs.state import State, is_fixed, state_of
 from polyshape.inputs.statics import hash_of, is_open_object, static_key
-from polyshape.inputs.trees import unwrapped
+from polyshape.inputs.trees import Static, unwrapped
 from polyshape.lowering import compat
 from polyshape.tables import Table
 
@@ -26,6 +27,21 @@ class _Described(Protocol):
 _T = TypeVar("_T", bound=_Described)
 
 
+class _Seen(NamedTuple, Generic[_T]):
+    """A call, and what was made of it.
+
+    Attributes:
+        values: Those at an outline's `statics` and `nodes`, and `hashed` their hash.
+        watched: Those that are not declared static and can change, and `state` how they were.
+    """
+
+    made: _T
+    values: Sequence[Any] = ()
+    hashed: int | None = None
+    watched: Sequence[Any] = ()
+    state: State | None = None
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class _Outline(Generic[_T]):
     """Calls that JAX takes to have one structure, and whose leaves have the same Python types.
@@ -33,12 +49,12 @@ class _Outline(Generic[_T]):
     Attributes:
         statics: The positions of the static leaves.
         nodes: The positions of the nodes whose data JAX's `==` may confuse, as in 1 and 1.0.
-        last: The values at both in a recent call, their hash, and what was made of that call.
+        last: A recent call.
     """
 
     statics: Sequence[int]
     nodes: Sequence[int]
-    last: tuple[Sequence[Any], int | None, _T]
+    last: _Seen[_T]
 
 
 def _is_only_names(data: Any) -> bool:
@@ -75,10 +91,10 @@ class Calls(Generic[_T]):
         if outline is None:
             made = self._make(call)
             nodes = [i for i, x in enumerate(compat.node_data(treedef)) if not _is_only_names(x)]
-            outline = _Outline(made.statics, nodes, ((), None, made))
+            outline = _Outline(made.statics, nodes, _Seen(made))
             self._outlines.put(key, outline)
         if not outline.statics and not outline.nodes:
-            return outline.last[2], leaves
+            return outline.last.made, leaves
 
         values = [unwrapped(leaves[i]) for i in outline.statics]
         if self._by_state:
@@ -86,13 +102,18 @@ class Calls(Generic[_T]):
         if outline.nodes:
             data = compat.node_data(treedef)
             values += [data[i] for i in outline.nodes]
-        hashed, (seen, seen_hash, last) = hash_of(tuple(values)), outline.last
-        if hashed is not None and hashed == seen_hash and all(map(operator.is_, values, seen)):
+        hashed, (last, seen, seen_hash, watched, state) = hash_of(tuple(values)), outline.last
+        is_same = hashed is not None and hashed == seen_hash
+        is_same = is_same and all(map(operator.is_, values, seen))
+        if is_same and (not watched or state_of(*watched) == state):
             return last, leaves
-        strict = (outline, *map(static_key, values))
+        given = (leaves[i] for i in outline.statics)
+        watched = [x for x in given if type(x) is not Static and not is_fixed(x)]
+        state = state_of(*watched) if watched else None
+        strict = (outline, state, *map(static_key, values))
         found = self._made.get(strict)
         if found is None:
             found = self._make(call) if made is None else made
             self._made.put(strict, found)
-        outline.last = values, hashed, found
+        outline.last = _Seen(found, values, hashed, watched, state)
         return found, leaves

@@ -15,6 +15,7 @@ import numpy as np
 from polyshape.inputs.digest import Digest, digest, find_loaded, members
 from polyshape.inputs.fingerprint import fingerprint, is_plain
 from polyshape.inputs.metadata import Sized, reachable, replaced
+from polyshape.inputs.state import State, state_of
 from polyshape.inputs.statics import is_open_object, static_key
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
@@ -58,6 +59,8 @@ class Node:
         value: A static leaf, or an object's auxiliary data. UNKNOWN if it could not be saved.
         cls: The class, if this process made the node.
         snapshot: The `static_key` that the value had then.
+        state: What the value could read then, if it is an argument that is not declared static.
+        is_setting: Whether this array is a Python scalar of a module.
         recorded: What to save, if the value could change without its `snapshot` showing that.
         saved: Set instead if the node comes from a file.
     """
@@ -69,6 +72,8 @@ class Node:
     value: Any = UNKNOWN
     cls: Any = None
     snapshot: Hashable = None
+    state: State | None = None
+    is_setting: bool = False
     recorded: Saved | None = None
     saved: Saved | None = None
 
@@ -108,7 +113,8 @@ class Node:
         children = tuple(child.as_it_is_now() for child in self.children)
         if self.value is UNKNOWN:
             return dataclasses.replace(self, children=children)
-        made = dataclasses.replace(self, children=children, snapshot=static_key(self.value))
+        snapshot, state = static_key(self.value), self.state and state_of(self.value)
+        made = dataclasses.replace(self, children=children, snapshot=snapshot, state=state)
         if is_open_object(self.value):
             return dataclasses.replace(made, recorded=made.record())
         return made
@@ -133,7 +139,8 @@ class Node:
     def holds(self, value: Any) -> bool:
         """Whether `value` is this node's static value or auxiliary data."""
         if self.saved is None:
-            return static_key(value) == self.snapshot
+            is_unchanged = self.state is None or state_of(value) == self.state
+            return is_unchanged and static_key(value) == self.snapshot
         if self.saved.digest is None:
             return fingerprint(value) == self.saved.fingerprint
         return self.saved.digest.matches(digest(value))
@@ -205,6 +212,10 @@ def inherits(value: Any, package: str, *names: str) -> bool:
     )
 
 
+def is_module_class(cls: type) -> bool:
+    return any(b.__name__ == "Module" and b.__module__.startswith("equinox") for b in cls.__mro__)
+
+
 def _one_level(tree: Any) -> tuple[tuple[Any, ...], list[Any], Any]:
     treedef: Any
     pairs, treedef = jax.tree_util.tree_flatten_with_path(tree, is_leaf=lambda x: x is not tree)
@@ -216,21 +227,25 @@ def _one_level(tree: Any) -> tuple[tuple[Any, ...], list[Any], Any]:
     return tuple(keys if unique else range(len(keys))), [x for _, x in pairs], treedef
 
 
-def describe(tree: Any, scalars_are_static: bool = False) -> Node:
-    """The structure of a pytree. Its leaves come in the order of `jax.tree.leaves`."""
+def describe(tree: Any, is_argument: bool = False, in_module: bool = False) -> Node:
+    """The structure of a pytree. Its leaves come in the order of `jax.tree.leaves`.
+
+    The Python scalars of an Equinox module are static here. `leaves.py` picks those to trace.
+    """
     if jax.tree_util.all_leaves([tree]):
         if isinstance(tree, (*ARRAYS, jax.Ref, compat.DimExpr)) or (
-            isinstance(tree, SCALARS) and not scalars_are_static
+            isinstance(tree, SCALARS) and not in_module
         ):
             return Node("array")
         if hasattr(tree, "dtype") and hasattr(tree, "shape") and not isinstance(tree, type):
             return Node("array")
-        return Node("static", value=unwrapped(tree), snapshot=static_key(unwrapped(tree)))
+        value, is_watched = unwrapped(tree), is_argument and type(tree) is not Static
+        state = state_of(value) if is_watched else None
+        return Node("static", value=value, snapshot=static_key(value), state=state)
     keys, children, treedef = _one_level(tree)
     cls, aux = treedef.node_data()
-    # As under `equinox.filter_jit`: a module's Python numbers are settings, such as a dropout rate.
-    static = scalars_are_static or inherits(tree, "equinox", "Module")
-    nodes = tuple(describe(child, static) for child in children)
+    in_module = in_module or is_module_class(type(tree))
+    nodes = tuple(describe(child, is_argument, in_module) for child in children)
     if cls in BUILTIN:
         return Node(BUILTIN[cls], keys, nodes)
     kind = "namedtuple" if compat.is_named_tuple(treedef) else "object"
@@ -285,8 +300,8 @@ class Tree:
         return self._treedef.unflatten(leaves)
 
 
-def split(tree: Any) -> tuple[Tree, list[Any]]:
-    """A pytree's structure, and its arrays."""
-    root = describe(tree)
+def split(tree: Any, root: Node | None = None) -> tuple[Tree, list[Any]]:
+    """A pytree's structure, which the caller may have described, and its arrays."""
+    root = root or describe(tree)
     pairs = zip(root.leaves(), jax.tree.leaves(tree), strict=True)
     return Tree(root, tree), [leaf for (_, node), leaf in pairs if node.kind == "array"]

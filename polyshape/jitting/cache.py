@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from polyshape.frontend.function import Function, function_name
-from polyshape.inputs import options, shardings
+from polyshape.inputs import leaves, options, shardings
 from polyshape.inputs.axes import Axes
 from polyshape.inputs.calls import Calls
 from polyshape.inputs.dim import Dim
@@ -30,6 +30,8 @@ from polyshape.runtime.explain import Explanation, announce, explain
 from polyshape.runtime.store import Store
 from polyshape.tables import Table
 
+_T = TypeVar("_T")
+
 
 class Cache:
     """The traces and executables of one function. `jax.clear_caches()` empties it.
@@ -46,7 +48,6 @@ class Cache:
         self.store = store
         self._settings = settings
         self._lock = threading.RLock()
-        self._warned: set[str] = set()
         self._start()
         compat.register_cache(self, "polyshape.jit")
 
@@ -56,6 +57,7 @@ class Cache:
 
     def _start(self) -> None:
         settings = self._settings
+        self._warned: set[str] = set()
         self.calls = Calls(settings.parameters, self._structure)
         self.usages: Table[Hashable, Route] = Table()
         self.found: Table[Hashable, Op] = Table()
@@ -66,6 +68,8 @@ class Cache:
             self.store, self.on_fallback, settings.kernels, has_shardings, self._lock
         )
         self._structures: Table[Hashable, Structure] = Table()
+        self._traced: Table[Structure, leaves.Positions] = Table()
+        self._narrowed: Table[Hashable, Structure] = Table()
         self._followers: Table[Hashable, tuple[Structure, Structure]] = Table()
         self._ops: Table[Hashable, Op] = Table()
         self._integers: Table[Hashable, dict[Path, int]] = Table()
@@ -86,6 +90,54 @@ class Cache:
         announce(name, dim, report, strict=strict, warn=dim not in self._warned)
         self._warned.add(dim)
 
+    def narrowed(
+        self, general: Structure, values: Sequence[Any], scalars: leaves.Positions | None = None
+    ) -> Structure:
+        """That of a call with these leaves, in which only `scalars` of its modules' are traced.
+
+        By default they are those that have worked so far.
+        """
+        scalars = self._traced.get(general, general.scalars) if scalars is None else scalars
+        if scalars == general.scalars:
+            return general
+        key = general, scalars, *[repr(values[i]) for i in general.scalars if i not in scalars]
+        found = self._narrowed.get(key)
+        if found is None:
+            found = self._structure(general.treedef.unflatten(values), scalars)
+            self._narrowed.put(key, found)
+        return found
+
+    def choosing(
+        self, general: Structure, values: Sequence[Any], use: Callable[[Structure], _T]
+    ) -> _T:
+        """`use` of the call's structure, with as many scalars traced as the function takes."""
+        if not general.scalars:
+            return use(general)
+
+        def is_harmless(scalars: leaves.Positions) -> bool:
+            static = self.narrowed(general, values, leaves.NONE)
+            arrays = [values[i] for i in static.arrays]
+            sizes = self.integers(static, arrays)
+            types: list[Any] = [None] * len(values)
+            for i, path in zip(static.arrays, static.root.array_paths(), strict=True):
+                types[i] = None if path in sizes else placement.aval_of(values[i], path)
+            call = general.treedef.unflatten(values)
+            return leaves.has_same_ops(self._settings.traced, call, types, scalars)
+
+        def options() -> Iterator[leaves.Positions]:
+            known = self._traced.get(general)
+            if known is not None:
+                yield known
+            root = self.narrowed(general, values, leaves.NONE).root
+            yield from leaves.choices(root, is_harmless, known)
+
+        def attempt(scalars: leaves.Positions) -> _T:
+            result = use(self.narrowed(general, values, scalars))
+            self._traced.put(general, scalars)
+            return result
+
+        return leaves.first_that_works(options(), attempt)
+
     def integers(self, structure: Structure, arrays: Sequence[Any]) -> dict[Path, int]:
         """The ints of a call that are sizes, by their positions among its arrays."""
         key = structure, *(getattr(x, "shape", ()) for x in arrays)
@@ -101,6 +153,7 @@ class Cache:
 
         The arrays at `sizes` carry an int each.
         """
+        leaves.refuse_objects(structure.root)
         avals = [*map(placement.aval_of, arrays, structure.root.array_paths())]
         shapes = dict(zip(structure.root.array_paths(), (a.shape for a in avals), strict=True))
         with self._lock:
@@ -127,8 +180,10 @@ class Cache:
     def forget_routes(self) -> None:
         self.usages = Table()
 
-    def _structure(self, call: tuple[Any, Any]) -> Structure:
-        made = Structure.of(self._settings.parameters, call)
+    def _structure(
+        self, call: tuple[Any, Any], scalars: leaves.Positions | None = None
+    ) -> Structure:
+        made = Structure.of(self._settings.parameters, call, scalars)
         identity = made.identity()
         with self._lock:
             found = self._structures.get(identity, made)

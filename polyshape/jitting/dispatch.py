@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from polyshape.jitting.nested import Nested, op_by_op
 from polyshape.jitting.op import NO_WEIGHTS, Context, Op, Route
 from polyshape.jitting.placement import is_on_host
 from polyshape.jitting.settings import Settings
+from polyshape.jitting.structure import Structure
 from polyshape.lowering import compat
 from polyshape.lowering.errors import Error, ShapeError, SpecError
 from polyshape.runtime.explain import Explanation
@@ -53,7 +55,8 @@ class Dispatcher:
             if compat.is_tracing() or compat.is_debugging():
                 return self._indirectly(args, kwargs)
         cache = self._cache
-        structure, leaves = cache.calls.find(args, kwargs)
+        general, leaves = cache.calls.find(args, kwargs)
+        structure = cache.narrowed(general, leaves) if general.scalars else general
         arrays = [leaves[i] for i in structure.arrays] if structure.statics else leaves
         key = (structure, (compat.trace_context(), compat.default_generator.value), *kinds(arrays))
         route = cache.usages.get(key)
@@ -62,7 +65,7 @@ class Dispatcher:
                 return self._with_objects("call", args, kwargs)
             if _LOST or self._settings.has_layouts or not all(map(_is_plain, arrays)):
                 return self._indirectly(args, kwargs)
-            route, arrays = self._route(key, arrays)
+            route, arrays = cache.choosing(general, leaves, functools.partial(self._route, leaves))
         if cache.captured is not None:
             cache.captured.check()
         runner, usage, charge = route
@@ -73,10 +76,15 @@ class Dispatcher:
     def warmup(self, args: Any, kwargs: Any) -> Any:
         if self._has_objects(args, kwargs):
             return self._with_objects("warmup", args, kwargs)
-        op, arrays = self._op(*self._cropped(args, kwargs))
-        if any(isinstance(x, jax.Ref) for x in arrays):
-            op, arrays = refs.as_values(op, arrays)
-        warmup.compile_buckets(op, arrays)
+        general, leaves = self._cache.calls.find(*self._cropped(args, kwargs))
+
+        def compile_buckets(structure: Structure) -> None:
+            op, arrays = self._op(structure, leaves)
+            if any(isinstance(x, jax.Ref) for x in arrays):
+                op, arrays = refs.as_values(op, arrays)
+            warmup.compile_buckets(op, arrays)
+
+        self._cache.choosing(general, leaves, compile_buckets)
         self._cache.forget_routes()
         return [], None  # To `nnx.call`, this says that no object has changed.
 
@@ -107,9 +115,10 @@ class Dispatcher:
             args, kwargs = jax.tree.map(lambda x: cropped(unwrapped(x)), call)
         return args, kwargs
 
-    def _route(self, key: tuple[Any, ...], arrays: list[Any]) -> tuple[Route, list[Any]]:
+    def _route(self, leaves: list[Any], structure: Structure) -> tuple[Route, list[Any]]:
         """An int's type does not tell its value, so a call with sizes gets a key of its own."""
-        cache, (structure, context, *_) = self._cache, key
+        cache, context, arrays = self._cache, Context.key(), [leaves[i] for i in structure.arrays]
+        key = (structure, context, *kinds(arrays))
         if sizes := cache.integers(structure, arrays):
             arrays = integers.carried(sizes, arrays)
             key = (*key, *kinds(arrays))
@@ -119,10 +128,9 @@ class Dispatcher:
             cache.usages.put(key, route, route.usage.decision.bytes)
         return route, arrays
 
-    def _op(self, args: Any, kwargs: Any) -> tuple[Op, list[Any]]:
+    def _op(self, structure: Structure, leaves: list[Any]) -> tuple[Op, list[Any]]:
         """The op of a call, and its arrays."""
         cache = self._cache
-        structure, leaves = cache.calls.find(args, kwargs)
         arrays = [leaves[i] for i in structure.arrays]
         sizes = cache.integers(structure, arrays)
         with compat.top_level():
@@ -149,8 +157,13 @@ class Dispatcher:
             # What JAX keeps of a nested `jit` would hide this trace's guards from the next.
             is_observed = observer.current.get() is not None
             return (Nested(self._settings) if is_observed else self._cache.nested)(*args, **kwargs)
+        general, leaves = self._cache.calls.find(args, kwargs)
+        run = functools.partial(self._eagerly, args, kwargs, leaves)
+        return self._cache.choosing(general, leaves, run)
+
+    def _eagerly(self, args: Any, kwargs: Any, leaves: list[Any], structure: Structure) -> Any:
         try:
-            op, arrays = self._op(args, kwargs)
+            op, arrays = self._op(structure, leaves)
         except (ShapeError, SpecError) as cause:
             if not compat.is_tracing():
                 raise

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any
 
 import jax
 
 from polyshape.frontend.function import call_unchanged
-from polyshape.inputs import integers, trees
+from polyshape.inputs import integers, leaves, trees
 from polyshape.inputs.arguments import Parameters
+from polyshape.inputs.state import State
 from polyshape.inputs.statics import static_key
-from polyshape.inputs.trees import Path, Static, unwrapped
+from polyshape.inputs.trees import Path, Static
 from polyshape.jitting.settings import Settings
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ShapeError, SpecError
+from polyshape.tables import Table
 
 
 @jax.tree_util.register_static
 class _Hidden:
     """A leaf that is no array, such as a function, as a pytree with no leaves."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, state: State | None) -> None:
         self.value = value
-        self._key = static_key(value)
+        self._key = static_key(value), state
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -33,13 +35,14 @@ class _Hidden:
         return isinstance(other, _Hidden) and other._key == self._key
 
 
-def _hide(tree: Any, statics: Sequence[int]) -> Any:
+def _hide(tree: Any, root: trees.Node) -> Any:
+    statics = [(i, node) for i, (_, node) in enumerate(root.leaves()) if node.kind != "array"]
     if not statics:
         return tree
-    leaves, structure = jax.tree.flatten(tree)
-    for i in statics:
-        leaves[i] = _Hidden(unwrapped(leaves[i]))
-    return jax.tree.unflatten(structure, leaves)
+    values, structure = jax.tree.flatten(tree)
+    for i, node in statics:
+        values[i] = _Hidden(node.value, node.state)
+    return jax.tree.unflatten(structure, values)
 
 
 def _reveal(tree: Any) -> Any:
@@ -49,17 +52,13 @@ def _reveal(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.value if is_hidden(x) else x, tree, is_leaf=is_hidden)
 
 
-def _statics(root: trees.Node) -> list[int]:
-    return [i for i, (_, node) in enumerate(root.leaves()) if node.kind != "array"]
-
-
 def hiding(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, in a form that `jax.jit` takes even if it has leaves that are no arrays."""
 
     @functools.wraps(fn, updated=())
     def hidden(*args: Any, **kwargs: Any) -> Any:
         result = call_unchanged(fn, *_reveal((args, kwargs)))
-        return _hide(result, _statics(trees.describe(result)))
+        return _hide(result, trees.describe(result))
 
     return hidden
 
@@ -68,10 +67,11 @@ def integers_in(settings: Settings, call: Any) -> dict[Path, int]:
     """The ints of a wrapped call that are sizes, by their positions among its leaves."""
     if not settings.entries:
         return {}
-    root, leaves = settings.parameters.describe(call), jax.tree.leaves(call)
+    root, values = settings.parameters.describe(call), jax.tree.leaves(call)
+    root = leaves.tracing(root, leaves.scalars(root))
     positions = [i for i, (_, node) in enumerate(root.leaves()) if node.kind == "array"]
     try:
-        found = settings.integers(root, [leaves[i] for i in positions])
+        found = settings.integers(root, [values[i] for i in positions])
     except (ShapeError, SpecError):  # Here `dynamic_axes` need not fit: nothing is padded.
         return {}
     return {path: positions[i] for path, i in found.items()}
@@ -80,10 +80,10 @@ def integers_in(settings: Settings, call: Any) -> dict[Path, int]:
 def _with_sizes_static(settings: Settings, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """The call, wrapped, with each int that is a size as a static leaf."""
     call = settings.parameters.wrap(args, kwargs)
-    leaves, structure = jax.tree.flatten(call)
+    values, structure = jax.tree.flatten(call)
     for path, i in integers_in(settings, call).items():
-        leaves[i] = Static(integers.carrier(leaves[i], trees.label(path)).shape[0])
-    return jax.tree.unflatten(structure, leaves)  # type: ignore[no-any-return]
+        values[i] = Static(integers.carrier(values[i], trees.label(path)).shape[0])
+    return jax.tree.unflatten(structure, values)  # type: ignore[no-any-return]
 
 
 def by_name(
@@ -103,10 +103,25 @@ class Nested:
         self._settings = settings
         self._fn = hiding(settings.traced)
         self._jitted: dict[tuple[Any, ...], Any] = {}
+        self._need_values: Table[Hashable, bool] = Table()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = _with_sizes_static(self._settings, args, kwargs)
-        args, kwargs = _hide(call, _statics(self._settings.parameters.describe(call)))
+        root = self._settings.parameters.describe(call)
+        leaves.refuse_objects(root)
+        scalars = leaves.scalars(root)
+        if not scalars:
+            return self._call(*_hide(call, root))
+        form = jax.tree.structure(_hide(call, leaves.tracing(root, scalars)))
+
+        def attempt(traced: leaves.Positions) -> Any:
+            result = self._call(*_hide(call, leaves.tracing(root, traced)))
+            self._need_values.put(form, not traced)
+            return result
+
+        return leaves.first_that_works([] if self._need_values.get(form) else [scalars], attempt)
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
         key = compat.is_eager(), len(args), *kwargs
         if key not in self._jitted:
             self._jitted[key] = self._jit(len(args), kwargs)
@@ -124,11 +139,22 @@ class Nested:
 def op_by_op(settings: Settings, args: Any, kwargs: Any) -> Any:
     """As JAX runs a function when it is debugging, so that it can point at the line."""
     call = _with_sizes_static(settings, args, kwargs)
-    leaves, treedef = jax.tree.flatten(call)
+    root = settings.parameters.describe(call)
+
+    def traceable(scalars: leaves.Positions) -> trees.Node:
+        traced = leaves.tracing(root, scalars)
+        if scalars:
+            with jax.disable_jit(False):
+                args, kwargs = _hide(call, traced)
+                jax.eval_shape(hiding(settings.traced), *args, **kwargs)
+        return traced
+
+    values, treedef = jax.tree.flatten(call)
+    nodes = leaves.first_that_works([leaves.scalars(root)], traceable).leaves()
     with jax.disable_jit():
-        for i, (_, node) in enumerate(settings.parameters.describe(call).leaves()):
-            if isinstance(leaves[i], Static):
-                leaves[i] = leaves[i].value
-            elif node.kind == "array" and not isinstance(leaves[i], jax.Array | jax.Ref):
-                leaves[i] = jax.numpy.asarray(leaves[i])
-        return call_unchanged(settings.traced, *jax.tree.unflatten(treedef, leaves))
+        for i, (_, node) in enumerate(nodes):
+            if isinstance(values[i], Static):
+                values[i] = values[i].value
+            elif node.kind == "array" and not isinstance(values[i], jax.Array | jax.Ref):
+                values[i] = jax.numpy.asarray(values[i])
+        return call_unchanged(settings.traced, *jax.tree.unflatten(treedef, values))

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from polyshape.inputs import leaves
 from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.metadata import AxisOf, replaced
 from polyshape.inputs.statics import static_key
@@ -22,6 +23,7 @@ class Structure:
 
     Attributes:
         arrays: The positions of the arrays among the leaves, and `statics` those of the others.
+        scalars: Those of `arrays` that are Python scalars of modules.
         follows_axes: Whether its static data holds an `AxisOf`.
     """
 
@@ -29,16 +31,25 @@ class Structure:
     treedef: Any
     arrays: Sequence[int]
     statics: Sequence[int]
+    scalars: leaves.Positions = leaves.NONE
     follows_axes: bool = False
 
     @staticmethod
-    def of(parameters: Parameters, call: tuple[Any, Any]) -> Structure:
+    def of(
+        parameters: Parameters, call: tuple[Any, Any], scalars: leaves.Positions | None = None
+    ) -> Structure:
+        """By default, all `scalars` are traced that may be."""
         root, arrays, statics = parameters.describe(call), [], []
+        if scalars is None:
+            scalars = leaves.scalars(root) or leaves.floats(root)
+        root = leaves.tracing(root, scalars)
         for i, (path, node) in enumerate(root.leaves()):
             if node.kind == "array":
                 arrays.append(i)
                 continue
             statics.append(i)
+            if node.state is not None:  # Not declared static: `leaves.refuse_objects` judges it.
+                continue
             try:
                 hash(node.value)
             except TypeError as error:
@@ -46,7 +57,7 @@ class Structure:
                     f"The static argument {label(path)} must be hashable: {error}.",
                     Suggestion("pass a tuple or a frozen dataclass."),
                 ) from None
-        return Structure(root, jax.tree.structure(call), arrays, statics)
+        return Structure(root, jax.tree.structure(call), arrays, statics, scalars)
 
     def following(self, shapes: Sequence[tuple[int, ...]]) -> Structure | None:
         """This, with each int in a class's static data that is the size of an axis as that axis.
@@ -75,9 +86,11 @@ class Structure:
         if all(replaced(value, follow) is value for value in objects):
             return None
         treedef = compat.map_node_data(self.treedef, lambda data: replaced(data, follow))
-        return Structure(mapped(self.root), treedef, self.arrays, self.statics, True)
+        return dataclasses.replace(self, root=mapped(self.root), treedef=treedef, follows_axes=True)
 
     def identity(self) -> Hashable:
         """Equal for two calls that may share traces, such as one of NumPy and one of JAX arrays."""
         nodes = (node for _, node in self.root.walk())
-        return self.treedef, *((n.kind, static_key(n.keys), n.snapshot) for n in nodes)
+        return self.treedef, *(
+            (n.kind, n.is_setting, static_key(n.keys), n.snapshot, n.state) for n in nodes
+        )
