@@ -14,13 +14,13 @@ from polyshape.frontend.function import call_unchanged
 from polyshape.inputs import options
 from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.axes import by_path, names_a_size
-from polyshape.jitting import nnx, placement
-from polyshape.jitting.dispatch import Dispatcher
+from polyshape.inputs.state import KEPT_AS
+from polyshape.jitting import nnx, placement, sharing
 from polyshape.jitting.nested import by_name, integers_in
 from polyshape.jitting.settings import Settings
 from polyshape.lowering.errors import SpecError
 from polyshape.runtime.explain import Explanation
-from polyshape.runtime.store import Stats, Store
+from polyshape.runtime.store import Stats
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -70,6 +70,8 @@ def jit(
 ) -> Any:
     """Like `jax.jit`, but it compiles once per bucket of sizes. Also a decorator.
 
+    Wrapping a function again with equal options finds the same traces and executables.
+
     Args:
         fn: Unmodified JAX code.
         dynamic_axes: As in `ps.export`. If left out, an axis becomes dynamic once it has changed.
@@ -92,7 +94,7 @@ def jit(
         static, donated = select("static"), select("donate")
         for name in passed_on.keys() - {*placement.PASSED_ON, *placement.SHARDINGS}:
             raise SpecError(f"Neither ps.jit nor jax.jit has the option {name!r}.")
-        entries = None if dynamic_axes is None else by_path(dynamic_axes, parameters)
+        entries = None if dynamic_axes is None else _own(by_path(dynamic_axes, parameters))
         sizes = [name for name, entry in (entries or {}).items() if names_a_size(entry)]
         settings = Settings(
             fn=fn,
@@ -104,11 +106,18 @@ def jit(
             concrete=options.is_concrete(trace),
             kernels=kernels,
             donated=donated,
-            jit_options=passed_on,
+            jit_options=_own(passed_on),
         )
         return Jitted(settings, jit_options)
 
     return make if fn is None else make(fn)
+
+
+def _own(option: Any) -> Any:
+    """A copy. Its traces outlive a wrapper, and the caller may change a dict for the next one."""
+    if type(option) is dict:
+        return {key: _own(value) for key, value in option.items()}
+    return type(option)(map(_own, option)) if type(option) in (list, tuple) else option
 
 
 class Jitted(Generic[_P, _R]):
@@ -118,11 +127,13 @@ class Jitted(Generic[_P, _R]):
         attributes = (
             vars(settings.fn) if isinstance(settings.fn, types.FunctionType | Jitted) else {}
         )
-        vars(self).update({k: v for k, v in attributes.items() if not hasattr(Jitted, k)})
+        theirs = {k: v for k, v in attributes.items() if not hasattr(Jitted, k) and k != KEPT_AS}
+        vars(self).update(theirs)
         functools.update_wrapper(self, settings.fn, updated=())
         self._settings, self._jit_options = settings, jit_options
-        self._store = Store()
-        self._dispatcher = Dispatcher(settings, self._store)
+        self._shared = sharing.dispatchers_of(settings.fn)
+        self._dispatcher, self._store = self._shared.find(settings)
+        self._start = self._store.totals()
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
@@ -142,13 +153,13 @@ class Jitted(Generic[_P, _R]):
             self._dispatcher.again_with_objects("warmup", args, kwargs)
 
     def clear_cache(self) -> None:
-        """Forgets all traces and executables, as `jax.clear_caches()` does."""
+        """Forgets all traces and executables, for other wrappers with these options too."""
         self._dispatcher.clear()
 
     @property
     def stats(self) -> Stats:
-        """Counts of compiles, hits and misses."""
-        return self._store.stats
+        """Counts of the function's compiles, hits and misses, since this wrapper was made."""
+        return self._store.since(self._start)
 
     def explain(self) -> Explanation:
         """Each dimension's strategy, for the signature traced last."""
@@ -185,7 +196,7 @@ class Jitted(Generic[_P, _R]):
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        """A copy has the options and the attributes, and compiles for itself."""
-        own = ("_settings", "_jit_options", "_store", "_dispatcher", "__wrapped__")
-        attributes = {k: v for k, v in vars(self).items() if k not in own}
+        """A copy has the options and the attributes."""
+        own = ("_settings", "_jit_options", "_shared", "_store", "_start", "_dispatcher")
+        attributes = {k: v for k, v in vars(self).items() if k not in (*own, "__wrapped__")}
         return Jitted, (self._settings, self._jit_options), attributes

@@ -1,11 +1,13 @@
 import gc
 import os
+import weakref
 
 import jax
 import pytest
 
 import polyshape as ps
 from polyshape.bucketing import host
+from polyshape.jitting import sharing
 from tests import harness
 
 # Most of the suite's time is LLVM optimising tiny programs. XLA's own passes all still run.
@@ -38,6 +40,12 @@ def pytest_collection_modifyitems(items):
 def poisoned_padding(monkeypatch):
     """In every test, padding holds NaN, infinities and extreme integers."""
     monkeypatch.setattr(host, "blank", harness.garbage)
+
+
+@pytest.fixture(autouse=True)
+def own_executables(monkeypatch):
+    """A test counts its own compiles, though an earlier one has wrapped the same function."""
+    monkeypatch.setattr(sharing, "_living", weakref.WeakValueDictionary())
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -282,7 +282,7 @@ def test_a_closed_over_array_that_changes_never_gives_a_mix(shape, nested):
 
 
 def test_a_function_that_is_dropped_is_freed():
-    jitted = ps.jit(centre, dynamic_axes=([0],))
+    jitted = ps.jit(lambda x: centre(x), dynamic_axes=([0],))
     jitted(floats(3))
     cache = weakref.ref(jitted._dispatcher._cache)
     del jitted

@@ -37,7 +37,7 @@ def test_a_bucket_is_split_where_that_would_have_saved_the_most():
     # In the bucket of 256, these waste 126 and 100 positions. The fourth call passes 400.
     lengths = [130, 156, 130, 156, 130, 156, 256, 200, 130]
     for _ in range(2):  # It does not depend on the clock.
-        jitted = ps.jit(convolve, dynamic_axes=([2],))
+        jitted = ps.jit(lambda x: convolve(x), dynamic_axes=([2],))
         assert compiles_after_each(jitted, convolve, lengths) == [1, 1, 1, 1, 2, 2, 2, 2, 2]
     padded = 4 * 256 + 2 * 160 + 2 * 256 + 160
     assert jitted.stats.padding_waste == pytest.approx(1 - sum(lengths) / padded)

@@ -115,10 +115,17 @@ class Store:
 
     @property
     def stats(self) -> Stats:
+        return self.since(collections.Counter())
+
+    def totals(self) -> collections.Counter[str]:
         with self._lock:
-            counts = dict(self._counts)
-        real, padded = counts.pop("real", 0) + self._real, counts.pop("padded", 0) + self._padded
-        return Stats(**counts, hits=self._hits, padding_waste=1 - real / padded if padded else 0.0)
+            counts = collections.Counter(self._counts)
+        return counts + collections.Counter(hits=self._hits, real=self._real, padded=self._padded)
+
+    def since(self, totals: collections.Counter[str]) -> Stats:
+        counts = self.totals() - totals
+        real, padded = counts.pop("real", 0), counts.pop("padded", 0)
+        return Stats(**counts, padding_waste=1 - real / padded if padded else 0.0)
 
     def count(self, **amounts: int) -> None:
         with self._lock:
