@@ -64,10 +64,17 @@ KINDS = [
 ]
 CONV = "x[None].mT, jnp.ones((2, 3, 3))"
 OTHER_CALLS = [
-    *(f"image.resize(x, {to}, {how!r})" for to in ("(8, 3)", "(m, 6)") for how in ("nearest", "cubic")),
+    *(
+        f"image.resize(x, {to}, {how!r})"
+        for to in ("(8, 3)", "(m, 6)")
+        for how in ("nearest", "cubic")
+    ),
     "image.resize(x, (2 * n, 3), 'linear')",
     "image.scale_and_translate(x, (8, 3), (0,), jnp.ones(1) * 2, jnp.ones(1), 'linear')",
-    *(f"numpy.pad(x, 2, {how!r})" for how in "edge reflect symmetric wrap mean linear_ramp".split()),
+    *(
+        f"numpy.pad(x, 2, {how!r})"
+        for how in "edge reflect symmetric wrap mean linear_ramp".split()
+    ),
     *(f"numpy.einsum({s!r}, x, y)" for s in ("ik,jk->ij", "ik,ik->k", "...k,...k")),
     "numpy.einsum('ik,jk,lk->il', x, y, x)",
     "numpy.take_along_axis(x, ix[:, :1] % 3, 1)",
@@ -91,7 +98,10 @@ OTHER_CALLS = [
     "numpy.ravel_multi_index((i, i), (n, m), mode='clip')",
     "numpy.matmul(z, z.mT)",
     "numpy.matmul(z, y[..., None])",
-    *(f"numpy.sin(x[{i}])" for i in ["1:", ":8", "::2", "1::2", "::-1", "-3:", "2", "-2", "j[0]", ":m"]),
+    *(
+        f"numpy.sin(x[{i}])"
+        for i in ["1:", ":8", "::2", "1::2", "::-1", "-3:", "2", "-2", "j[0]", ":m"]
+    ),
     *(f"numpy.sin(x.at[{i}].add(1))" for i in ["1:", ":8", "::2", "2", "j"]),
     "nn.dot_product_attention(z[None], z[None], z[None], is_causal=True)",
     "nn.dot_product_attention(z[None], z[None], z[None], local_window_size=2)",
@@ -162,7 +172,9 @@ def function(call, gradient=False):
         return [x for x in jax.tree.leaves(result) if isinstance(x, jax.Array)]
 
     def total(*args):
-        return sum(jnp.real(y).sum() for y in fn(*args) if jnp.issubdtype(y.dtype, np.inexact)) + 0.0
+        return (
+            sum(jnp.real(y).sum() for y in fn(*args) if jnp.issubdtype(y.dtype, np.inexact)) + 0.0
+        )
 
     return jax.grad(total) if gradient else fn
 
@@ -189,7 +201,9 @@ def names():
         module = importlib.import_module(f"jax.{name}")
         for member, value in sorted(vars(module).items()):
             is_function = callable(value) and hasattr(value, "__name__")
-            is_function = is_function and not inspect.isclass(value) and not typing.get_origin(value)
+            is_function = (
+                is_function and not inspect.isclass(value) and not typing.get_origin(value)
+            )
             if is_function and member[0] != "_" and member not in LEFT_OUT:
                 found.append(f"{name}.{member}")
     return found
@@ -244,7 +258,10 @@ class Findings:
                 self.sites[sites.site(frame)].add(name)
             return harmless(frame)
 
-        with warnings.catch_warnings(action="ignore"), mock.patch.object(sites, "is_harmless", noted):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            mock.patch.object(sites, "is_harmless", noted),
+        ):
             for call, with_gradient in calls(name).items():
                 self._examine(call, function(call))
                 if with_gradient and ops_of(fn := function(call, gradient=True)) is not None:
@@ -273,7 +290,9 @@ class Findings:
                 try:
                     harness.assert_same(ours(*args), expected, 1e-3)
                 except (*REFUSALS, ps.Error) as error:
-                    return self.faults.append(f"{call} at {sizes}: {' '.join(str(error).split())[:300]}")
+                    return self.faults.append(
+                        f"{call} at {sizes}: {' '.join(str(error).split())[:300]}"
+                    )
         self._note(call, ours.explain().dims)
 
     def _note(self, call, reports):

@@ -83,6 +83,11 @@ def _find_homes() -> dict[str, list[Any]]:
     is_intact = private(f"{einsum}:_poly_einsum_handlers", otherwise=False) and private(
         f"{einsum}:opt_einsum", otherwise=False
     )
+    found["next_code"] = (
+        [sys.modules[full_name("checkify")]]
+        if private("checkify:next_code", otherwise=False)
+        else []
+    )
     found["_poly_einsum_handlers"] = [sys.modules[full_name(einsum)]] if is_intact else []
     if not has(_STRATEGIES, "core:canonicalize_slice"):
         found["rewriting_take"] = []

@@ -85,6 +85,7 @@ class Function:
         follows_axes: Whether the static data in `treedef` holds an `AxisOf`.
         stand_in: If its symbolic traces do more than those at real ints, one whose traces do not.
         earlier: Set if it takes up where the runs of another function left off.
+        codes: The numbers that `checkify` has given its checks, for each run to use again.
     """
 
     fn: Callable[..., Any]
@@ -97,6 +98,7 @@ class Function:
     follows_axes: bool = False
     stand_in: Function | None = None
     earlier: Earlier | None = None
+    codes: list[int] = dataclasses.field(default_factory=list)
 
     @property
     def specs(self) -> list[ArraySpec]:

@@ -35,13 +35,17 @@ class AxisOf:
     axis: int
 
 
+class Opaque:
+    """Static data of polyshape's own, in which no size is looked for."""
+
+
 def replaced(value: Any, change: Callable[[Any], Any], depth: int = _MAX_DEPTH) -> Any:
     """`value`, with `change` applied to all that its containers and dataclasses hold.
 
     If nothing changes, it is `value` itself.
     """
     parts: dict[Any, Any]
-    if isinstance(value, Sized | AxisOf) or not depth:
+    if isinstance(value, Sized | AxisOf | Opaque) or not depth:
         return change(value)
     if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
         parts = dict(enumerate(value))
@@ -75,6 +79,7 @@ def reachable(value: Any, depth: int = _MAX_DEPTH, seen: Any = None) -> Iterator
     match value:
         case (
             Sized()
+            | Opaque()
             | compat.DimExpr()
             | type()
             | types.ModuleType()

@@ -18,6 +18,7 @@ from polyshape.frontend.check.numbering import Numbering
 from polyshape.frontend.function import Function
 from polyshape.frontend.symbolic import observer
 from polyshape.frontend.symbolic.observer import Observer
+from polyshape.inputs.metadata import Opaque
 from polyshape.inputs.trees import Tree
 from polyshape.ir.sizes import Report, Symbols
 from polyshape.jitting.constants import with_own_constants
@@ -27,7 +28,7 @@ from polyshape.tables import Table
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Recording:
+class Recording(Opaque):
     """One run of a function, within the trace that `observer` watched."""
 
     observer: Observer

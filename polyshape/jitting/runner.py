@@ -294,9 +294,11 @@ class TracingRunner(Runner):
         report = Report("traced", f"it depends on its earlier runs: {error.how}", error.location)
         self._shared.state.append(report)
         first = dataclasses.replace(runs.first, jaxpr=with_own_constants(runs.first.jaxpr))
-        if not runs.is_unharmed():
+        reports = dict.fromkeys(self.package.policies, report)
+        if not runs.is_unharmed():  # The next size gets an error, so no warning is needed.
             self._shared.spoiled.append(error)
-        self._fall_back(dict.fromkeys(self.package.policies, report))
+            self._fixed |= reports
+        self._fall_back(reports)
         return self._compile(dataclasses.replace(first, fixed=dict(self._fixed)))
 
     @contextlib.contextmanager

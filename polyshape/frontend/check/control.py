@@ -68,11 +68,30 @@ def while_(at: Numbering, eqn: Any, operands: Values) -> Values:
     test, body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
     at.depth += 1
     carry = [at.bound("carry", i, v) for i, v in enumerate(eqn.outvars)]
-    steps = at.body(eqn.params["cond_jaxpr"], [*operands[:test], *carry])
-    steps += at.body(eqn.params["body_jaxpr"], [*operands[test : test + body], *carry])
+    goes_on = at.body(eqn.params["cond_jaxpr"], [*operands[:test], *carry])
+    steps = at.body(eqn.params["body_jaxpr"], [*operands[test : test + body], *carry])
     at.depth -= 1
-    loop = _loop(at, eqn, (), [*operands[test + body :], *steps])
-    return [at.made("while", i, [loop], v) for i, v in enumerate(eqn.outvars)]
+    starts = operands[test + body :]
+    length = _turns(at, carry[0], starts[0], goes_on[0], steps[0]) if carry else None
+    if length is None or eqn.params["cond_jaxpr"].effects:
+        loop = _loop(at, eqn, (), [*starts, *steps, *goes_on])
+    else:  # `fori_loop` makes this of a symbolic bound, and a `scan` of an int.
+        loop = _loop(at, eqn, (length, False), [*starts, *steps])
+    return [at.made("loop", i, [loop], v) for i, v in enumerate(eqn.outvars)]
+
+
+def _turns(at: Numbering, counter: View, start: Value, goes_on: Value, step: Value) -> int | None:
+    """How often a loop runs, if it counts up in ones between two known ints."""
+
+    def second_operand(x: Value, op: str) -> Any:
+        name, operands, _ = at.origins[at.view(x).base]
+        is_on_counter = name == op and not x.shape and operands[0] == counter
+        return operands[1].array if is_on_counter and isinstance(operands[1], Known) else None
+
+    end = second_operand(goes_on, "lt")
+    if end is None or end.dtype.kind != "i" or not isinstance(start, Known):
+        return None
+    return max(int(end) - int(start.array), 0) if second_operand(step, "add") == 1 else None
 
 
 @form("scan")
@@ -87,12 +106,12 @@ def scan(at: Numbering, eqn: Any, operands: Values) -> Values:
     at.depth -= 1
     details = at.size(eqn.params["length"]), eqn.params["reverse"]
     loop = _loop(at, eqn, details, [*operands[consts : consts + count], *results[:count], effects])
-    made: list[Value] = [at.made("scan", i, [loop], v) for i, v in enumerate(eqn.outvars[:count])]
+    made: list[Value] = [at.made("loop", i, [loop], v) for i, v in enumerate(eqn.outvars[:count])]
     for y, out in zip(results[count:], eqn.outvars[count:], strict=True):
         if isinstance(y, Known):
             made.append(at.broadcast(y, at.shape(out), range(1, len(y.shape) + 1)))
         else:
-            made.append(at.made("scan", (), [loop, y], out))
+            made.append(at.made("loop", (), [loop, y], out))
     return made
 
 
@@ -104,7 +123,6 @@ def _row(at: Numbering, xs: Value, v: Any) -> Value:
 
 def _loop(at: Numbering, eqn: Any, details: Any, operands: Values) -> Value:
     """Stands for the whole run of a loop."""
-    name = eqn.primitive.name
     if eqn.effects:
-        operands = at.effect(name, details, operands)
-    return View.whole(at.number(name, (at.depth, details), operands), ())
+        operands = at.effect("loop", details, operands)
+    return View.whole(at.number("loop", (at.depth, details), operands), ())

@@ -46,7 +46,7 @@ def _computed(name: str, operands: Sequence[Known], dtype: Any) -> Known | None:
         if name in _ARITHMETIC or (name == "div" and _is_float(dtype)):
             result = _ARITHMETIC.get(name, np.divide)(*arrays)
             return Known(np.asarray(result, dtype), not _is_float(dtype))
-        if name in _TESTS and exact:
+        if name in _TESTS and not _is_float(arrays[0].dtype):
             return Known(np.asarray(_TESTS[name](*arrays)))
         if name == "convert_element_type" and (exact or _is_float(dtype)):
             is_plain = arrays[0].dtype.kind != "c" and isinstance(dtype, np.dtype)

@@ -15,7 +15,7 @@ from polyshape.frontend import frames
 from polyshape.frontend.check import samples
 from polyshape.frontend.check.truth import Difference, Truth
 from polyshape.frontend.function import Function
-from polyshape.frontend.symbolic import state
+from polyshape.frontend.symbolic import objects
 from polyshape.frontend.symbolic.observer import Observer
 from polyshape.frontend.symbolic.region import Region
 from polyshape.frontend.symbolic.tracing import Differs, Failure, fewest, settle, trace_again
@@ -107,7 +107,7 @@ class Runs:
         if self.first is None or self._truth is None:
             return
         self.real(self.first.point)
-        now = state.draws(self.function.roots)
+        now = objects.draws(self.function.roots)
         if self._draws != {key: now.get(key) for key in self._draws}:
             raise HasState("it draws random numbers in Python", None)
 
@@ -276,7 +276,7 @@ class Runs:
     def _first_truth(self) -> Truth:
         assert self.first is not None
         if self._truth is None:
-            self._truth, self._draws = Truth(self.first), state.draws(self.function.roots)
+            self._truth, self._draws = Truth(self.first), objects.draws(self.function.roots)
         return self._truth
 
     def _settle(
@@ -292,7 +292,7 @@ class Runs:
     def _clean_up(self, observer: Observer) -> None:
         """After each run with symbolic sizes, takes them out of the user's objects."""
         observer.cached = samples.cached(observer, self._dims, _MAX_CACHED + 1)
-        leftovers = state.Leftovers(self.function.roots, observer)
+        leftovers = objects.Leftovers(self.function.roots, observer)
         self._has_cache = bool(leftovers.keys)
         try:
             if leftovers.values and self.first and not self._tried_leftovers and observer.values:

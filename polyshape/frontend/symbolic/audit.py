@@ -7,7 +7,7 @@ from typing import Any
 from polyshape.bucketing import survey
 from polyshape.bucketing.extents import from_jax
 from polyshape.frontend import frames
-from polyshape.frontend.symbolic import floats, state
+from polyshape.frontend.symbolic import floats, objects
 from polyshape.frontend.symbolic.observer import Observer, variables_of
 from polyshape.inputs.metadata import Sized, reachable
 from polyshape.inputs.trees import Tree
@@ -20,7 +20,7 @@ from polyshape.lowering.dims.expr import terms_of
 def check_callbacks(jaxpr: Any, observer: Observer) -> None:
     """A callback runs after the trace, when a symbolic size that it holds has no value."""
     for eqn in survey.equations(jaxpr):
-        if held := "callback" in eqn.params and state.held_by(eqn.params["callback"], observer):
+        if held := "callback" in eqn.params and objects.held_by(eqn.params["callback"], observer):
             why = "a callback holds the size"
             observer.doubts.add(held, why, frames.equation_location(eqn))
 
@@ -61,8 +61,8 @@ def with_sizes_marked(result: Tree, observer: Observer) -> Tree:
 
     marked = result.map_metadata(mark) if sizes(result) else result
     nodes = [node.value for _, node in marked.root.walk() if node.kind in ("static", "object")]
-    held = state.held_by(nodes, observer).union(
-        *(state.sizes_in(x, observer) for x in sizes(marked))
+    held = objects.held_by(nodes, observer).union(
+        *(objects.sizes_in(x, observer) for x in sizes(marked))
     )
     if held:
         observer.doubts.add(held, "the result's static data holds the size", None)

@@ -70,6 +70,7 @@ class Observer:
         mirrored: At real ints, the `twins` of another trace by their values. They stand in here too.
         needs_own_caches: Whether a nested `jax.jit` must run again, whatever it has cached.
         earlier: That of the trace whose scope it has taken over.
+        codes: The function's `checkify` codes, of which this run has had `codes_used`.
         cached: The sizes for which a dict that the function fills had entries already.
         is_stale: Whether the function must run again, now that more is patched.
         make_ready: Called before a data-dependent size is made, to patch JAX if it is not yet.
@@ -98,6 +99,8 @@ class Observer:
         self.mirrored: dict[Twin, tuple[Any, ...]] = {}
         self.needs_own_caches = False
         self.earlier: Observer | None = None
+        self.codes: list[int] = []
+        self.codes_used = 0
         self.cached: list[dict[str, int]] = []
         self.make_ready: Callable[[], None] = lambda: None
         self._bounds = Bounds(symbols.ranges)

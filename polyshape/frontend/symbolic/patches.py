@@ -120,6 +120,7 @@ def _for_jax() -> Iterator[Change]:
         ([], "dimension_as_value", twins.dimension_as_value),
         ([], "int_dtype_for_shape", twins.int_dtype_for_shape),
         ([], "int_dtype_for_dim", twins.int_dtype_for_dim),
+        ([], "next_code", twins.next_code),
         ([], "rewriting_take", slicing.take),
         ([], "_parse_indices", indexing.parse_indices),
         ([], "canonicalize_slice", slicing.canonicalize_slice),

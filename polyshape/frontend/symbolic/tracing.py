@@ -73,7 +73,7 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Any, Tree]:
         dataclasses.replace(spec, shape=tuple(substitute(size, sizes) for size in spec.shape))
         for spec in function.specs
     ]
-    results = []
+    results, observer.codes = [], function.codes
 
     def traced(*arrays: Any) -> list[Any]:
         structure, outputs = function(arrays)
@@ -94,7 +94,9 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Any, Tree]:
             stack.enter_context(jax.check_tracer_leaks(False))
         stack.enter_context(observer.running())
         specs = [spec.struct(observer.dims) for spec in inputs]
-        stack.enter_context(selection.own_caches(apart=observer.needs_own_caches))
+        stack.enter_context(
+            selection.own_caches(apart=observer.needs_own_caches or bool(function.codes))
+        )
         written = compat.plain_jaxpr(jax.jit(traced).trace(*specs))
         written = expansion.expanded(written, leaving=expansion.BY_SIZES)
         jaxpr = expansion.expanded(written)

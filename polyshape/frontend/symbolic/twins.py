@@ -309,6 +309,17 @@ def int_dtype_for_shape(original: Original, shape: Any, **options: Any) -> Any:
     return original([INT32_MAX if is_symbolic(dim) else dim for dim in shape], **options)
 
 
+def next_code(original: Original) -> int:
+    """`checkify` numbers its checks from a global counter, so no two runs would be alike."""
+    watching = observer.current.get()
+    if watching is None:
+        return original()  # type: ignore[no-any-return]
+    if watching.codes_used == len(watching.codes):
+        watching.codes.append(original())
+    watching.codes_used += 1
+    return watching.codes[watching.codes_used - 1]
+
+
 def concrete_or_error(original: Original, force: Any, value: Any, context: str = "") -> Any:
     """`polyfit` insists on a number for `rcond`, though it only passes it to a jitted function.
 
