@@ -75,3 +75,7 @@ class ArtifactError(Error):
 
 class FallbackWarning(UserWarning):
     """There will be more compiles than planned, as when a dimension needs one per size."""
+
+
+class NotSelective(ExportError):
+    """A backward pass has to know, when it is traced, which results are differentiated."""

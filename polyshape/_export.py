@@ -30,11 +30,10 @@ from polyshape.inputs.trees import Node, Path
 from polyshape.ir.package import Package, Vouched
 from polyshape.ir.sizes import BY_REQUEST
 from polyshape.ir.trace import Trace
-from polyshape.ir.variant import Group
 from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import Condition
 from polyshape.lowering.errors import ExportError, ShapeError, SpecError, Suggestion
-from polyshape.runtime.backward import Backward, Pullback
+from polyshape.runtime.backward import Backward, Part, Pullback
 from polyshape.runtime.explain import announce
 from polyshape.runtime.kernels import with_kernels
 from polyshape.runtime.method import Method
@@ -237,7 +236,8 @@ class _Export:
             defaults = dict.fromkeys(sorted(policies.keys() - chosen), default)
             if all(map(suits_coarse_buckets, traces, package.variants)):
                 coarse = defaults
-        call = call.as_it_is_now()  # The function may have filled a cache in a static value.
+        # The function may have filled a cache in a static value.
+        call = call.as_it_is_now().with_reads()
         parameters = self.parameters.with_size_defaults(self.fn, map(trees.label, sized))
         package = dataclasses.replace(
             package,
@@ -302,18 +302,19 @@ class _Export:
             announce(package.name, dim, report, strict=self.strict, warn=not is_meant)
         return package, list(constants.values()), traces
 
-    def _pullback(self, forward: _Forward, index: int, group: Group) -> Pullback:
+    def _pullback(self, forward: _Forward, part: Part) -> Pullback:
         """The backward program of one variant, traced under the settings of the export."""
         runner, layout = forward.runner, forward.runner.package.partition
+        index, variant = part.variant, runner.package.variants[part.variant]
         with compat.with_settings(forward.settings), automatic(forward.mesh):
-            function = backward.pullback(forward.function, runner.package.variants[index], group)
+            function = backward.pullback(forward.function, variant, part.results, part.selective)
             backward.check_unchanged(
                 forward.function, forward.traces[index], forward.checksums[index]
             )
             signature, policies = function.signature, runner.package.policies
             example = typical(signature.dims, signature.constraints)
             explorer = self._explorer(function, policies, pipeline.PLAIN_EXPORT, example)
-            explorer.only = lookup = runner.package.variants[index].lookup
+            explorer.only = lookup = variant.lookup
             if lookup is not None:
                 explorer.fixed |= {name: forward.traces[index].fixed[name] for name in lookup.dims}
             package, constants, _ = self._package(explorer)

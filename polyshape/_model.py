@@ -35,7 +35,7 @@ from polyshape.runtime.padded import aval_of
 from polyshape.runtime.runner import Runner
 from polyshape.runtime.store import Stats, Store
 from polyshape.runtime.view import View
-from polyshape.runtime.weights import Weights
+from polyshape.runtime.weights import Weights, plain
 
 _ONLY_PARAMS = Parameters(("params",), empty_defaults={})
 
@@ -241,6 +241,14 @@ class Model:
         signature = self._package.signature
         listed = ", ".join(f"{trees.label(p)}: {signature.type_name(p)}" for p in signature.arrays)
         return f"<polyshape.Model {self._package.name}({listed})>"
+
+    def _polyshape_contents(self) -> Any:
+        """What decides its results, for `inputs/reads.py`, when a static function calls it."""
+        if not isinstance(self._source, Method):
+            return None
+        weights = (*self._source.weights.constants, *self._source.weights.params)
+        modules = (module.digest for module in self._package.modules())
+        return *modules, *(plain(x, keep=False) for x in weights)
 
     @property
     def _runner(self) -> Runner:

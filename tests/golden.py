@@ -5,6 +5,7 @@ installed. It never overwrites one.
 """
 
 import collections
+import importlib
 import pathlib
 
 import jax
@@ -19,6 +20,7 @@ WEIGHTS = {"w": floats(3, 2), "b": floats(2)}
 TABLE = floats(400, 3)
 LAYERS = [floats(3, 3, seed=i) for i in range(4)]
 MATRICES = {"in": floats(3, 21), "out": floats(18, 7)}
+GAIN = 2.0
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -62,6 +64,27 @@ def scaled(pair, mode, bias=None):
 def roots(x, k):
     checked = jax.lax.cond(x.min() < -9, lambda: jax.pure_callback(abs, x, x), lambda: x + 9)
     return jnp.sqrt(checked).sum() * jnp.arange(k)
+
+
+@jax.custom_vjp
+def clipped(x):
+    return x
+
+
+clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
+
+
+def heads(x):
+    y = clipped(x)
+    return jnp.sqrt(abs(x - 1)), (y * 0.75).sum(), y * 0.5
+
+
+def activated(x, act):
+    return act(x)
+
+
+def scaled_by_gain(x):
+    return x * GAIN
 
 
 def path_of(name, version):
@@ -124,15 +147,30 @@ MODELS = {
         [(floats(5), 3), (floats(7), 6)],
         1,
     ),
+    "heads": (heads, lambda: ps.export(heads, floats(2), dynamic_axes=([0],)), _vectors(5, 7), 1),
+    "activated": (
+        activated,
+        lambda: ps.export(
+            activated, floats(2), scaled_by_gain, dynamic_axes={"x": [0]}, static_argnames="act"
+        ),
+        [(floats(n), scaled_by_gain) for n in (5, 7)],
+        1,
+    ),
 }
 
-FIRST_FORMAT = dict.fromkeys(MODELS, 1) | {"kernels": 3, "checked": 4}
+FIRST_FORMAT = dict.fromkeys(MODELS, 1) | {"kernels": 3, "checked": 4, "heads": 4, "activated": 4}
 
-if __name__ == "__main__":
+
+def main():
     for name, (_, export, _, _) in MODELS.items():
         path = path_of(name, FORMAT)
         if not path.exists():
-            export().save(path)
+            export().save(path, vjp=name == "heads")
     if not path_of("generator", FORMAT).exists():
         with kernels_for_anything():
             ps.save(path_of("generator", FORMAT), decoders.ATTENTION.export())
+
+
+if __name__ == "__main__":
+    # A static function of `__main__` has no name by which another version of Python could know it.
+    importlib.import_module("tests.golden").main()

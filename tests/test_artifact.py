@@ -146,8 +146,8 @@ DAMAGE = {
     "manifest.*checksum": lambda path: rewrite(
         path, lambda e, meta, m: m["methods"]["main"]["model"].update(x64=True), False
     ),
-    "format '5'.*reads up to 4": lambda path: rewrite(
-        path, lambda e, meta, m: meta.update({"polyshape.format": "5"})
+    f"format '{FORMAT + 1}'.*reads up to {FORMAT}": lambda path: rewrite(
+        path, lambda e, meta, m: meta.update({"polyshape.format": str(FORMAT + 1)})
     ),
     "malformed.*variants": lambda path: rewrite(
         path, lambda e, meta, m: m["methods"]["main"]["model"].pop("variants")
@@ -203,7 +203,7 @@ def test_files_of_every_format_open_and_can_be_saved_again(name, version, reload
     path = golden.path_of(name, version)
     for model in (ps.load(path), reloaded(ps.load(path))):
         for args in calls:
-            on_device = jax.tree.map(lambda x: x if isinstance(x, str) else jnp.asarray(x), args)
+            on_device = jax.tree.map(lambda x: jnp.asarray(x) if hasattr(x, "dtype") else x, args)
             assert_same(model(*args), fn(*on_device))
         assert model.stats.compiles == compiles
         (variant, *_) = method_of(model).package.variants

@@ -114,6 +114,22 @@ def test_the_cache_drops_the_least_recently_used(tmp_path):
     assert sorted(os.listdir(tmp_path)) == [a, c, d, "notes"]
 
 
+def test_the_cache_touches_nothing_that_it_did_not_write(tmp_path):
+    cache, (a, b, c, d, e, f) = disk.DiskCache(tmp_path, 132), (x * 64 for x in "abcdef")
+    cache.write(a, bytes(100))
+    (tmp_path / b).write_bytes(bytes(1000))  # Named by its hash, as in a download cache.
+    (tmp_path / c).write_bytes((tmp_path / a).read_bytes())
+    (tmp_path / d).mkdir()
+    (tmp_path / e).symlink_to(tmp_path / b)
+    for name in (a, b, c):
+        os.utime(tmp_path / name, (0, 0))
+    assert cache.read(b) is None and cache.read(c) is None
+    cache.write(e, bytes(100))
+    cache.write(f, bytes(100))
+    assert sorted(os.listdir(tmp_path)) == [b, c, d, e, f] and cache.read(f) == bytes(100)
+    assert (tmp_path / b).read_bytes() == bytes(1000) and not (tmp_path / b).stat().st_mtime
+
+
 def test_load_bounds_the_cache(encoder_file, tmp_path):
     check(
         ps.load(encoder_file, cache_dir=tmp_path, promote=False), encode, [(ids(1, 3),)], compiles=1

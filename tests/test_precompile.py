@@ -10,6 +10,7 @@ import pytest
 import safetensors.numpy
 
 import polyshape as ps
+from polyshape.artifact.reading import Artifact
 from polyshape.runtime import storage
 from tests.harness import (
     WEIGHTS,
@@ -72,6 +73,26 @@ def test_another_machines_executables_are_never_run(precompiled, monkeypatch, fa
     with pytest.warns(ps.FallbackWarning, match=f"{fact} .*, not 'other'") as caught:
         check(ps.load(precompiled, promote=False), encode, CALLS, compiles=2)
     assert len(caught) == 1
+
+
+def test_precompiling_keeps_the_executables_of_other_machines(tmp_path, monkeypatch):
+    path, original = tmp_path / "m", storage.machine
+    machines = [{}, {"hardware": "other"}, {"jaxlib": "other"}]
+
+    def move_to(facts):
+        monkeypatch.setattr(storage, "machine", lambda *args: original(*args) | facts)
+
+    ps.export(jnp.cumsum, floats(2), dynamic_axes=("n",), buckets=[8]).save(path, precompile=True)
+    for facts in machines[1:]:
+        move_to(facts)
+        with pytest.warns(ps.FallbackWarning, match="precompiled for [^;]*$"):
+            model = ps.load(path)
+        model.save(path, precompile=True)
+    ps.load(path).save(path, precompile=True)
+    assert len(Artifact(path).manifest.methods["main"].executables) == len(machines)
+    for facts in machines:
+        move_to(facts)
+        check(ps.load(path, on_miss="error"), jnp.cumsum, [(floats(5),)], compiles=0)
 
 
 def test_a_file_that_is_replaced_is_not_read_by_mistake(precompiled, tmp_path):

@@ -18,7 +18,7 @@ import safetensors.numpy
 from polyshape.lowering.errors import ArtifactError, ExportError, Suggestion
 from polyshape.runtime.disk import replacing
 
-FORMAT = 4
+FORMAT = 5
 MAX_HEADER_BYTES = 32 * 2**20
 MAX_NESTING = 200
 DAMAGED = Suggestion("copy the file again, or export the model again.")

@@ -25,7 +25,7 @@ from polyshape.lowering.errors import ArtifactError, FallbackWarning, Refinement
 from polyshape.lowering.kernels.packing import Form
 from polyshape.lowering.lifted import read_module
 from polyshape.runtime import storage
-from polyshape.runtime.backward import Backward, Pullback
+from polyshape.runtime.backward import Backward, Part, Pullback
 from polyshape.runtime.instance import REGISTER
 from polyshape.runtime.kernels import with_kernels
 from polyshape.runtime.method import Method
@@ -73,6 +73,10 @@ class Artifact:
         needed = enumerate(variant.float_results for variant in self.packages[name].variants)
         if stored and not stored.issuperset(needed):
             raise ValueError("each variant needs a backward program for all its results")
+        for part, package in zip(method.backward, self._backward[name], strict=True):
+            taken = len(self.packages[name].signature.arrays) + len(part.results) + part.selective
+            if len(package.signature.arrays) != taken:
+                raise ValueError("a backward program does not take its results' cotangents")
         for group in method.executables:
             for executable in group.listed:
                 self.file.read(executable.entry)
@@ -131,7 +135,8 @@ class Artifact:
         here = (
             storage.machine(placement.devices, package.uses_kernels) if record.executables else {}
         )
-        store, pullbacks = Store(options, self._embedded(record.executables, here)), {}
+        embedded, elsewhere = self._embedded(record.executables, here)
+        store, pullbacks = Store(options, embedded), {}
         for backward, part in zip(self._backward[name], record.backward, strict=True):
             if not backward.built_in:
                 backward = dataclasses.replace(
@@ -140,8 +145,9 @@ class Artifact:
             backward = dataclasses.replace(backward, why_no_kernels=package.why_no_kernels)
             where = Placement(backward, placement.mesh or placement.devices[0])
             runner = Runner(backward, where, store)
-            pullbacks[part.variant, part.results] = Pullback(runner, arrays(part.constants, {}))
-        return Method.of(
+            key = Part(part.variant, part.results, part.selective)
+            pullbacks[key] = Pullback(runner, arrays(part.constants, {}))
+        method = Method.of(
             Runner(package, placement, store, promote=promote),
             Weights(
                 arrays(record.constants, placement.forms[0]),
@@ -149,6 +155,7 @@ class Artifact:
             ),
             Backward(None, pullbacks) if pullbacks else None,
         )
+        return dataclasses.replace(method, elsewhere=elsewhere)
 
     def _check_readable(self, modules: Sequence[Module]) -> None:
         """Opens each module that another jaxlib wrote, so that no call is the first to fail."""
@@ -193,25 +200,36 @@ class Artifact:
                 _loaded[key] = array
         return array
 
-    def _embedded(self, groups: Sequence[schema.MachineRecord], here: dict[str, str]) -> Embedded:
-        read = self.file.read_bytes
+    def _embedded(
+        self, groups: Sequence[schema.MachineRecord], here: dict[str, str]
+    ) -> tuple[Embedded, list[tuple[Mapping[str, str], Embedded]]]:
+        """The executables for this machine, and each other machine with its own."""
+        read, others = self.file.read_bytes, []
+        fitting: Embedded = {}
         for group in groups:
+            embedded = {
+                (e.program, tuple(e.capacities.items())): functools.partial(read, e.entry)
+                for e in group.listed
+            }
             if storage.as_described_today(group.machine) == here:
-                return {
-                    (e.program, tuple(e.capacities.items())): functools.partial(read, e.entry)
-                    for e in group.listed
-                }
-        if groups:
-            there = storage.as_described_today(groups[0].machine)
-            differences = [
-                f"{key} {there.get(key)!r}, not {here.get(key)!r}"
-                for key in here | there
-                if there.get(key) != here.get(key)
-            ]
+                fitting = {**fitting, **embedded}
+            else:
+                others.append((group.machine, embedded))
+        if others and len(others) == len(groups):
+            nearest = min((_differences(machine, here) for machine, _ in others), key=len)
             warnings.warn(
                 f"The executables in {self.file.name} are skipped, and will be compiled afresh: "
-                f"they were precompiled for {'; '.join(differences)}.",
+                f"they were precompiled for {'; '.join(nearest)}.",
                 FallbackWarning,
                 stacklevel=4,
             )
-        return {}
+        return fitting, [*others]
+
+
+def _differences(saved: Mapping[str, str], here: dict[str, str]) -> list[str]:
+    there = storage.as_described_today(saved)
+    return [
+        f"{key} {there.get(key)!r}, not {here.get(key)!r}"
+        for key in here | there
+        if there.get(key) != here.get(key)
+    ]

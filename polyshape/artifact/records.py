@@ -109,6 +109,8 @@ class TreeRecord(Record):
     value: Any = UNSET
     digest: Digest | None = None
     class_digest: Digest | None = None
+    reads: dict[str, str] | None = None
+    class_reads: dict[str, str] | None = None
 
     @staticmethod
     def of(node: Node) -> TreeRecord:

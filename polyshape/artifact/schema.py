@@ -281,6 +281,7 @@ class BackwardRecord(Record):
     results: tuple[int, ...]
     model: ModelRecord
     constants: list[ArrayRecord]
+    selective: bool = False
 
 
 class ExecutableRecord(Record):

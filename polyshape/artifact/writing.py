@@ -13,6 +13,7 @@ import numpy as np
 
 from polyshape.artifact import container, schema
 from polyshape.artifact.dtypes import write_dtype
+from polyshape.artifact.records import converted
 from polyshape.bucketing import host
 from polyshape.bucketing.arrays import is_key
 from polyshape.ir.package import Package
@@ -20,7 +21,7 @@ from polyshape.ir.steps import MAX_BATCH
 from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import ExportError, Suggestion
 from polyshape.runtime import steps, storage, warmup
-from polyshape.runtime.instance import ModuleInstance
+from polyshape.runtime.instance import Address, ModuleInstance
 from polyshape.runtime.method import Method
 from polyshape.runtime.runner import Runner
 from polyshape.runtime.weights import plain
@@ -61,22 +62,29 @@ def _equal(a: Any, b: Any, step: int = 2**24) -> bool:
     return all(np.array_equal(a[i : i + step], b[i : i + step]) for i in range(0, len(a), step))
 
 
+def _machine(
+    machine: Mapping[str, str], executables: Mapping[Address, bytes], entries: _Entries
+) -> schema.MachineRecord:
+    listed = [
+        schema.ExecutableRecord(label, dict(capacities), entries.add("executables", data))
+        for (label, capacities), data in executables.items()
+    ]
+    return schema.MachineRecord(dict(machine), listed)
+
+
 def _executables(
     runner: Runner, entries: _Entries, max_batch: int | None, padded: bool
 ) -> schema.MachineRecord:
-    listed, wanted = [], warmup.instances(runner, max_batch, padded)
+    found, wanted = {}, warmup.instances(runner, max_batch, padded)
     if any(map(steps.has_slots, runner.package.variants)):
         with backend.precision(runner.package.x64):
             more = steps.Steps(runner, max_batch or MAX_BATCH).instances()
         wanted = list({instance.key: instance for instance in (*wanted, *more)}.values())
     for instance in warmup.compile_all(runner, wanted, None):
         assert isinstance(instance, ModuleInstance)
-        label, capacities = instance.address
-        entry = entries.add("executables", runner.store.serialized(instance))
-        listed.append(schema.ExecutableRecord(label, dict(capacities), entry))
-    return schema.MachineRecord(
-        storage.machine(runner.placement.devices, runner.package.uses_kernels), listed
-    )
+        found[instance.address] = runner.store.serialized(instance)
+    machine = storage.machine(runner.placement.devices, runner.package.uses_kernels)
+    return _machine(machine, found, entries)
 
 
 def _backward(method: Method, entries: _Entries, vjp: bool) -> list[schema.BackwardRecord]:
@@ -91,8 +99,13 @@ def _backward(method: Method, entries: _Entries, vjp: bool) -> list[schema.Backw
     if backward is None or not (vjp or backward.is_stored):
         return []
     return [
-        schema.BackwardRecord(*key, entries.model(runner.package), entries.arrays(constants))
-        for key, (runner, constants) in backward.to_store(method.package.variants).items()
+        converted(
+            part,
+            schema.BackwardRecord,
+            model=entries.model(runner.package),
+            constants=entries.arrays(constants),
+        )
+        for part, (runner, constants) in backward.to_store(method.package.variants).items()
     ]
 
 
@@ -117,6 +130,10 @@ def write(
         )
         if precompile:
             record.executables.append(_executables(method.runner, entries, max_batch, padded))
+            record.executables += [
+                _machine(machine, {a: read() for a, read in embedded.items()}, entries)
+                for machine, embedded in method.elsewhere
+            ]
     producer = {"polyshape": VERSION, "jax": jax.__version__, "jaxlib": compat.JAXLIB_VERSION}
     manifest = schema.Manifest(producer, described, entries.checksums)
     container.write(path, msgspec.to_builtins(manifest), entries.data)

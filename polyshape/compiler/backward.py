@@ -13,6 +13,7 @@ import numpy as np
 
 from polyshape.bucketing import host
 from polyshape.bucketing.arrays import is_differentiable, is_key
+from polyshape.compiler import selective
 from polyshape.frontend.function import Function
 from polyshape.frontend.meshes import sharded_like
 from polyshape.frontend.symbolic.formulas import Formula
@@ -78,12 +79,15 @@ def cotangents(variant: Variant, group: Group) -> tuple[ArraySpec, ...]:
     return tuple(ArraySpec(tuple(map(size_of, spec.shape)), spec.dtype) for spec in specs)
 
 
-def pullback(forward: Function, variant: Variant, group: Group) -> Function:
+def pullback(forward: Function, variant: Variant, group: Group, selects: bool) -> Function:
     """`(params, *arrays, *cotangents)` to the cotangents of the float weights and arrays.
 
     It takes the cotangents of the results in `group`, and the sizes at which `variant` applies.
+    If it `selects`, a last argument has a bool for each of them: whether it is differentiated.
     """
     specs = [*forward.signature.arrays.values(), *cotangents(variant, group)]
+    if selects:
+        specs.append(ArraySpec((len(group),), np.dtype(bool)))
     chosen = [i for i, spec in enumerate(forward.specs) if is_differentiable(spec.dtype)]
 
     def backward(params: Sequence[Any], *args: Any) -> list[Any]:
@@ -95,8 +99,12 @@ def pullback(forward: Function, variant: Variant, group: Group) -> Function:
             _, outputs = Function.__call__(forward, [*arrays.values()])
             return [jax.numpy.asarray(outputs[i]) for i in group]
 
-        outputs, vjp = jax.vjp(floats, *(inputs[i] for i in chosen))
-        given = list(args[len(forward.signature.arrays) :])
+        primals = [inputs[i] for i in chosen]
+        if selects and primals:
+            outputs, vjp = selective.vjp(floats, primals, args[-1])
+        else:
+            outputs, vjp = jax.vjp(floats, *primals)
+        given = list(args[len(forward.signature.arrays) :][: len(group)])
         if variant.lookup is not None:
             pairs = zip(given, outputs, strict=True)
             given = [jax.lax.slice(x, (0,) * y.ndim, y.shape) for x, y in pairs]

@@ -27,11 +27,11 @@ from polyshape.inputs.fingerprint import closure, is_plain
 _MAX_DEPTH = 40
 _SCRIPTS = ("__main__", "__mp_main__")
 # A traced function's result does not depend on these, and many are written by `dataclasses`.
-_BOOKKEEPING = re.compile(
+BOOKKEEPING = re.compile(
     r"__(new|init|init_subclass|repr|str|eq|ne|hash|[lg][te]|(set|del)attr"
     r"|[gs]etstate|getnewargs|replace|annotate\w*)__|_(make|replace|asdict)"
 )
-_INTERNAL = re.compile(r"__.*__|_.*_|_fields")
+INTERNAL = re.compile(r"__.*__|_.*_|_fields")
 
 
 class Digest(NamedTuple):
@@ -55,7 +55,7 @@ class Digest(NamedTuple):
 
 
 def digest(value: Any) -> Digest:
-    by_code, by_name = _Hasher(reads_importable=True), _Hasher(reads_importable=False)
+    by_code, by_name = Hasher(reads_importable=True), Hasher(reads_importable=False)
     hashes = by_code.hash(value), by_name.hash(value)
     source = "source" if by_code.has_read_importable else "installed"
     return Digest(*hashes, f"{sys.implementation.cache_tag} {source}")
@@ -85,8 +85,8 @@ def members(cls: type) -> dict[str, Any]:
             if not isinstance(member, functools.partial):
                 member = getattr(member, attribute, member)
         is_data = isinstance(member, enum.Enum | np.generic | list) or _is_array(member)
-        constant = not _INTERNAL.fullmatch(name) and (is_plain(member) or is_data)
-        if (callable(member) or constant) and not (name in fields or _BOOKKEEPING.fullmatch(name)):
+        constant = not INTERNAL.fullmatch(name) and (is_plain(member) or is_data)
+        if (callable(member) or constant) and not (name in fields or BOOKKEEPING.fullmatch(name)):
             found[name] = member
     return found
 
@@ -117,7 +117,7 @@ def _is_slot(name: str, member: Any) -> bool:
     return isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
 
 
-class _Hasher:
+class Hasher:
     def __init__(self, reads_importable: bool) -> None:
         self.has_read_importable = False
         self._reads_importable = reads_importable
@@ -200,16 +200,16 @@ class _Hasher:
         if is_librarys and hasattr(value, "__wrapped__"):  # Such as the result of `jax.jit`.
             return "wrapper", kind.__name__, value.__wrapped__
         if is_librarys and hasattr(value, "__name__"):
-            functions = (x for x in _held(value) if isinstance(x, types.FunctionType))
+            functions = (x for x in held(value) if isinstance(x, types.FunctionType))
             theirs = (fn for fn in functions if not is_installed(fn.__globals__.get("__name__")))
             return "callable", kind.__name__, str(value.__name__), *theirs
-        held = sorted(attributes(value).items())
+        items = sorted(attributes(value).items())
         if kind.__repr__ is object.__repr__:  # type: ignore[comparison-overlap]
-            return "object", kind, *held
+            return "object", kind, *items
         # A `repr` may leave things out. A library's private attributes tend to be caches.
         if is_installed(kind.__module__):
-            held = [item for item in held if not item[0].startswith("_")]
-        return "object", kind, re.sub(r" at 0x[0-9a-f]+", "", repr(value)), *held
+            items = [item for item in items if not item[0].startswith("_")]
+        return "object", kind, re.sub(r" at 0x[0-9a-f]+", "", repr(value)), *items
 
     def _goes_by_name(self, module: str, qualname: str) -> bool:
         if "<lambda>" in qualname:
@@ -237,13 +237,13 @@ class _Hasher:
         return "function", module, qualname, closure(fn), fn.__defaults__, fn.__kwdefaults__
 
 
-def _held(value: Any) -> Iterator[Any]:
+def held(value: Any) -> Iterator[Any]:
     for part in attributes(value).values():
         yield from part.values() if isinstance(part, dict) else [part]
 
 
 def _is_code(value: Any) -> bool:
-    """A global that is data, such as a counter, does not make a function another one."""
+    """A global that is data does not make a function another one. `reads.py` follows those."""
     return isinstance(value, type | types.ModuleType) or (
         callable(value) and hasattr(value, "__name__")
     )

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
+from polyshape.inputs import reads
 from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.fingerprint import fingerprint, is_plain
 from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.statics import static_key
 from polyshape.inputs.trees import CLASSES, Node, Path, label, unwrapped
+from polyshape.inputs.watch import Watch
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ShapeError, Suggestion
 
@@ -31,6 +33,7 @@ class Match:
         statics: The position of each exported static leaf that the call gives.
         traced: Whether one of the arrays is a tracer, or a symbolic size.
         originals: The caller's nodes, from which a loaded model rebuilds results of their classes.
+        watch: Over what the code of its static values and classes reads, if it has any code.
 
     Raises:
         ShapeError: The call does not fit.
@@ -42,6 +45,8 @@ class Match:
         self.arrays: list[int] = []
         self.statics: list[int] = []
         self.originals: dict[Any, Node] = {}
+        self.watch: Watch | None = None
+        self._class_reads: dict[type, reads.Reads] = {}
         self._leaves = leaves
         self._parameters = parameters
         self._positions = {path: i for i, (path, _) in enumerate(given.leaves())}
@@ -108,6 +113,7 @@ class Match:
         value = unwrapped(self._leaves[position])
         if not node.holds(value):
             _refuse_static(f"The static argument {label(path)} was", node, value)
+        self._check_reads(f"The static argument {label(path)}", node, value)
         self.statics.append(position)
         if other.kind == "static":
             self.originals[node.identity] = other
@@ -119,7 +125,22 @@ class Match:
             _refuse_static(f"The static fields of {label(path)} were", node, other.value)
         if node.keys != other.keys and set(node.keys) == set(other.keys):
             _refuse(f"The fields of {label(path)} were in the order {node.keys}", f"{other.keys}")
+        if node.kind == other.kind == "object":
+            self._check_reads(f"A static field of {label(path)}", node, other.value)
+        if node.class_reads:
+            if other.cls not in self._class_reads:
+                self._class_reads[other.cls] = reads.of_class(other.cls, self._watching())
+            now = self._class_reads[other.cls]
+            _require_unchanged(f"The class of {label(path)}", node.class_reads, now)
         self.originals[node.identity] = other
+
+    def _check_reads(self, subject: str, node: Node, value: Any) -> None:
+        if node.reads:
+            _require_unchanged(subject, node.reads, reads.of_value(value, self._watching()))
+
+    def _watching(self) -> Watch:
+        self.watch = self.watch or Watch()
+        return self.watch
 
     def _refuse_paths(self) -> NoReturn:
         parts = []
@@ -169,6 +190,15 @@ def _refuse_static(subject: str, node: Node, value: Any) -> NoReturn:
             if python != sys.implementation.cache_tag:
                 given += f", or bytecode that cannot be compared with that of {python}"
     _refuse(f"{subject} {node.fingerprint}", given)
+
+
+def _require_unchanged(subject: str, before: Mapping[str, str], now: reads.Reads) -> None:
+    if names := now.changed_since(before):
+        raise ShapeError(
+            f"{subject} depends on {', '.join(names[:8])}, which is not as it was at export.",
+            Suggestion("restore that, or export again."),
+            Suggestion("pass a value that changes as an array argument."),
+        )
 
 
 def check_type(path: Path, spec: ArraySpec, aval: Any, weak_matters: bool) -> None:

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
+from polyshape.inputs import reads
 from polyshape.inputs.digest import Digest, digest, find_loaded, members
 from polyshape.inputs.fingerprint import fingerprint, is_plain
 from polyshape.inputs.metadata import Sized, reachable, replaced
 from polyshape.inputs.statics import is_open_object, static_key
+from polyshape.inputs.watch import Watch
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
 
@@ -60,6 +62,8 @@ class Node:
         snapshot: The `static_key` that the value had then.
         recorded: What to save, if the value could change without its `snapshot` showing that.
         saved: Set instead if the node comes from a file.
+        reads: For an exported argument, hashes of what its value's code read then.
+        class_reads: The same for its class.
     """
 
     kind: str
@@ -71,6 +75,8 @@ class Node:
     snapshot: Hashable = None
     recorded: Saved | None = None
     saved: Saved | None = None
+    reads: Mapping[str, str] | None = None
+    class_reads: Mapping[str, str] | None = None
 
     @property
     def is_leaf(self) -> bool:
@@ -112,6 +118,22 @@ class Node:
         if is_open_object(self.value):
             return dataclasses.replace(made, recorded=made.record())
         return made
+
+    def with_reads(self) -> Node:
+        """The node with a record of what the code of each value and class reads now."""
+        watch = Watch()
+        of_class = functools.cache(lambda cls: reads.of_class(cls, watch).own or None)
+
+        def noted(node: Node) -> Node:
+            found = None if node.value is UNKNOWN else reads.of_value(node.value, watch).own
+            return dataclasses.replace(
+                node,
+                children=tuple(map(noted, node.children)),
+                reads=found or None,
+                class_reads=node.cls and of_class(node.cls),
+            )
+
+        return noted(self)
 
     def map_metadata(self, change: Callable[[Any], Any]) -> Node:
         children = tuple(child.map_metadata(change) for child in self.children)

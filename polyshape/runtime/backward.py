@@ -1,7 +1,8 @@
-"""A model's backward programs, one for each variant and each group of results that is asked for.
+"""A model's backward programs, and which of them serves the results that are differentiated.
 
-A result that is not differentiated has to stay out of the backward pass. A cotangent of zeros is
-not enough: zero times an infinite derivative, as in a metric beside the loss, is NaN.
+The other results have to stay out of the backward pass. A cotangent of zeros is not enough: zero
+times an infinite derivative, as in a metric beside the loss, is NaN. Nor do the gradients of single
+results add up, since a `custom_vjp` that clips must see the sum of their cotangents.
 """
 
 from __future__ import annotations
@@ -9,11 +10,27 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from polyshape.ir.nesting import telling
 from polyshape.ir.variant import Group, Variant
+from polyshape.lowering.errors import NotSelective
 from polyshape.runtime.runner import Runner
 
-# Of more float results than this, only the first is stored by itself.
+# Without a selective program, and of more float results than this, only the first is stored alone.
 MAX_STORED_SINGLY = 4
+
+
+class Part(NamedTuple):
+    """What a backward program is for.
+
+    Attributes:
+        variant: Its number.
+        results: Those whose cotangents it takes.
+        selective: Whether it also takes a bool for each, and leaves out those that are False.
+    """
+
+    variant: int
+    results: Group
+    selective: bool = False
 
 
 class Pullback(NamedTuple):
@@ -27,38 +44,50 @@ class Backward:
     """The backward programs of one model, made when they are first needed or read from a file.
 
     Args:
-        make: Builds the program of a variant's number and a group. None for a loaded model.
+        make: Builds a program. None for a loaded model.
         stored: The programs that the file held.
     """
 
     def __init__(
         self,
-        make: Callable[[int, Group], Pullback] | None,
-        stored: Mapping[tuple[int, Group], Pullback] | None = None,
+        make: Callable[[Part], Pullback] | None,
+        stored: Mapping[Part, Pullback] | None = None,
     ) -> None:
         self._make = make
-        self._programs: dict[tuple[int, Group], Pullback] = dict(stored or {})
+        self._programs: dict[Part, Pullback] = dict(stored or {})
         self.is_stored = make is None
 
-    def program(self, index: int, group: Group) -> Pullback:
-        if (index, group) not in self._programs and self._make is not None:
-            self._programs[index, group] = self._make(index, group)
-        return self._programs[index, group]
+    def program(self, part: Part) -> Pullback:
+        if part not in self._programs and self._make is not None:
+            with telling(None):  # What this model is told is not meant for one that it calls.
+                self._programs[part] = self._make(part)
+        return self._programs[part]
 
-    def groups(self, index: int, used: Group, floats: Group) -> list[Group]:
-        """The groups whose gradients add up to that of the `used` results."""
-        singles: list[Group] = [(i,) for i in used]
-        for option in ([used], singles):
-            if not self.is_stored or all((index, group) in self._programs for group in option):
-                return option
-        return [floats]
+    def choose(self, variant: int, used: Group, floats: Group) -> Part:
+        """The program for the `used` results. The last resort is the plain one for all `floats`."""
+        exact, selective = Part(variant, used), Part(variant, floats, selective=True)
+        if not self.is_stored or exact in self._programs:
+            return exact
+        return selective if selective in self._programs else Part(variant, floats)
 
-    def to_store(self, variants: Sequence[Variant]) -> dict[tuple[int, Group], Pullback]:
+    def selective(self, variant: int, used: Group, floats: Group) -> Part:
+        """The program for a subset of the `used` results that is known only at run time."""
+        part = Part(variant, floats if self.is_stored else used, selective=True)
+        if self.is_stored and part not in self._programs:
+            raise NotSelective("The function calls a model that has no selective program.")
+        return part
+
+    def to_store(self, variants: Sequence[Variant]) -> dict[Part, Pullback]:
         if self.is_stored:
             return self._programs
-        keys: list[tuple[int, Group]] = []
+        found: dict[Part, Pullback] = {}
         for index, variant in enumerate(variants):
             floats = variant.float_results
-            singles: Group = floats if len(floats) <= MAX_STORED_SINGLY else floats[:1]
-            keys += [(index, floats), *((index, (i,)) for i in singles)]
-        return {key: self.program(*key) for key in keys}
+            try:
+                part = Part(index, floats, selective=len(floats) > 1)
+                found[part] = self.program(part)
+            except NotSelective:
+                singles = floats if len(floats) <= MAX_STORED_SINGLY else floats[:1]
+                parts = [Part(index, floats), *(Part(index, (i,)) for i in singles)]
+                found |= {part: self.program(part) for part in parts}
+        return found

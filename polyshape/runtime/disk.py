@@ -9,6 +9,7 @@ import pathlib
 import re
 import secrets
 import shutil
+import stat
 import sys
 from collections.abc import Iterator
 from typing import IO
@@ -21,6 +22,7 @@ if sys.platform != "win32":
 
 MAX_CACHE_BYTES = 4 * 2**30
 _SCRATCH = re.compile(r"\.[0-9a-f]{16}\.polyshape\.tmp")
+_SEAL_BYTES = 32
 _ENTRY = re.compile(r"[0-9a-f]{64}")
 
 
@@ -103,10 +105,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[str]:
 
 
 class DiskCache:
-    """A file per executable: its SHA-256, then its bytes. Processes may share the folder.
+    """A file per executable: a mark, a checksum, then its bytes. Processes may share the folder.
 
     A file's name is 64 hex digits, and its modification time is its last use. After each write,
-    the least recently used are removed until the rest fit in `max_bytes`.
+    the least recently used are removed until the rest fit in `max_bytes`. Other programs name
+    files by a hash too, so only one that starts with the mark of its name counts as the cache's.
     """
 
     def __init__(self, folder: str | os.PathLike[str], max_bytes: int = MAX_CACHE_BYTES) -> None:
@@ -128,12 +131,14 @@ class DiskCache:
             data = (self._folder / name).read_bytes()
         except OSError:
             return None
+        if data[:_SEAL_BYTES] != _seal(name, data[_SEAL_BYTES:]):
+            return None
         with contextlib.suppress(OSError):  # The folder may be read-only.
             os.utime(self._folder / name)
-        return data[32:] if data[:32] == self._seal(name, data[32:]) else None
+        return data[_SEAL_BYTES:]
 
     def write(self, name: str, data: bytes) -> None:
-        sealed = self._seal(name, data) + data
+        sealed = _seal(name, data) + data
         if len(sealed) > self._max_bytes:
             logger.warning(
                 "An executable of %d bytes is not cached: max_cache_bytes is %d.",
@@ -143,6 +148,8 @@ class DiskCache:
             return
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            if os.path.islink(self._folder / name):
+                raise OSError(f"{name} is a link to a file that may not be the cache's")
             with replacing(self._folder / name) as temporary:
                 pathlib.Path(temporary).write_bytes(sealed)
             self._evict()
@@ -153,15 +160,25 @@ class DiskCache:
         files = []
         for path in self._folder.iterdir():
             if _ENTRY.fullmatch(path.name):
-                with contextlib.suppress(FileNotFoundError):  # Another process is evicting too.
-                    status = path.stat()
-                    files.append((status.st_mtime_ns, status.st_size, path))
+                with contextlib.suppress(OSError):  # Just evicted, or another user's.
+                    status = path.lstat()
+                    if stat.S_ISREG(status.st_mode) and _is_marked(path):
+                        files.append((status.st_mtime_ns, status.st_size, path))
         total = 0
         for _, size, path in sorted(files, reverse=True):
             total += size
             if total > self._max_bytes:
                 path.unlink(missing_ok=True)
 
-    @staticmethod
-    def _seal(name: str, data: bytes) -> bytes:
-        return hashlib.sha256(name.encode() + data).digest()
+
+def _mark(name: str) -> bytes:
+    return hashlib.sha256(f"polyshape executable {name}".encode()).digest()[: _SEAL_BYTES // 2]
+
+
+def _seal(name: str, data: bytes) -> bytes:
+    return _mark(name) + hashlib.sha256(data).digest()[: _SEAL_BYTES // 2]
+
+
+def _is_marked(path: pathlib.Path) -> bool:
+    with path.open("rb", buffering=0) as file:
+        return file.read(_SEAL_BYTES // 2) == _mark(path.name)

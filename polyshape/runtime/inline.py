@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,13 +28,15 @@ from polyshape.bucketing.site import Site, rule
 from polyshape.frontend.meshes import sharded_like
 from polyshape.inputs.arguments import type_of
 from polyshape.inputs.trees import Tree, label
+from polyshape.ir.checks import Check
+from polyshape.ir.nesting import MODEL_SCOPE, used_results
 from polyshape.ir.package import Package
 from polyshape.ir.program import Program
-from polyshape.ir.variant import Variant
+from polyshape.ir.variant import Group, Variant
 from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import INT32_MAX, Condition, names, substitute, var
 from polyshape.lowering.errors import Error, ShapeError, Suggestion
-from polyshape.runtime.backward import Backward
+from polyshape.runtime.backward import Backward, Part, Pullback
 from polyshape.runtime.launch import Launch
 from polyshape.runtime.raising import checked
 from polyshape.runtime.runner import Runner
@@ -143,6 +146,52 @@ def _apply(
     return variant, sizes, outputs
 
 
+_UNUSED_RESULTS_MATTER = Check(
+    "The file has no backward program for just the results that are differentiated, and zero "
+    "cotangents for the others may change this gradient: a derivative is infinite here, or a "
+    "custom_vjp is not linear. Export the model again. If that does not help, export a function "
+    "that returns only these results.",
+    None,
+)
+
+
+def _gradients(
+    pullback: Pullback,
+    part: Part,
+    used: Group,
+    largest: Mapping[str, Any] | None,
+    inputs: tuple[Sequence[Any], Sequence[Any]],
+    cotangents: Sequence[Any],
+) -> list[Any]:
+    """The cotangents of the float weights and arguments, from those of the `used` results.
+
+    A template's program takes a free size at its largest. `largest` then has the call's sizes.
+    """
+    params, args = inputs
+    specs = list(pullback.runner.package.signature.arrays.values())[len(args) :]
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in (*params, *args, *cotangents))
+    zeros = jnp.zeros if is_traced else np.zeros  # An eager op compiles for each shape.
+
+    def run(live: Group) -> list[Any]:
+        given = [
+            cotangents[i] if i in live else zeros(cotangents[i].shape, cotangents[i].dtype)
+            for i in part.results
+        ]
+        if largest is not None:
+            given = [*map(host.widened, given, (spec.at(largest) for spec in specs))]
+        if (flags := used_results.get()) is not None:
+            given.append(jnp.stack([flags[i] & (i in live) for i in part.results]))
+        elif part.selective:
+            given.append(np.isin(part.results, live))
+        return _apply(pullback.runner, Weights(pullback.constants, params), [*args, *given])[2]
+
+    if part.selective or part.results == used:
+        return run(used)
+    # The unused results add nothing if zero cotangents for all give a gradient of zero.
+    strays = functools.reduce(operator.or_, (jnp.any(x != 0) for x in run(())), np.False_)
+    return checked([_UNUSED_RESULTS_MATTER], strays.astype(np.int32), run(used))
+
+
 def call(
     runner: Runner, weights: Weights, programs: Backward | None, args: Sequence[Any]
 ) -> tuple[Tree, list[Any]]:
@@ -165,29 +214,19 @@ def call(
                     "export it with ps.export, and save it with model.save(path, vjp=True)."
                 ),
             )
-        params, args = inputs
         variant, sizes = chosen[0]
         index, floats = package.variants.index(variant), variant.float_results
         used = tuple(i for i in floats if not isinstance(cotangents[i], SymbolicZero))
-        parts = []
+        if not used:
+            return tuple([None] * len(xs) for xs in inputs)
+        choose = programs.choose if used_results.get() is None else programs.selective
+        part = choose(index, used, floats)
         with backend.precision(package.x64):
-            for group in programs.groups(index, used, floats) if used else []:
-                given = [
-                    cotangents[i] if i in used else ad.zeros_like_aval(cotangents[i].aval)
-                    for i in group
-                ]
-                pullback = programs.program(index, group)
-                held = Weights(pullback.constants, params)
-                if variant.lookup is not None:  # It takes a free size at its largest.
-                    specs = list(pullback.runner.package.signature.arrays.values())[len(args) :]
-                    given = [*map(host.widened, given, (spec.at(sizes) for spec in specs))]
-                parts.append(_apply(pullback.runner, held, [*args, *given])[2])
-            found = iter([functools.reduce(jnp.add, each) for each in zip(*parts, strict=True)])
+            pullback, largest = programs.program(part), None if variant.lookup is None else sizes
+            found = iter(_gradients(pullback, part, used, largest, inputs, cotangents))
         return tuple(
             [
-                sharded_like(next(found), x)
-                if parts and arrays.is_differentiable(x.dtype)
-                else None
+                sharded_like(next(found), x) if arrays.is_differentiable(x.dtype) else None
                 for x in xs
             ]
             for xs in inputs
@@ -199,7 +238,8 @@ def call(
 
     model.defvjp(forward, backward, symbolic_zeros=True)
     inputs = compat.varying_alike([*params, *map(jnp.asarray, args)])
-    outputs = model(inputs[: len(params)], inputs[len(params) :])
+    with jax.named_scope(MODEL_SCOPE):
+        outputs = model(inputs[: len(params)], inputs[len(params) :])
     variant, sizes = chosen[0]
     return variant.result_at(package.traced_sizes(sizes)), outputs
 

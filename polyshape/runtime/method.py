@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from polyshape.runtime import inline
 from polyshape.runtime.backward import Backward
 from polyshape.runtime.padded import cropped
 from polyshape.runtime.runner import Runner
+from polyshape.runtime.store import Embedded
 from polyshape.runtime.weights import Weights
 
 
@@ -36,12 +37,14 @@ class Method:
     Attributes:
         backward: Its backward programs, if it can have any.
         calls: The structures of the calls that have been checked against the export's.
+        elsewhere: The executables that its file holds for other machines, to save them again.
     """
 
     runner: Runner
     weights: Weights
     backward: Backward | None
     calls: Calls[Match]
+    elsewhere: Sequence[tuple[Mapping[str, str], Embedded]] = ()
 
     @staticmethod
     def of(runner: Runner, weights: Weights, backward: Backward | None = None) -> Method:
@@ -59,6 +62,9 @@ class Method:
     def flatten(self, args: Sequence[Any], kwargs: Any) -> tuple[Match, list[Any]]:
         """Checks a call's structure and static values, and returns its arrays in order."""
         match, leaves = self.calls.find(args, kwargs)
+        if match.watch is not None and match.watch.is_stale():
+            parameters = self.package.parameters
+            match.watch = _match(self.package.call, parameters, parameters.wrap(args, kwargs)).watch
         arrays = leaves if match.is_all_leaves else [leaves[i] for i in match.arrays]
         if positions := self.runner.package.signature.integer_positions:
             arrays = integers.carried(positions, arrays)
