@@ -79,6 +79,11 @@ CHANGES = {
         "V = contextvars.ContextVar('v', default=2)\ndef act(v): return v * V.get()",
         "V.set(3)",
     ),
+    "composed": ("import library\nact = library.chain(scale, abs)", "G = 3.0"),
+    "wrapped object": (
+        "class C:\n def __call__(s, v): return v * s.g\nc = C()\nc.g = 2\nact = jax.vmap(c)",
+        "c.g = 3",
+    ),
     "patched": (
         "import library\ndef act(v): return library.scale(v)",
         "library.scale = lambda v: v + 1",
@@ -97,7 +102,8 @@ def module(monkeypatch):
         return made
 
     monkeypatch.setenv("POLYSHAPE_TEST_GAIN", "2")
-    scale = "GAIN = 2.0\nOTHER = 1\ndef scale(v): return v * GAIN"
+    scale = "GAIN = 2.0\nOTHER = 1\ndef scale(v): return v * GAIN\n"
+    scale += "def chain(*fs): return lambda v: fs[1](fs[0](v))"
     make("settings", scale), make("library", scale, sysconfig.get_path("purelib"))
     return lambda code: make("mine", PRELUDE + code)
 
@@ -160,6 +166,7 @@ def test_code_is_compared_where_the_digest_goes_by_name(move, tmp_path, monkeypa
 BOOKKEEPING = """
 CALLS, SEEN, COUNTS, log = 0, [], {"calls": 0}, logging.getLogger("mine")
 ARGS = types.SimpleNamespace(gain=2, out="a", calls=0)
+@jax.named_scope("act")
 def act(v):
     global CALLS
     CALLS += 1

@@ -138,6 +138,17 @@ def _is_data(value: Any, depth: int = 4) -> bool:
     return isinstance(value, (*_ATOMS, np.ndarray, jax.Array))
 
 
+def _is_importable(fn: types.FunctionType) -> bool:
+    return digest.find_loaded(str(fn.__globals__.get("__name__")), fn.__code__.co_qualname) is fn
+
+
+def _may_be_users(wrapper: types.FunctionType, held: Any) -> bool:
+    """Whether the user may have given an installed wrapper this, as `jax.vmap` is given a layer."""
+    is_container = isinstance(held, tuple | list | dict | types.MethodType | functools.partial)
+    is_users = _owner(type(held).__module__) is _Owner.USER
+    return (is_container or is_users) and not _is_importable(wrapper)
+
+
 def _is_installed_code(value: Any) -> bool:
     if isinstance(value, types.ModuleType):
         return _owner(value.__name__) is not _Owner.USER
@@ -229,6 +240,8 @@ class _Reader(digest.Hasher):
                 return "method", value.__func__
             case property():
                 return "property", value.fget
+            case types.GetSetDescriptorType() | types.MemberDescriptorType():
+                return ("field",)
             case contextvars.ContextVar():
                 return "variable", *watch.parts(lambda variable: [variable.get(None)], value)
             case set() | frozenset():
@@ -258,7 +271,10 @@ class _Reader(digest.Hasher):
             functions = (x for x in inner[1:] if isinstance(x, types.FunctionType))
             mine = (f for f in functions if _owner(f.__globals__.get("__name__")) is _Owner.USER)
             return name, str(getattr(value, "__name__", "")), inner[0], *mine
-        self._watch.parts(_attributes, value)
+        if held.keys() - getattr(value, "__dict__", {}).keys():
+            self._watch.parts(_attributes, value)
+        elif hasattr(value, "__dict__"):  # With no slots, this is faster.
+            self._watch.parts(lambda x: _items(vars(x)), value)
         if is_users and not dataclasses.is_dataclass(value):
             return name, *sorted(held.items())
         fields = getattr(kind, "__dataclass_fields__", ())
@@ -269,13 +285,16 @@ class _Reader(digest.Hasher):
         private = [x for key, x in held.items() if key[0] == "_"]
         kept = (x for x in reachable(private) if isinstance(x, np.ndarray | jax.Array))
         functions = (x for x in private if isinstance(x, types.FunctionType))
-        return name, self._watch.value(_text, value), *public, *kept, *functions
+        is_opaque = kind.__repr__ is object.__repr__  # type: ignore[comparison-overlap]
+        text = "" if is_opaque else self._watch.value(_text, value)
+        return name, text, *public, *kept, *functions
 
     def _read_class(self, cls: type) -> None:
         owner = _owner(cls.__module__)
         if owner is _Owner.KNOWN:
             return
         self._watch.parts(_items, vars(cls))
+        fields = getattr(cls, "__dataclass_fields__", ())
         for name, member in vars(cls).items():
             is_method = callable(member) or hasattr(type(member), "__get__")
             if is_method and digest.BOOKKEEPING.fullmatch(name):
@@ -284,7 +303,9 @@ class _Reader(digest.Hasher):
                 continue
             if owner is _Owner.LIBRARY and is_method:
                 self.hash(member)
-            elif owner is _Owner.USER or (name[0] != "_" and _is_data(member)):
+            elif owner is _Owner.USER or (
+                name[0] != "_" and name not in fields and _is_data(member)
+            ):
                 self.note(f"{cls.__name__}.{name}", member, cls)
 
     def _read_makers(self, cls: type) -> None:
@@ -304,7 +325,7 @@ class _Reader(digest.Hasher):
         code, *_ = self._watch.parts(_definition, fn)
         module, name = fn.__globals__.get("__name__"), code.co_name
         owner = _owner(module)
-        if owner is _Owner.KNOWN and digest.find_loaded(str(module), code.co_qualname) is fn:
+        if owner is _Owner.KNOWN and _is_importable(fn):
             return
         if owner is not _Owner.KNOWN:
             found = self._found if owner is _Owner.USER else self._installed
@@ -361,7 +382,7 @@ class _Reader(digest.Hasher):
         elif owner is _Owner.USER and is_installed and _is_installed_code(value):
             self.hash(value)
             self.note(name, "installed", place)  # A new version may make it in another way.
-        elif owner is _Owner.USER:
+        elif owner is _Owner.USER or (chain.scope == "cell" and _may_be_users(fn, value)):
             self.note(name, value, place)
         elif isinstance(value, types.FunctionType) or (chain.scope == "cell" and callable(value)):
             self.hash(value)
