@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from polyshape.bucketing.arrays import is_differentiable
+from polyshape.compiler import selective
 from polyshape.frontend.check.parameters import array_checksum
 from polyshape.frontend.check.runs import Runs
 from polyshape.frontend.function import Function
@@ -71,12 +72,15 @@ def cotangents(variant: Variant, group: Group) -> tuple[ArraySpec, ...]:
     return tuple(ArraySpec(tuple(map(size_of, spec.shape)), spec.dtype) for spec in specs)
 
 
-def pullback(forward: Function, variant: Variant, group: Group) -> Function:
+def pullback(forward: Function, variant: Variant, group: Group, selects: bool) -> Function:
     """`(params, *arrays, *cotangents)` to the cotangents of the float weights and arrays.
 
     It takes the cotangents of the results in `group`, and the sizes at which `variant` applies.
+    If it `selects`, a last argument has a bool for each of them: whether it is differentiated.
     """
     specs = [*forward.signature.arrays.values(), *cotangents(variant, group)]
+    if selects:
+        specs.append(ArraySpec((len(group),), np.dtype(bool)))
     chosen = [i for i, spec in enumerate(forward.specs) if is_differentiable(spec.dtype)]
 
     def backward(params: Sequence[Any], *args: Any) -> list[Any]:
@@ -88,8 +92,12 @@ def pullback(forward: Function, variant: Variant, group: Group) -> Function:
             _, outputs = Function.__call__(forward, [*arrays.values()])
             return [jax.numpy.asarray(outputs[i]) for i in group]
 
-        outputs, vjp = jax.vjp(floats, *(inputs[i] for i in chosen))
-        given = list(args[len(forward.signature.arrays) :])
+        primals = [inputs[i] for i in chosen]
+        if selects and primals:
+            outputs, vjp = selective.vjp(floats, primals, args[-1])
+        else:
+            outputs, vjp = jax.vjp(floats, *primals)
+        given = list(args[len(forward.signature.arrays) :][: len(group)])
         if variant.lookup is not None:
             pairs = zip(given, outputs, strict=True)
             given = [jax.lax.slice(x, (0,) * y.ndim, y.shape) for x, y in pairs]
