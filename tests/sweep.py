@@ -271,7 +271,8 @@ class Findings:
                     jax.clear_caches()
 
     def _trace(self, call, fn):
-        op, _ = ps.jit(fn, dynamic_axes=AXES)._dispatcher._op(arguments(8, 8, False), {})
+        dispatcher = ps.jit(fn, dynamic_axes=AXES)._dispatcher
+        op, _ = dispatcher._op(*dispatcher._cache.calls.find(arguments(8, 8, False), {}))
         for n, m in (SIZES[0], (8, 8)):
             sizes = {"n": n, "m": m}
             with contextlib.suppress(Failure):

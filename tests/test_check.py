@@ -162,7 +162,7 @@ def test_indexing_gives_slices_as_with_ints(index):
         ops.update(eqn.primitive.name for eqn in survey.equations(jaxpr))
         return x[index], jax.grad(lambda y: jnp.sin(y[index]).sum())(x)
 
-    jitted = ps.jit(fn, **UNBOUNDED)
+    jitted = ps.jit(fn, dynamic_axes=("n, 8",), buckets=[16])
     check(jitted, fn, [(floats(n, 8),) for n in (9, 1, 2, 6, 7)], compiles=1)
     assert "gather" not in ops and strategies(jitted) == {"n": "padded"}
 

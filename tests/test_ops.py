@@ -220,4 +220,4 @@ def test_shape_helpers():
         ranks = np.argsort(np.argsort(-np.round(x), 0, kind="stable"), 0)
         assert_same(model(x, k), (np.int32(n), np.int32([n, 3]), ranks < k))
     fn(floats(2, 3), 1)
-    assert seen == [(True, False, True), (False, False, False)] and model.stats.compiles == 1
+    assert set(seen) == {(True, False, True), (False, False, False)} and model.stats.compiles == 1

@@ -134,15 +134,19 @@ def test_a_result_whose_size_depends_on_data():
 
 @pytest.mark.parametrize("per_row", [False, True])
 def test_python_draws_that_differ_between_the_passes(per_row):
-    rng = np.random.default_rng(0)
+    def build():
+        rng = np.random.default_rng(0)
 
-    def fn(w, x):
-        return (x[rng.permutation(len(x))] if per_row else x[:, rng.integers(0, 3, 50)])[
-            0
-        ].sum() * w
+        def fn(w, x):
+            rows = x[rng.permutation(len(x))] if per_row else x[:, rng.integers(0, 3, 50)]
+            return rows[0].sum() * w
 
-    with pytest.raises(ps.ExportError, match="draws random numbers in Python"):
-        jax.grad(ps.jit(fn, dynamic_axes=ROWS))(1.0, floats(9, 3))
+        return fn
+
+    ours = jax.value_and_grad(ps.jit(build(), dynamic_axes=ROWS))
+    assert_same(ours(1.0, floats(9, 3)), jax.value_and_grad(jax.jit(build()))(1.0, floats(9, 3)))
+    with pytest.raises(ps.ExportError, match="how often and at which sizes it has run"):
+        ours(1.0, floats(10, 3))
 
 
 def test_a_backward_pass_that_writes_to_a_ref():
@@ -245,8 +249,23 @@ def test_a_closure_that_changes_before_the_backward_pass():
     scale = [2.0]
     _, back = jax.vjp(ps.jit(lambda x: jnp.sin(scale[0] * x), dynamic_axes=("n",)), floats(5))
     scale[0] = 3.0
+    assert_same(back(floats(5)), (2 * np.cos(2 * floats(5)) * floats(5),))
+
+
+def test_a_closure_that_changes_before_a_backward_pass_that_needs_an_int():
+    @jax.custom_vjp
+    def ramped(x):
+        return x
+
+    ramped.defvjp(lambda x: (x, None), lambda _, g: (g * np.arange(len(g), dtype="float32"),))
+    scale = [2.0]
+    jitted = ps.jit(lambda x: ramped(scale[0] * x), dynamic_axes=("n",))
+    for n in (5, 6):
+        assert_same(jax.vjp(jitted, floats(n))[1](floats(n)), (2 * np.arange(n, dtype="f") * floats(n),))
+    _, back = jax.vjp(jitted, floats(7))
+    scale[0] = 3.0
     with pytest.raises(ps.ExportError, match="closes over has changed"):
-        back(floats(5))
+        back(floats(7))
 
 
 def test_under_an_outer_trace_it_is_a_nested_jit():

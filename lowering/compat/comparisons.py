@@ -21,6 +21,7 @@ COMPARES_FOR_CALLER = frozenset(
 _BY_REASON = {
     "It looks in a cache, where a miss only makes the entry again.": """
         core:ShapedArray.__new__ core:ShapedArray.to_tangent_aval core:ShapedArray.update
+        core:ShapedArray.to_ct_aval
         pjit:_trace_for_jit pjit:_infer_params interpreters.batching:batch_jaxpr2
         """,
     "It asks whether to broadcast. If sizes look unequal and not 1 it fails, which makes a guard.": """

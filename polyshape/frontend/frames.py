@@ -29,6 +29,10 @@ _ROOTS = ("call_unchanged", "expanded")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
+class Differs(Exception):
+    """A symbolic trace is not the one that real ints give."""
+
+
 class Owner(enum.Enum):
     JAX = enum.auto()
     HELPER = enum.auto()  # NumPy and the standard library act for whoever called them.
@@ -153,6 +157,8 @@ def is_our_bug(error: BaseException) -> bool:
 
 def summary(error: BaseException) -> str:
     """An exception in one line."""
+    if isinstance(error, Differs):
+        return str(error)
     first = next((line for line in str(error).splitlines() if line.strip()), "")
     return f"{type(error).__name__}: {first[:300]}"
 

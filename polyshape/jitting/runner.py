@@ -328,7 +328,9 @@ class TracingRunner(Runner):
             raise ClosesOverTracer("it closes over a value that JAX is tracing")
         held = (x for inner in survey.walk(trace.jaxpr) for x, _ in survey.constants(inner))
         self._shared.constants.update({id(x): x for x in held if isinstance(x, jax.Array)})
-        self._fall_back(trace.fixed)
+        self._fall_back({**trace.fixed, **self._remembered(trace)})
+        if self._fixed.keys() != trace.fixed.keys():
+            trace, _ = runs.trace_at(sizes, self._fixed)
         dims = tuple(retraced(self._fixed))
         if not dims:
             variant = self._compile(
@@ -347,6 +349,20 @@ class TracingRunner(Runner):
         if hopeless := self._retracer.hopeless:
             raise NeedsEachSize({n: self._fixed[n]._replace(strategy="traced") for n in hopeless})
         return variant
+
+    def _remembered(self, trace: Trace) -> dict[str, Report]:
+        """The dimensions that the function compares with the size of its last run.
+
+        Its guards then hold at that one size. Two traces of other code part at a common question.
+        """
+        found, answers = {}, {fact.condition.negated() for fact in trace.facts}
+        for earlier in self._traces.values():
+            if answers.isdisjoint(fact.condition for fact in earlier.facts):
+                for name, size in _pinned(trace).items():
+                    if _pinned(earlier).get(name, size) != size:
+                        why = "the code compares it with a size that it has kept"
+                        found[name] = Report("retraced", why, trace.facts[-1].location)
+        return found
 
     def _probe(self, runs: Runs, sizes: Mapping[str, int]) -> Trace | None:
         earlier = self.function.earlier
@@ -382,6 +398,12 @@ class TracingRunner(Runner):
             if not broken or name in broken[0].condition.names:
                 return f"{name} is {report.strategy}: {report.reason}"
         return f"the guard {broken[0]} does not hold" if broken else "a size is past int32"
+
+
+def _pinned(trace: Trace) -> dict[str, int]:
+    """The dimensions that guards leave one size, other than those that JAX broadcasts."""
+    sizes = (item for item in trace.symbols.sizes.items() if item[0] not in trace.fixed)
+    return {name: size for name, size in sizes if isinstance(size, int) and size > 1}
 
 
 def _is_symbolic(variant: Variant) -> bool:

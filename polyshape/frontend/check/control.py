@@ -65,27 +65,44 @@ def cond(at: Numbering, eqn: Any, operands: Values) -> Values:
 
 @form("while")
 def while_(at: Numbering, eqn: Any, operands: Values) -> Values:
-    test, body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
-    at.depth += 1
-    carry = [at.bound("carry", i, v) for i, v in enumerate(eqn.outvars)]
-    goes_on = at.body(eqn.params["cond_jaxpr"], [*operands[:test], *carry])
-    steps = at.body(eqn.params["body_jaxpr"], [*operands[test : test + body], *carry])
-    at.depth -= 1
+    test, body, jaxpr = (eqn.params[k] for k in ("cond_nconsts", "body_nconsts", "body_jaxpr"))
     starts = operands[test + body :]
-    length = _turns(at, carry[0], starts[0], goes_on[0], steps[0]) if carry else None
+    at.depth += 1
+    carry, moving = _carry(at, jaxpr, body, starts)
+    goes_on = at.body(eqn.params["cond_jaxpr"], [*operands[:test], *carry])
+    *results, effects = at.body(jaxpr, [*operands[test : test + body], *carry])
+    at.depth -= 1
+    parts = [*(x[i] for x in (starts, results) for i in moving), effects]
+    length = _turns(at, carry[0], starts[0], goes_on[0], results[0]) if 0 in moving else None
     if length is None or eqn.params["cond_jaxpr"].effects:
-        loop = _loop(at, eqn, (), [*starts, *steps, *goes_on])
+        loop = _loop(at, eqn, (), [*parts, *goes_on])
     else:  # `fori_loop` makes this of a symbolic bound, and a `scan` of an int.
-        loop = _loop(at, eqn, (length, False), [*starts, *steps])
-    return [at.made("loop", i, [loop], v) for i, v in enumerate(eqn.outvars)]
+        loop = _loop(at, eqn, (length, False), parts)
+    return _ends(at, eqn, loop, starts, moving)
 
 
-def _turns(at: Numbering, counter: View, start: Value, goes_on: Value, step: Value) -> int | None:
+def _carry(at: Numbering, body: Any, consts: int, starts: Values) -> tuple[list[Value], list[int]]:
+    """What a loop's body gets as its carry, and the positions of the parts that it changes."""
+    jaxpr, carry = compat.open_jaxpr(body)[0], list(starts)
+    moving = [i for i in range(len(starts)) if jaxpr.outvars[i] is not jaxpr.invars[consts + i]]
+    for position, i in enumerate(moving):
+        carry[i] = at.bound("carry", position, jaxpr.invars[consts + i])
+    return carry, moving
+
+
+def _ends(at: Numbering, eqn: Any, loop: Value, starts: Values, moving: list[int]) -> list[Value]:
+    ends = list(starts)
+    for position, i in enumerate(moving):
+        ends[i] = at.made("loop", position, [loop], eqn.outvars[i])
+    return ends
+
+
+def _turns(at: Numbering, counter: Value, start: Value, goes_on: Value, step: Value) -> int | None:
     """How often a loop runs, if it counts up in ones between two known ints."""
 
     def second_operand(x: Value, op: str) -> Any:
         name, operands, _ = at.origins[at.view(x).base]
-        is_on_counter = name == op and not x.shape and operands[0] == counter
+        is_on_counter = name == op and not x.shape and at.key(operands[0]) == at.key(counter)
         return operands[1].array if is_on_counter and isinstance(operands[1], Known) else None
 
     end = second_operand(goes_on, "lt")
@@ -100,13 +117,14 @@ def scan(at: Numbering, eqn: Any, operands: Values) -> Values:
     jaxpr = eqn.params["jaxpr"]
     rows = zip(operands, compat.open_jaxpr(jaxpr)[0].invars, strict=True)
     at.depth += 1
-    carry = [at.bound("carry", i, v) for i, v in enumerate(eqn.outvars[:count])]
+    starts = operands[consts : consts + count]
+    carry, moving = _carry(at, jaxpr, consts, starts)
     inputs = [*operands[:consts], *carry, *(_row(at, *x) for x in list(rows)[consts + count :])]
     *results, effects = at.body(jaxpr, inputs)
     at.depth -= 1
     details = at.size(eqn.params["length"]), eqn.params["reverse"]
-    loop = _loop(at, eqn, details, [*operands[consts : consts + count], *results[:count], effects])
-    made: list[Value] = [at.made("loop", i, [loop], v) for i, v in enumerate(eqn.outvars[:count])]
+    loop = _loop(at, eqn, details, [*(x[i] for x in (starts, results) for i in moving), effects])
+    made = _ends(at, eqn, loop, starts, moving)
     for y, out in zip(results[count:], eqn.outvars[count:], strict=True):
         if isinstance(y, Known):
             made.append(at.broadcast(y, at.shape(out), range(1, len(y.shape) + 1)))

@@ -18,7 +18,7 @@ from polyshape.frontend.function import Function
 from polyshape.frontend.symbolic import objects
 from polyshape.frontend.symbolic.observer import Observer
 from polyshape.frontend.symbolic.region import Region
-from polyshape.frontend.symbolic.tracing import Differs, Failure, fewest, settle, trace_again
+from polyshape.frontend.symbolic.tracing import Failure, fewest, settle, trace_again
 from polyshape.ir.sizes import Guard, Report
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import wrapping
@@ -157,7 +157,7 @@ class Runs:
                 ), None
             except Failure as error:
                 failure = error
-        if not failure.region.symbols.variables and not isinstance(failure.error, Differs):
+        if not failure.region.symbols.variables and not isinstance(failure.error, frames.Differs):
             failure.concrete = failure.error
             raise failure
 
@@ -208,7 +208,7 @@ class Runs:
             shortcuts = observer.shortcuts(sizes)
             if self._lazily and self._has_cache and sizes == self._sizes and not shortcuts:
                 raise HasState(f"working out a stored entry again gives {what}", location)
-            error = Differs(f"at {format_sizes(sizes)}, symbolic sizes give {what}")
+            error = frames.Differs(f"at {format_sizes(sizes)}, symbolic sizes give {what}")
             region = Region(self._dims, trace.facts, point, fixed)
             failures.append(Failure(error, location, trace.guards, region))
             if not shortcuts:

@@ -62,6 +62,8 @@ def _inside(x: Any) -> list[Place]:
     pairs: Any
     if issubclass(kind, dict):
         pairs = list(itertools.islice(reversed(dict.items(x)), _NEWEST))
+        if issubclass(kind, collections.defaultdict):
+            pairs.append((None, x.default_factory))
     elif issubclass(kind, list | tuple | collections.deque):
         pairs = list(zip(range(len(x) - 1, -1, -1)[:_NEWEST], reversed(x), strict=False))
     elif issubclass(kind, set | frozenset):

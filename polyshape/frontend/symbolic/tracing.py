@@ -30,10 +30,6 @@ MAX_RETRACES = 48
 CleanUp: TypeAlias = Callable[[Observer], None]
 
 
-class Differs(Exception):
-    """A symbolic trace is not the one that real ints give."""
-
-
 @dataclasses.dataclass
 class Failure(Exception):
     """Tracing failed, and no guard helps.
@@ -53,9 +49,7 @@ class Failure(Exception):
 
     @property
     def report(self) -> Report:
-        is_plain = isinstance(self.error, Differs)
-        why = self.error if is_plain else frames.summary(self.error)
-        reason = f"the code needs a concrete size ({why})"
+        reason = f"the code needs a concrete size ({frames.summary(self.error)})"
         return Report("retraced", reason, self.location)
 
     def without_frames(self) -> Failure:
