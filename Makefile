@@ -14,7 +14,7 @@ RUNNER := tests/kernel_runner.cc $(filter-out %/handler.cc,$(filter %.cc,$(CXX_S
 NATIVE_TESTS = $(BIN)/pytest -q -n auto --maxprocesses 8 -m '' tests/test_native.py
 
 .PHONY: demo test test-quick test-long test-ops lint test-models test-ray test-large test-gpu fuzz benchmark
-.PHONY: test-sanitized test-arm test-versions test-kserve test-libraries
+.PHONY: test-sanitized test-arm test-versions test-kserve test-libraries test-sweep test-comparisons
 
 demo: $(VENV)/has-base
 	$(BIN)/python -m examples.demo
@@ -40,6 +40,13 @@ lint: $(VENV)/has-lint
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES) tests/*.cc
 	$(CXX) $(CXXFLAGS) -fsyntax-only $(RUNNER) $(NATIVE)/handler.cc \
 		-isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
+
+# JAX's public functions: which of them compare sizes, and whether all give jax.jit's answers.
+test-comparisons: $(VENV)/has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m sweep -k comparisons
+
+test-sweep: $(VENV)/has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m sweep
 
 # Files saved under each of two JAX versions run under the other. STEP=1 takes every op.
 OTHER ?= .venv-newest

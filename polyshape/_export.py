@@ -275,10 +275,10 @@ class _Export:
             defaults=defaults,
             parameters=parameters.exported_with(self.fn, call),
             positional=len(wrapped[0]),
-            weak_matters=weak_matters(explorer.runs, traces),
+            weak_matters=weak_matters(explorer.checker.runs, traces),
             donated=[i for i, path in enumerate(signature.arrays) if path[0] in self.donated],
         )
-        explorer.runs.end()
+        explorer.checker.runs.end()
         package = with_kernels(package, mesh, self.kernels)
         runner = Runner(package, Placement(package, mesh), Store())
         method = Method.of(runner, runner.placement.weights(constants, arrays))
@@ -346,7 +346,7 @@ class _Export:
             if lookup is not None:
                 explorer.fixed |= {name: forward.traces[index].fixed[name] for name in lookup.dims}
             package, constants, _ = self._package(explorer)
-            explorer.runs.end()
+            explorer.checker.runs.end()
             if layout is not None:
                 extra = [()] * (len(signature.arrays) - len(layout.arguments))
                 layout = dataclasses.replace(layout, arguments=[*layout.arguments, *extra])

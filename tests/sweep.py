@@ -23,7 +23,7 @@ import polyshape as ps
 from polyshape.bucketing import host, survey
 from polyshape.bucketing.rules.elementwise import ELEMENTWISE
 from polyshape.frontend import frames
-from polyshape.frontend.check.runs import Runs
+from polyshape.frontend.check.checker import Checker
 from polyshape.frontend.symbolic import callsites, sites
 from polyshape.frontend.symbolic.tracing import Failure
 from tests import harness
@@ -107,7 +107,7 @@ OTHER_CALLS = [
     "nn.dot_product_attention(z[None], z[None], z[None], local_window_size=2)",
     *(f"nn.initializers.{name}()({KEY}, (n, m))" for name in ("he_normal", "orthogonal")),
     *(f"lax.conv({CONV}, ({s},), {p!r})" for s in (1, 2) for p in ("SAME", "VALID")),
-    f"lax.conv_transpose(x[None], jnp.ones((3, 3, 2)), (2,), 'SAME')",
+    "lax.conv_transpose(x[None], jnp.ones((3, 3, 2)), (2,), 'SAME')",
     "lax.conv_general_dilated_patches(x[None].mT, (2,), (2,), 'SAME')",
     *(f"lax.reduce_window(v, -np.inf, lax.max, (2,), (2,), {p!r})" for p in ("SAME", "VALID")),
     "lax.reduce(x, 1.0, lax.mul, (0,))",
@@ -276,7 +276,7 @@ class Findings:
         for n, m in (SIZES[0], (8, 8)):
             sizes = {"n": n, "m": m}
             with contextlib.suppress(Failure):
-                trace, _ = Runs(op.function, sizes, lazily=True).trace_at(sizes, {})
+                trace, _ = Checker(op.function, sizes, lazily=True).trace_at(sizes, {})
                 return self._note(call, trace.fixed)
 
     def _compare(self, call, fn):

@@ -274,10 +274,11 @@ def test_a_closed_over_array_that_changes_never_gives_a_mix(shape, nested):
         )
         return x * table.sum() + total
 
-    jitted, expected = ps.jit(fn, dynamic_axes=([0],)), np.asarray(fn(floats(20)))
+    jitted, before = ps.jit(fn, dynamic_axes=([0],)), np.asarray(fn(floats(5)))
     jitted(floats(5))
     table[...] = 5
-    assert_same(jitted(floats(20)), expected)
+    assert_same(jitted(floats(20)), jax.jit(fn)(floats(20)))
+    assert_same(jitted(floats(5)), before)
     assert jitted.stats.compiles == 2
 
 

@@ -45,30 +45,33 @@ class LastTable:
         return x + self.table
 
 
-def longest(order):
+def longest(order, size=lambda x: x.shape[0]):
     state = {"longest": 0}
 
     def fn(x):
-        state["longest"] = max((state["longest"], len(x))[::order])
+        state["longest"] = max((state["longest"], size(x))[::order])
         return x / state["longest"]
 
     return fn
 
 
-def numbered():
+def numbered(size=lambda x: x.shape[0]):
     ids = {}
-    return lambda x: x * ids.setdefault(len(x), len(ids) + 1)
+    return lambda x: x * ids.setdefault(size(x), len(ids) + 1)
 
 
 SIZES = (5, 7, 6, 20, 9, 5)
 # With the compiles that `SIZES` take.
 FOLLOWED = {
     "lazy_layer": (LazyLayer, 2),
-    "growing_table": (GrowingTable, 3),
+    "growing_table": (GrowingTable, 2),
     "last_table": (LastTable, 3),
     "longest_kept": (lambda: longest(1), 3),
     "longest_replaced": (lambda: longest(-1), 5),
     "numbered": (numbered, 5),
+    "remembered_draws": (lambda: remembered_draws(), 3),
+    "longest_int": (lambda: longest(1, lambda x: len(x)), 3),
+    "numbered_int": (lambda: numbered(lambda x: len(x)), 3),
 }
 
 
@@ -93,19 +96,20 @@ def counter():
     return lambda x: calls.append(0) or x * len(calls)
 
 
-def longest_int():
+def stretched_table():
     state = types.SimpleNamespace(longest=0)
 
     def fn(x):
-        state.longest = max(state.longest, int(len(x)))
-        return x / state.longest
+        if len(x) > state.longest:
+            state.longest, state.table = len(x), np.linspace(0, 1, len(x), dtype="float32")
+        return x + state.table[: len(x)]
 
     return fn
 
 
 def remembered_draws():
     rng, table = random.Random(0), collections.defaultdict(lambda: rng.random())
-    return lambda x: x * table[int(len(x))]
+    return lambda x: x * table[len(x)]
 
 
 def kept_tracer():
@@ -120,10 +124,9 @@ def kept_tracer():
 
 SPOILED = {
     "draws": lambda: draws(lambda x: 1),
-    "draws_per_row": lambda: draws(lambda x: int(len(x))),
+    "draws_per_row": lambda: draws(lambda x: len(x)),
     "counter": counter,
-    "longest": longest_int,
-    "remembered_draws": remembered_draws,
+    "longest": stretched_table,
     "kept_tracer": kept_tracer,
 }
 
@@ -140,7 +143,7 @@ def test_state_that_other_runs_have_changed_gives_the_first_trace_and_then_an_er
         ps.export(build(), floats(5), **OPTIONS)
 
 
-@pytest.mark.parametrize("name", ["draws", "counter", "longest", "remembered_draws"])
+@pytest.mark.parametrize("name", ["draws", "counter", "longest"])
 def test_the_suggested_policy_runs_the_function_as_jax_jit_does(name):
     jitted = ps.jit(SPOILED[name](), dynamic_axes=("n",), buckets=ps.buckets.exact())
     check(jitted, SPOILED[name](), [(floats(n),) for n in (5, 7, 6)], compiles=3)

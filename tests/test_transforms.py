@@ -261,7 +261,9 @@ def test_a_closure_that_changes_before_a_backward_pass_that_needs_an_int():
     scale = [2.0]
     jitted = ps.jit(lambda x: ramped(scale[0] * x), dynamic_axes=("n",))
     for n in (5, 6):
-        assert_same(jax.vjp(jitted, floats(n))[1](floats(n)), (2 * np.arange(n, dtype="f") * floats(n),))
+        assert_same(
+            jax.vjp(jitted, floats(n))[1](floats(n)), (2 * np.arange(n, dtype="f") * floats(n),)
+        )
     _, back = jax.vjp(jitted, floats(7))
     scale[0] = 3.0
     with pytest.raises(ps.ExportError, match="closes over has changed"):

@@ -24,13 +24,13 @@ _BY_REASON = {
         core:ShapedArray.to_ct_aval
         pjit:_trace_for_jit pjit:_infer_params interpreters.batching:batch_jaxpr2
         """,
-    "It asks whether to broadcast. If sizes look unequal and not 1 it fails, which makes a guard.": """
+    "It asks whether to broadcast, and fails on sizes that look unequal. That makes a guard.": """
         lax.lax:_try_broadcast_shapes lax.lax:_broadcast_shapes_uncached
         lax.lax:_broadcast_in_dim_shape_rule lax.lax:broadcast_to numpy.util:_broadcast_arrays
         numpy.util:_where numpy.tensor_contractions:matmul numpy.einsum:_einsum
         numpy.vectorize:vectorize numpy.indexing:take_along_axis
         """,
-    "It leaves out an op that would change nothing, or an axis of size 1 that it would sum over.": """
+    "It leaves out an op that would change nothing, such as a sum over an axis of size 1.": """
         lax.lax:broadcast_in_dim lax.lax:reshape lax.lax:_broadcast_in_dim_fwd_rule
         lax.lax:_unbroadcast lax.lax:_broadcast_in_dim_transpose_rule lax.lax:_maybe_broadcast
         interpreters.batching:broadcast_batcher numpy.indexing:_index_to_gather

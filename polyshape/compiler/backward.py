@@ -41,7 +41,7 @@ def checksum(jaxpr: Any) -> int:
 
 def check_unchanged(function: Function, trace: Trace, exported: int) -> None:
     """The backward pass calls the function again, and must find the `checksum` of the export."""
-    if checksum(Runs(function, trace.point).again(trace.first).jaxpr) != exported:
+    if checksum(Runs(function).again(trace.first).jaxpr) != exported:
         raise ExportError(
             "The function no longer computes what was exported, so its gradient would not be "
             "the model's: a value that it closes over has changed.",

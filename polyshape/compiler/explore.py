@@ -18,7 +18,7 @@ from polyshape.compiler.callbacks import with_checks
 from polyshape.compiler.job import CannotLower, Job, NeedsEachSize
 from polyshape.compiler.retracing import Sorter
 from polyshape.frontend import advice, frames
-from polyshape.frontend.check.runs import Runs
+from polyshape.frontend.check.checker import Checker
 from polyshape.frontend.function import Function, function_name
 from polyshape.frontend.search import uncovered
 from polyshape.frontend.symbolic.tracing import Failure, fewest
@@ -70,8 +70,8 @@ class Explorer:
     donated: frozenset[str] = frozenset()
 
     @functools.cached_property
-    def runs(self) -> Runs:
-        return Runs(self.function, self.example)
+    def checker(self) -> Checker:
+        return Checker(self.function, self.example)
 
     def run(self) -> tuple[list[Trace], list[Variant], list[Refusal]]:
         if unbounded := self._unbounded(self.fixed):
@@ -79,7 +79,7 @@ class Explorer:
         for name, report in self.fixed.items():
             self._fix(name, report)
         with own_lines(), contextlib.suppress(Failure):  # The example may be one that it refuses.
-            self.runs.real(self.example)
+            self.checker.runs.real(self.example)
         while True:
             try:
                 with own_lines():
@@ -233,7 +233,7 @@ class Explorer:
             if max(len(traces), len(covered) // 5) >= MAX_VARIANTS:
                 self._too_many(traces)
             try:
-                trace, cause = self.runs.trace_at(point, self.fixed)
+                trace, cause = self.checker.trace_at(point, self.fixed)
             except Failure as failure:
                 # What it would do at the other sizes of a suspect is not known.
                 if failure.suspects and not self._unbounded(failure.suspects):
@@ -274,7 +274,9 @@ class Explorer:
 
         def works(names: set[str]) -> Variant | None:
             try:
-                concrete, _ = self.runs.trace_at(point, self.fixed | dict.fromkeys(names, report))
+                concrete, _ = self.checker.trace_at(
+                    point, self.fixed | dict.fromkeys(names, report)
+                )
                 job = self._job(with_checks(concrete, self.strip_debug))
                 return pipeline.run(job, pipeline.PLAIN_EXPORT)
             except (CannotLower, Failure):

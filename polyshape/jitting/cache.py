@@ -24,6 +24,7 @@ from polyshape.jitting.runner import Shared
 from polyshape.jitting.settings import Settings
 from polyshape.jitting.splitting import Charge
 from polyshape.jitting.structure import Structure
+from polyshape.jitting.variants import Findings
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Shape, var
 from polyshape.runtime.explain import Explanation, announce, explain
@@ -65,7 +66,7 @@ class Cache:
         self.captured: Captured | None = None
         has_shardings = not settings.jit_options.keys().isdisjoint(placement.SHARDINGS)
         self._shared = Shared(
-            self.store, self.on_fallback, settings.kernels, has_shardings, self._lock
+            self.store, Findings(self.on_fallback), settings.kernels, has_shardings, self._lock
         )
         self._structures: Table[Hashable, Structure] = Table()
         self._traced: Table[Structure, leaves.Positions] = Table()
@@ -167,7 +168,9 @@ class Cache:
                 specs = {path: ArraySpec(shape, a.dtype, a.weak_type) for (path, shape), a in pairs}
                 op = self._new_op(structure, specs, dims, sizes)
             op.signature.bind(list(shapes.values()))  # Its errors name the user's arguments.
-            self.captured = self.captured or Captured(self._settings.fn, self._shared.constants)
+            self.captured = self.captured or Captured(
+                self._settings.fn, self._shared.findings.constants
+            )
             self._ops.put(key, op)
         return op
 

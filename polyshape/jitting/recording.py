@@ -137,7 +137,7 @@ class Playback:
     def _check_unchanged(self) -> None:
         """For a run that the forward pass has not made, as when only the gradient needs an int."""
         real = [r for r in self._listed() if r.is_real and not r.observer.mirrored]
-        real.sort(key=lambda r: bool(self.used) and not r.holds(self.used.observer.point))
+        real.sort(key=lambda r: self.used is not None and not r.holds(self.used.observer.point))
         for before in real[:1]:
             watching = Observer(before.observer.symbols, [], before.observer.point)
             flat = jax.make_jaxpr(lambda *arrays: self.recordings.function(arrays)[1])

@@ -23,7 +23,7 @@ Values = Sequence[Value]
 # What JAX's own code does with a size on the device, and on the host if it is an int.
 _ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative}
 _ARITHMETIC |= {"max": np.maximum, "min": np.minimum}
-_TESTS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
+_TESTS: dict[str, Any] = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
 _TESTS |= {"gt": np.greater, "ge": np.greater_equal}
 _TESTS |= {"and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert}
 
@@ -240,7 +240,8 @@ def reduce(at: Numbering, eqn: Any, operands: Values) -> Values | None:
 
 @form("dot_general")
 def dot_general(at: Numbering, eqn: Any, operands: Values) -> Values:
-    ordered, counts = [], []
+    ordered: list[Value] = []
+    counts: list[int] = []
     for x, summed, batch in zip(operands, *eqn.params["dimension_numbers"], strict=True):
         ordered.append(x.transposed([*batch, *_others(x, *batch, *summed), *summed]))
         counts += _wide(x.shape, batch), _wide(x.shape, summed)

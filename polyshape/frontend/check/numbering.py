@@ -59,7 +59,6 @@ class Numbering:
         self.constants: dict[int, Any] = {}
         self.outcomes: dict[int, tuple[Hashable, Sequence[Value]]] = {}
         self._numbers: dict[Hashable, int] = {}
-        self._checksums: dict[int, tuple[Any, int]] = {}
         self._values: Mapping[str, int] = {}
         self._sizes: dict[int, tuple[Any, int]] = {}
         self._eqns: tuple[Any, ...] = ()
@@ -89,7 +88,7 @@ class Numbering:
         for eqn in jaxpr.eqns:
             self._eqns = eqn, *around
             inputs, form = [*map(read, eqn.invars)], FORMS.get(eqn.primitive.name)
-            results = None
+            results: Sequence[Value] | None = None
             if not eqn.effects and all(0 in self.shape(v) for v in eqn.outvars):
                 results = [self.made("empty", (), (), v) for v in eqn.outvars]
             elif form is not None:
@@ -192,10 +191,13 @@ class Numbering:
         if aval.dtype == jax.dtypes.float0:
             return View.whole(self.number("constant", (), ()), shape)
         if math.prod(shape) <= SMALL and not is_key(aval.dtype):
-            return Known(np.array(host.fetch(x) if isinstance(x, jax.Array) else x, aval.dtype))
-        if id(x) not in self._checksums or not isinstance(x, jax.Array):  # That cannot change.
-            self._checksums[id(x)] = x, array_checksum(x)
-        return View.whole(self.number("constant", (aval, self._checksums[id(x)][1]), ()), shape)
+            if isinstance(x, jax.Array):
+                with host.own_transfers():
+                    x = host.fetch(x)
+            return Known(np.array(x, aval.dtype))
+        return View.whole(
+            self.number("constant", (aval.dtype, math.prod(shape), array_checksum(x)), ()), shape
+        )
 
 
 def _inputs(jaxpr: Any) -> Any:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import enum
 import functools
 import types
+import weakref
 import zlib
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -23,12 +24,19 @@ from polyshape.lowering import compat
 _MAX_DEPTH = 8
 _PLAIN = (str, bytes, np.dtype, enum.Enum, type(None))
 _PLACES = (jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh, jax.P)
+# By id, those of JAX's arrays, which cannot change.
+_checksums: dict[int, int] = {}
 
 
 def array_checksum(x: Any) -> int:
-    if isinstance(x, jax.Array):
-        x = host.fetch(jax.random.key_data(x) if is_key(x.dtype) else x)
-    return zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)
+    if not isinstance(x, jax.Array):
+        return zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)
+    if id(x) not in _checksums:
+        with compat.top_level(), host.own_transfers():
+            words = host.fetch(jax.random.key_data(x) if is_key(x.dtype) else x)
+        _checksums[id(x)] = array_checksum(words)
+        weakref.finalize(x, _checksums.pop, id(x), None)
+    return _checksums[id(x)]
 
 
 def key_of(
@@ -54,7 +62,7 @@ def key_of(
     if isinstance(x, jax.core.ShapedArray | jax.ShapeDtypeStruct | jax.core.Tracer):
         return x.dtype, each(x.shape)
     if isinstance(x, np.ndarray | jax.Array):
-        return x.dtype, x.shape, each(x.flat) if x.dtype == object else array_checksum(x)
+        return x.dtype, x.shape, each(np.ravel(x)) if x.dtype == object else array_checksum(x)
     if isinstance(x, Mapping):
         return each(x.items())
     if isinstance(x, set | frozenset):
@@ -71,8 +79,8 @@ def key_of(
         return x
     if type(x).__module__.startswith("polyshape.") and hash_of(x) and _has_no_size(x):
         return x  # type: ignore[no-any-return]
-    held = attributes(x)
-    if not held and type(x).__eq__ is not object.__eq__ and hash_of(x) is not None:
+    held, kind = attributes(x), cast(Any, type(x))
+    if not held and kind.__eq__ is not object.__eq__ and hash_of(x) is not None:
         return x  # type: ignore[no-any-return]
     return type(x).__qualname__, each(filter(_is_fixed, held.values()))
 

@@ -16,6 +16,8 @@ from polyshape.lowering.dims import Condition
 
 # The sizes to start from, for one dimension after another. Those in the middle make all equal.
 _AIMS = ((0,), (6,), (1031, 1033, 1039, 1049))
+# How many sizes a dict may have entries for, each of which takes a trace to check.
+MAX_CACHED = 256
 
 
 def spread(dims: Mapping[str, Dim], guards: Sequence[Condition]) -> Iterator[dict[str, int]]:
@@ -26,7 +28,7 @@ def spread(dims: Mapping[str, Dim], guards: Sequence[Condition]) -> Iterator[dic
             yield sizes
 
 
-def cached(observer: Observer, dims: Mapping[str, Dim], most: int) -> list[dict[str, int]]:
+def cached(observer: Observer, dims: Mapping[str, Dim]) -> list[dict[str, int]]:
     """Sizes at which a lookup that missed with a symbolic size would have found an entry."""
     facts = (fact.condition for fact in observer.facts)
     outside = [[c.negated()] for c in facts if c.names <= dims.keys()]
@@ -41,7 +43,7 @@ def cached(observer: Observer, dims: Mapping[str, Dim], most: int) -> list[dict[
         pairs = ((a, b) for a, sizes in keys if sizes for b, _ in keys if a is not b)
         for equal in (_equal_if(a, b, observer) for a, b in pairs):
             if (
-                len(found) < most
+                len(found) <= MAX_CACHED
                 and equal is not None
                 and all(c.names <= dims.keys() for c in equal)
             ):

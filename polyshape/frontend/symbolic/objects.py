@@ -26,7 +26,8 @@ from polyshape.lowering.dims import evaluate, names
 # Of a longer container, only the newest entries are looked at.
 _NEWEST = 2048
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_OPAQUE = (np.ndarray, np.generic, jax.Array, logging.Filterer, compat.DimExpr)
+_ARRAYS = (np.ndarray, jax.Array)
+_OPAQUE = (*_ARRAYS, np.generic, logging.Filterer, compat.DimExpr)
 # Where the objects of JAX and of polyshape keep a user's function.
 _WRAPPED = ("__wrapped__", "fun", "fwd", "bwd", "jvp", "callback_func")
 _PARTS = ("__self__", "__func__", "func", "args", "keywords", "fget")
@@ -174,6 +175,17 @@ class Leftovers:
         formula = floats.formula_of(x) if sizes_in(x, self._observer) else None
         values = self._observer.point | self._observer.values
         return formula.compute(lambda n: evaluate(n, values) if names(n) else n) if formula else x
+
+
+def contents(roots: Any) -> dict[Hashable, Any]:
+    """By place, each number that the function can reach, and the id of each array as text."""
+    return {
+        (id(holder), key if type(key) in _ATOMS else static_key(key)): (
+            str(id(x)) if issubclass(type(x), _ARRAYS) else x
+        )
+        for holder, key, x in places(roots)
+        if type(x) in (int, float) or issubclass(type(x), _ARRAYS)
+    }
 
 
 def draws(roots: Any) -> dict[int, Hashable]:

@@ -1,9 +1,9 @@
 """Watches what Python code asks about symbolic sizes, and answers it.
 
-JAX refuses `n > 4`, and answers `n == 1` with a silent false. During a trace, a question is answered
-for one concrete choice of sizes, the *point*, and recorded as a guard. That holds for JAX's own code
-too, but for the places that are listed as harmless. Their questions are only noted, and become
-guards if JAX then fails, or gives other ops than for ints.
+JAX refuses `n > 4`, and answers `n == 1` with a silent false. During a trace, a question is
+answered for one concrete choice of sizes, the *point*, and recorded as a guard. That holds for
+JAX's own code too, but for the places that are listed as harmless. Their questions are only noted,
+and become guards if JAX then fails, or gives other ops than for ints.
 """
 
 from __future__ import annotations
@@ -67,11 +67,10 @@ class Observer:
         computed: The data-dependent variables, with their upper limits.
         doubts: Where a size may not have behaved as an int.
         twins: The twins that stood in for functions of JAX, and the sizes that made them.
-        mirrored: At real ints, the `twins` of another trace by their values. They stand in here too.
+        mirrored: At real ints, the `twins` of another trace by their values. They stand in again.
         needs_own_caches: Whether a nested `jax.jit` must run again, whatever it has cached.
         earlier: That of the trace whose scope it has taken over.
         codes: The function's `checkify` codes, of which this run has had `codes_used`.
-        cached: The sizes for which a dict that the function fills had entries already.
         is_stale: Whether the function must run again, now that more is patched.
         make_ready: Called before a data-dependent size is made, to patch JAX if it is not yet.
         relied_on: The facts that anything asked about, other than the shape checks of indexing.
@@ -101,7 +100,6 @@ class Observer:
         self.earlier: Observer | None = None
         self.codes: list[int] = []
         self.codes_used = 0
-        self.cached: list[dict[str, int]] = []
         self.make_ready: Callable[[], None] = lambda: None
         self._bounds = Bounds(symbols.ranges)
         self.relied_on: set[Condition] = set()

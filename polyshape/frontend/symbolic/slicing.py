@@ -99,11 +99,11 @@ def _window(index: Any, size: Any) -> tuple[Any, int, Any]:
 
 
 def _sliced(x: Any, plain: Sequence[Any], windows: Sequence[Any], picked: Sequence[int]) -> Any:
-    starts, steps, counts = zip(*windows, strict=True)
+    firsts, steps, counts = zip(*windows, strict=True)
     pairs = zip(steps, counts, strict=True)
     spans = [0 if count == 0 else (count - 1) * abs(step) + 1 for step, count in pairs]
     backwards = [axis for axis, step in enumerate(steps) if step < 0]
-    starts = [s - spans[axis] + 1 if axis in backwards else s for axis, s in enumerate(starts)]
+    starts = [s - spans[axis] + 1 if axis in backwards else s for axis, s in enumerate(firsts)]
     if any(map(_is_traced, starts)):
         if len(starts) > 1:
             starts = [compat.cast_index(jnp.asarray(start), np.int32) for start in starts]
@@ -118,7 +118,7 @@ def _sliced(x: Any, plain: Sequence[Any], windows: Sequence[Any], picked: Sequen
     return lax.expand_dims(lax.squeeze(x, picked), [a for a, i in enumerate(kept) if i is None])
 
 
-def canonicalize_slice(original: Original, index: slice, size: Any) -> Any:
+def canonicalize_slice(original: Original, index: slice, size: Any) -> tuple[Any, int, Any]:
     """For `x[a:-b]`, a size that stays short however often that is repeated.
 
     JAX's own holds the axis's size twice, so its length doubles with each slice.

@@ -127,7 +127,7 @@ def trace_again(function: Function, like: Trace, clean_up: CleanUp) -> Trace:
     """The trace that the function gives now, with the answers that an earlier one was given."""
     point = {name: size for name, size in like.point.items() if name not in like.computed}
     ints = [name for name, size in like.symbols.sizes.items() if isinstance(size, int)]
-    earlier = function.earlier and function.earlier.run_at(point, ints)
+    earlier = function.earlier.run_at(point, ints) if function.earlier else None
     with contextlib.nullcontext() if function.concrete else patches.for_users():
         while True:
             observer = Observer.after(earlier, like.symbols, list(like.facts), point)
@@ -242,7 +242,8 @@ def _retrace(
 ) -> tuple[Trace, Observer]:
     dims = function.signature.dims
     declared = [Guard(constraint) for constraint in function.signature.constraints]
-    earlier = function.earlier and function.earlier.run_at(point, fixed, mirrored is not None)
+    is_mirror = mirrored is not None
+    earlier = function.earlier.run_at(point, fixed, is_mirror) if function.earlier else None
     facts = [*declared, *given, *(earlier.facts if earlier else ())]
     region = Region(dims, facts, point, fixed)
 

@@ -1,0 +1,199 @@
+"""Makes the variants of a `ps.jit` function for one signature, and checks them at later sizes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from polyshape.bucketing import survey
+from polyshape.compiler.job import NeedsEachSize
+from polyshape.frontend.check.checker import Checker
+from polyshape.frontend.check.runs import HasState, Runs, Sizes
+from polyshape.frontend.function import Function
+from polyshape.frontend.symbolic.tracing import Failure
+from polyshape.ir.sizes import Report, retraced
+from polyshape.ir.trace import Trace
+from polyshape.ir.variant import Variant
+from polyshape.jitting.constants import with_own_constants
+from polyshape.jitting.derived import ClosesOverTracer
+from polyshape.jitting.recording import Changed
+from polyshape.jitting.retracing import Retracer
+from polyshape.lowering import compat
+from polyshape.lowering.errors import ShapeError
+
+_TRACES_KEPT_BY_JAX = 512
+# Without probes, how many sizes it takes to conclude that no two traces are alike.
+_CALLS_TO_LEARN_FROM = 4
+
+
+@dataclasses.dataclass
+class Findings:
+    """What the traces of one function have shown, under any signature.
+
+    Attributes:
+        on_fallback: Told of each dimension that falls back.
+        constants: By id, the arrays that traces have closed over.
+        state: Set if the function must run only where `jax.jit` would run it.
+        spoiled: Set if it has run more often, and no longer gives what `jax.jit` would get.
+    """
+
+    on_fallback: Callable[[str, Report], None]
+    constants: weakref.WeakValueDictionary[int, Any] = dataclasses.field(
+        default_factory=weakref.WeakValueDictionary
+    )
+    state: Report | None = None
+    spoiled: tuple[str, str | None] | None = None
+
+
+class VariantMaker:
+    """Traces, checks and compiles to a jaxpr.
+
+    Args:
+        fixed: The dimensions that are known to need ints. It gains those that turn out to.
+    """
+
+    def __init__(self, function: Function, findings: Findings, fixed: dict[str, Report]) -> None:
+        self.fixed = fixed
+        self._function, self._findings = function, findings
+        self._traces: weakref.WeakKeyDictionary[Variant, Trace] = weakref.WeakKeyDictionary()
+        self._retracer: Retracer | None = None
+        self._retraces = 0
+        self._learns_from_calls = False
+        if function.earlier is not None:
+            dims = function.signature.dims
+            self.fixed |= {n: r for n, r in function.earlier.fixed.items() if n in dims}
+
+    def may_serve(self, variant: Variant) -> bool:
+        """Whether it may serve sizes that the function has not run at."""
+        return not (self._has_state() and self._is_symbolic(variant))
+
+    def is_right(self, variant: Variant, checker: Checker, sizes: Sizes) -> bool:
+        """Whether a variant that was made at other sizes agrees with the truth at these."""
+        earlier = self._function.earlier
+        if not self._is_symbolic(variant) or (earlier and not earlier.run_at(sizes, sizes)):
+            return True  # A backward pass is checked where its forward pass has been.
+        if variant.lookup is not None:  # It keeps no trace of its own for these sizes.
+            return False
+        checker.runs.real(sizes)
+        return checker.difference(self._traces[variant], sizes) is None
+
+    def make(
+        self, checker: Checker, sizes: Sizes, buckets: Sizes, compile: Callable[[Trace], Variant]
+    ) -> Variant:
+        """One that applies at these sizes. Raises `Failure` if the function does."""
+        runs, findings = checker.runs, self._findings
+        if self._has_state() and findings.state is not None:
+            if findings.spoiled is not None:
+                raise HasState(*findings.spoiled)
+            self._fall_back(dict.fromkeys(sizes, findings.state))
+        if self._function.earlier is None:
+            self._refuse_tracers(runs.first or runs.real(sizes))
+        try:
+            while True:
+                try:
+                    variant = self._trace(checker, sizes, buckets, compile)
+                except NeedsEachSize as failure:
+                    self._fall_back(failure.reports)
+                else:
+                    runs.end()
+                    return variant
+        except HasState as error:
+            return compile(self._first_trace(runs, error))
+
+    def _is_symbolic(self, variant: Variant) -> bool:
+        """Whether its trace saw any dimension as a symbolic size."""
+        dims = self._function.signature.dims.keys() - variant.reports.keys()
+        return any(variable.dim in dims for variable in variant.variables.values())
+
+    def _has_state(self) -> bool:
+        return self._findings.state is not None and self._function.earlier is None
+
+    def _first_trace(self, runs: Runs, error: HasState) -> Trace:
+        """That of the run which `jax.jit` would have made, for a function that has state."""
+        if runs.first is None or self._function.earlier is not None:
+            raise error
+        report = Report("traced", f"it depends on its earlier runs: {error.how}", error.location)
+        reports = dict.fromkeys(self._function.signature.dims, report)
+        is_intact, jaxpr = runs.is_first_intact(), with_own_constants(runs.first.jaxpr)
+        self._findings.state = report
+        if not runs.is_unharmed():  # The next size gets an error, so no warning is needed.
+            self._findings.spoiled = error.how, error.location
+            self.fixed |= reports
+        if not is_intact:
+            raise error
+        self._fall_back(reports)
+        return dataclasses.replace(runs.first, jaxpr=jaxpr, fixed=dict(self.fixed))
+
+    def _fall_back(self, reports: Mapping[str, Report]) -> None:
+        for name, report in reports.items():
+            if self.fixed.get(name) != report:
+                self._findings.on_fallback(name, report)
+                self.fixed[name] = report
+
+    def _refuse_tracers(self, trace: Trace) -> None:
+        if len(trace.jaxpr.in_avals) > len(self._function.specs):
+            raise ClosesOverTracer("it closes over a value that JAX is tracing")
+
+    def _trace(
+        self, checker: Checker, sizes: Sizes, buckets: Sizes, compile: Callable[[Trace], Variant]
+    ) -> Variant:
+        trace, _ = checker.trace_at(sizes, self.fixed)
+        self._refuse_tracers(trace)
+        self._fall_back({**trace.fixed, **self._remembered(trace)})
+        if self.fixed.keys() != trace.fixed.keys():
+            trace, _ = checker.trace_at(sizes, self.fixed)
+        held = (x for inner in survey.walk(trace.jaxpr) for x, _ in survey.constants(inner))
+        self._findings.constants.update({id(x): x for x in held if isinstance(x, jax.Array)})
+        dims = tuple(retraced(self.fixed))
+        if not dims:
+            own = with_own_constants(trace.jaxpr)
+            written = own if trace.written is trace.jaxpr else trace.written
+            trace = dataclasses.replace(trace, jaxpr=own, written=written)
+            self._traces[variant := compile(trace)] = trace
+            return variant
+        if self._retracer is None or self._retracer.dims != dims:
+            self._retracer = Retracer(self._function.signature, dims, compile)
+        self._retraces += 1
+        if self._retraces % _TRACES_KEPT_BY_JAX == 0:
+            compat.forget_library_traces()
+        variant = self._retracer.variant(trace, buckets, functools.partial(self._probe, checker))
+        hopeless = self._retracer.hopeless
+        if hopeless and (not self._learns_from_calls or self._retraces > _CALLS_TO_LEARN_FROM):
+            raise NeedsEachSize({n: self.fixed[n]._replace(strategy="traced") for n in hopeless})
+        return variant
+
+    def _remembered(self, trace: Trace) -> dict[str, Report]:
+        """The dimensions that the function compares with the size of its last run.
+
+        Its guards then hold at that one size. Two traces of other code part at a common question.
+        """
+        found, answers = {}, {fact.condition.negated() for fact in trace.facts}
+        for earlier in self._traces.values():
+            if answers.isdisjoint(fact.condition for fact in earlier.facts):
+                for name, size in _pinned(trace).items():
+                    if _pinned(earlier).get(name, size) != size:
+                        why = "the code compares it with a size that it has kept"
+                        found[name] = Report("retraced", why, trace.facts[-1].location)
+        return found
+
+    def _probe(self, checker: Checker, sizes: Sizes) -> Trace | None:
+        earlier = self._function.earlier
+        if earlier is None:
+            self._learns_from_calls = self._learns_from_calls or checker.runs.keeps_numbers()
+        elif self.fixed.keys() <= earlier.fixed.keys() and not earlier.run_at(sizes, self.fixed):
+            return None
+        try:
+            return None if self._learns_from_calls else checker.guess(sizes, self.fixed)
+        except (Failure, ShapeError, Changed):  # The function may refuse sizes that no call has.
+            return None
+
+
+def _pinned(trace: Trace) -> dict[str, int]:
+    """The dimensions that guards leave one size, other than those that JAX broadcasts."""
+    sizes = (item for item in trace.symbols.sizes.items() if item[0] not in trace.fixed)
+    return {name: size for name, size in sizes if isinstance(size, int) and size > 1}
