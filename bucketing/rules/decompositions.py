@@ -16,6 +16,7 @@ from jax import lax
 
 from polyshape.bucketing import arrays
 from polyshape.bucketing.operand import Operand
+from polyshape.bucketing.rules.linalg import unless_padding_is_a_pivot
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering import compat
 
@@ -42,13 +43,27 @@ def factor_qr(a: Any, *, pivoting: bool, full_matrices: bool, use_magma: Any) ->
 def qr(site: Site, x: Operand, **params: Any) -> Any:
     if 0 in x.shape:
         return site.bind(x.data)
-    return factor_qr(x.masked(0), **params)
+    results = factor_qr(x.masked(0), **params)
+    return _with_real_pivots(site, x, results, results[2], 0) if params["pivoting"] else results
+
+
+def _with_real_pivots(site: Site, x: Operand, results: list[Any], order: Any, first: int) -> Any:
+    """Pivoting takes the first of equally long columns, so only a NaN makes it take the padding."""
+    if not x.padded_axes([-1]):
+        return results
+    columns = site.value(x.shape[-1])
+    return unless_padding_is_a_pivot(results, order, columns, columns, first)
 
 
 @rule("geqrf", "geqp3")
-def reflections(site: Site, *operands: Operand, **_: Any) -> Any:
-    # Pivoting takes the first of equally long columns, so never one of the padding.
-    return site.bind(*(x.masked(0) for x in operands))
+def reflections(site: Site, x: Operand, *fixed: Operand, **_: Any) -> Any:
+    *results, taus = site.bind(x.masked(0), *(y.masked(0) for y in fixed))
+    if x.padded_axes([-2]) and x.dtype.kind != "c":
+        # The last row is not reflected, even if a NaN has spread to the padding below it.
+        step = lax.broadcasted_iota(np.int32, taus.shape, taus.ndim - 1)
+        taus = arrays.where(step < site.value(x.shape[-2] - 1), taus, 0)
+    results.append(taus)
+    return _with_real_pivots(site, x, results, results[1], 1) if fixed else results
 
 
 @rule("householder_product")

@@ -9,6 +9,7 @@ Only the chirp depends on the true length `n`. The sum takes three FFTs of twice
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -90,6 +91,20 @@ def _both_halves(half: Any, n: Any, extent: Any) -> Any:
     return jnp.where(index <= n // 2, arrays.fit_axis(half, axis, extent), rest)
 
 
+def _headroom(x: Any, axes: Sequence[int]) -> Any:
+    """For each signal, a power of two by which to scale it, away from the ends of its type's range.
+
+    The convolution's sums are far larger than its results, and its terms far smaller.
+    """
+    largest = jnp.maximum(abs(x.real), abs(x.imag)).max(axes, keepdims=True, initial=0)
+    step = np.array(2.0 ** (jnp.finfo(x.dtype).maxexp // 2), largest.dtype)
+    return jnp.where(largest > step, 1 / step, jnp.where(largest < 1 / step, step, 1))
+
+
+def _times(x: Any, scale: Any) -> Any:
+    return lax.complex(x.real * scale, x.imag * scale)
+
+
 @rule("fft", fft_p.name)
 def fft(site: Site, x: Operand, *, fft_type: FftType, fft_lengths: Shape) -> Any:
     data = x.masked(0)
@@ -100,7 +115,8 @@ def fft(site: Site, x: Operand, *, fft_type: FftType, fft_lengths: Shape) -> Any
     inverse = fft_type in (FftType.IFFT, FftType.IRFFT)
     if fft_type == FftType.RFFT:
         data = data.astype(site.avals[0].dtype)
-    signal = data
+    scale = _headroom(data, tuple(sizes))
+    signal = data = _times(data, scale)
     for axis, size in sizes.items():
         if fft_type == FftType.IRFFT and axis == x.ndim - 1:
             data = _both_halves(data, lengths[axis], site.capacity(size))
@@ -110,4 +126,6 @@ def fft(site: Site, x: Operand, *, fft_type: FftType, fft_lengths: Shape) -> Any
         else:
             data = _plain(data, inverse)
         data = jnp.moveaxis(data, -1, axis)
-    return data.real if fft_type == FftType.IRFFT else _symmetric(data, signal, lengths)
+    if fft_type == FftType.IRFFT:
+        return data.real / scale
+    return _times(_symmetric(data, signal, lengths), 1 / scale)

@@ -47,6 +47,9 @@ def gather(
     batching = dimension_numbers.operand_batching_dims
     window = tuple(x.shape[i] if i in batching else size for i, size in enumerate(slice_sizes))
     data = room_for(site, x, window, indexed)
+    if mode == Mode.FILL_OR_DROP and indices.dtype == np.int64:
+        # In this mode alone, JAX drops an index's upper half, unless the array's shape is symbolic.
+        indices = indices.like(indices.data.astype(np.int32))
     unknown: dict[str, Any] = {"unique_indices": False, "indices_are_sorted": False}
     if not site.is_padded(
         *(x.shape[i] - window[i] for i in indexed), *(window[i] for i in indexed)

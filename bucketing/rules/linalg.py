@@ -1,9 +1,15 @@
-"""Linear systems. A padded matrix `A` becomes the block matrix `diag(A, I)`."""
+"""Linear systems. A padded matrix `A` becomes the block matrix `diag(A, I)`.
+
+An infinity in `A` makes NaN of the zeros below it. Where elimination could bring that NaN back, as
+a pivot or by substituting backwards, the matrix is `diag(I, A)`, so that `I` is done with first.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -18,6 +24,37 @@ def _block_identity(x: Operand) -> Any:
     return x.masked(rows == columns)
 
 
+def _rolled(x: Any, shift: Any, *axes: int) -> Any:
+    for axis in axes:
+        extent = x.shape[axis]
+        index = (lax.iota(np.int32, extent) - shift) % jnp.asarray(extent, np.int32)
+        x = arrays.take(x, axis % x.ndim, index)
+    return x
+
+
+def _padding_of(site: Site, x: Operand) -> Any:
+    """How many elements of the last axis are padding."""
+    return arrays.as_index(x.data.shape[-1] - site.value(x.shape[-1]))
+
+
+def unless_padding_is_a_pivot(
+    results: Sequence[Any], pivots: Any, size: Any, steps: Any, first: int = 0
+) -> list[Any]:
+    """`results`, but NaN and no pivoting for a matrix whose first `steps` pivots leave its `size`.
+
+    Zeros are never a pivot, but LAPACK may pick anything among NaN. `first` is its first index.
+    """
+    step = lax.broadcasted_iota(np.int32, pivots.shape, pivots.ndim - 1)
+    sound = ~((pivots - first >= size) & (step < steps)).any(-1)
+
+    def checked(y: Any) -> Any:
+        is_index = jnp.issubdtype(y.dtype, jnp.integer)
+        other = lax.broadcasted_iota(y.dtype, y.shape, y.ndim - 1) + first if is_index else np.nan
+        return arrays.where(lax.broadcast_in_dim(sound, y.shape, range(sound.ndim)), y, other)
+
+    return [checked(y) for y in results]
+
+
 @rule("cholesky")
 def cholesky(site: Site, x: Operand) -> Any:
     return site.bind(_block_identity(x))
@@ -25,20 +62,15 @@ def cholesky(site: Site, x: Operand) -> Any:
 
 @rule("lu")
 def lu(site: Site, x: Operand) -> Any:
-    # Off the square, a 1 would be picked as a pivot in place of a real row. A zero never is.
-    results = site.bind(_block_identity(x) if x.shape[-1] == x.shape[-2] else x.masked(0))
     if not x.padded_axes([-2]):
-        return results
-    # Unless a NaN has spread to the padding. Then the factors would hold zeros from there.
-    pivots = results[1]
-    step = lax.broadcasted_iota(np.int32, pivots.shape, pivots.ndim - 1)
-    strays = (pivots >= site.value(x.shape[-2])) & (step < site.value(site.shapes[1][-1]))
-    sound = ~strays.any(-1)
-    others = (lax.broadcasted_iota(y.dtype, y.shape, y.ndim - 1) for y in results[1:])
-    return [
-        arrays.where(lax.broadcast_in_dim(sound, y.shape, range(sound.ndim)), y, other)
-        for y, other in zip(results, (np.nan, *others), strict=True)
-    ]
+        return site.bind(x.masked(0))
+    if x.shape[-1] != x.shape[-2]:  # There are no columns for `I`.
+        results = site.bind(x.masked(0))
+        rows, steps = site.value(x.shape[-2]), site.value(site.shapes[1][-1])
+        return unless_padding_is_a_pivot(results, results[1], rows, steps)
+    gap = _padding_of(site, x)
+    factors, *orders = site.bind(_rolled(_block_identity(x), gap, -2, -1))
+    return [_rolled(factors, -gap, -2, -1), *(_rolled(y, -gap, -1) - gap for y in orders)]
 
 
 @rule("lu_pivots_to_permutation")
@@ -63,7 +95,15 @@ def tridiagonal_solve(
     size = diagonal.shape[-1]
     if params.get("perturb_singular"):  # By an amount that follows from the largest element.
         site.require_unpadded("matrix size", size)
-    # The last element of `above` lies outside the real matrix, and would tie it to the padding.
+    if not site.is_padded(size):
+        return site.bind(below.masked(0), diagonal.masked(1), above.masked(0), b.masked(0))
+    # The first of `below` and the last of `above` lie outside the matrix, next to the padding.
     index = lax.broadcasted_iota(np.int32, above.data.shape, above.ndim - 1)
-    inside = arrays.where(index < site.value(size - 1), above.masked(0), 0)
-    return site.bind(below.masked(0), diagonal.masked(1), inside, b.masked(0))
+    bands = (
+        arrays.where(index > 0, below.masked(0), 0),
+        diagonal.masked(1),
+        arrays.where(index < site.value(size - 1), above.masked(0), 0),
+    )
+    gap = _padding_of(site, diagonal)
+    solution = site.bind(*(_rolled(x, gap, -1) for x in bands), _rolled(b.masked(0), gap, -2))
+    return _rolled(solution, -gap, -2)

@@ -12,6 +12,7 @@ from jax import lax
 
 from polyshape.bucketing import arrays
 from polyshape.bucketing.operand import Operand
+from polyshape.bucketing.rules.reductions import initial_of, reduce_real
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering.dims import Size
 
@@ -85,6 +86,18 @@ def top_k(site: Site, x: Operand, *, k: Size, axis: int, **params: Any) -> Any:
     return _top(site, x, axis, k, functools.partial(site.bind, **stable))
 
 
+def _last_best(x: Operand, axis: int, is_max_k: bool) -> list[Any]:
+    """XLA's `approx_top_k` for `k = 1`: it moves on to each element, unless it has a better one."""
+
+    def combine(a: Any, i: Any, b: Any, j: Any) -> list[Any]:
+        keep = a > b if is_max_k else a < b
+        return [lax.select(keep, a, b), lax.select(keep, i, j)]
+
+    index = x.like(lax.broadcasted_iota(np.int32, x.data.shape, axis))
+    initial = initial_of("max" if is_max_k else "min", x.dtype), np.int32(-1)
+    return [lax.expand_dims(y, [axis]) for y in reduce_real(combine, [x, index], initial, [axis])]
+
+
 @rule("approx_top_k", limit="the reduced axis, with `aggregate_to_topk=False`")
 def approx_top_k(
     site: Site, x: Operand, *, k: Size, reduction_dimension: int, is_max_k: bool, **params: Any
@@ -95,9 +108,16 @@ def approx_top_k(
         site.require_unpadded("reduced axis", x.shape[axis], k)
     if not site.is_padded(x.shape[axis], k):
         return site.bind(x.data)
-    signed = x.data if arrays.holds(x.dtype, 0) else x.data.astype(np.float32)
-    scores = x.like(signed if is_max_k else -signed)
+    signed = x if arrays.holds(x.dtype, 0) else x.like(x.data.astype(np.float32))
+    if k == 1:
+        values, indices = _last_best(signed, axis, is_max_k)
+        return values.astype(x.dtype), indices
+    scores = signed if is_max_k else x.like(-signed.data)
     values, indices = _top(
         site, scores, axis, k, lambda data: list(lax.top_k(data, site.capacity(k), axis=axis))
     )
-    return (values if is_max_k else -values).astype(x.dtype), indices
+    values = values if is_max_k else -values
+    if not isinstance(k, int):
+        pairs = zip(_last_best(signed, axis, is_max_k), (values, indices), strict=True)
+        values, indices = (jnp.where(site.value(k) == 1, *pair) for pair in pairs)
+    return values.astype(x.dtype), indices

@@ -75,7 +75,7 @@ def reduction(site: Site, x: Operand, *, axes: Sequence[int], **_: Any) -> Opera
     layout = [order for axis, order in enumerate(x.layout) if axis not in axes]
     if x.padded_axes(axes) and not has_neutral(site.name, x.dtype):
         combine, initial = reducer_of(site.name), initial_of(site.name, x.dtype)
-        return site.result(_reduce_real(combine, [x], [initial], axes)[0], layout)
+        return site.result(reduce_real(combine, [x], [initial], axes)[0], layout)
     return site.result(site.bind(x.masked(neutral(site.name, x.dtype), axes)), layout)
 
 
@@ -124,7 +124,7 @@ def as_reducer(site: Site, jaxpr: Any) -> Callable[..., Sequence[Any]]:
     return lambda *args: site.interpreter.call_nested(jaxpr, *args)
 
 
-def _reduce_real(
+def reduce_real(
     combine: Callable[..., Sequence[Any]],
     operands: Sequence[Operand],
     initial: Sequence[Any],
@@ -142,7 +142,7 @@ def reduce(site: Site, *operands: Operand, jaxpr: Any, dimensions: Sequence[int]
     combine = as_reducer(site, jaxpr)
     if not operands[0].padded_axes(dimensions):
         return site.bind(*(x.data for x in operands))
-    return _reduce_real(combine, operands[:count], [x.data for x in operands[count:]], dimensions)
+    return reduce_real(combine, operands[:count], [x.data for x in operands[count:]], dimensions)
 
 
 @rule("dot_general", merged=True)
