@@ -106,9 +106,10 @@ def compare(
         fn: The function that it should equal.
         sizes: Sizes at which to draw arguments: normal floats, and integers from 0 to 7.
         inputs: Tuples of arguments of your own.
-        tolerance: For floats, relative to the result's largest magnitude, not counting mask values
-            such as -1e9. Default: 100 epsilons of its dtype (4 for 16 bits or fewer). Integers,
-            shapes and dtypes must be equal.
+        tolerance: For floats, relative to each element. A small element is judged by the result's
+            median magnitude, or by 1 if the result reaches that; mask values such as -1e9 do not
+            count. Default: 100 epsilons of its dtype (4 for 16 bits or fewer). Integers, shapes
+            and dtypes must be equal.
         seed: For the drawn arguments.
     """
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
@@ -210,14 +211,19 @@ def _arrays(tree: Any) -> dict[str, Any]:
 
 
 def _scales(y: Any) -> Any:
-    """What each element's rounding error is relative to: the largest magnitude, or its own.
+    """What each element's rounding error is relative to: its own magnitude, or a floor.
 
-    Mask values, which are large and lie far beyond all the others, would hide any error.
+    A small element may be a difference of typical ones, so the floor is the median. It is raised
+    towards 1, since the median is itself such a difference where most results cancel.
     """
     own = np.where(np.isfinite(y), abs(y), 0)
-    levels = np.unique(own[own > 0])
-    before_masks = levels[:-1][levels[1:] >= np.maximum(1e3 * levels[:-1], 5e3)]
-    return np.maximum(own, before_masks[0] if len(before_masks) else own.max(initial=0))
+    # Mask values are large and lie far beyond all the others. They may be the majority.
+    levels = np.unique(own)
+    masks = levels[1:][levels[1:] >= np.maximum(1e3 * levels[:-1], 5e3)]
+    others = own[own < masks.min(initial=np.inf)]
+    if not others.size:
+        return own
+    return np.maximum(own, np.clip(1, np.median(others), others.max()))
 
 
 def _difference(actual: Any, expected: Any, tolerance: float | None) -> tuple[float, str | None]:

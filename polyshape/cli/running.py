@@ -84,7 +84,7 @@ def _some_sizes(model: Model) -> list[dict[str, int]]:
     "compare",
     "FILE MODULE:FUNCTION",
     flag("multi_string", "sizes", [], f"{_SIZES} Default: a few small ones."),
-    flag("float", "tolerance", None, "For floats, relative to the result's largest magnitude."),
+    flag("float", "tolerance", None, "For floats, relative to each element."),
     _METHOD,
     _DEVICE,
 )
