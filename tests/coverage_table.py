@@ -23,7 +23,7 @@ def render():
 Generated from the rules by `python -m tests.coverage_table`. It covers the primitives of all
 supported JAX versions. A primitive that is not listed is padded through its lowering, if that is
 JAX code. Otherwise it falls back too; it is never run on padding.
-A few results for [special values](strategies.md#special-values) are left open.
+For a few [special values](strategies.md#special-values), `jax.jit` itself has no one answer.
 
 ## With a mask rule
 
