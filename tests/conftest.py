@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -6,6 +7,8 @@ import pytest
 
 import polyshape as ps
 from polyshape.bucketing import host
+from polyshape.runtime.background import Worker
+from polyshape.runtime.promotion import Promoter
 from tests import harness
 
 # Most of the suite's time is LLVM optimising tiny programs. XLA's own passes all still run.
@@ -64,11 +67,28 @@ def text_files(tmp_path_factory):
 
 
 @pytest.fixture
-def reloaded(tmp_path):
-    """Without promotion by default, so that each compile happens within the call that needs it."""
+def reloaded(tmp_path, monkeypatch):
+    """Saves a model and loads it with the defaults, so a larger bucket answers for a missing one.
+
+    Only the timing is fixed, for compile counts to be exact: each call waits for the background
+    work that it started, and is never so slow that its shape is compiled without padding.
+    """
+    under_way, weigh = Worker.call_under_way, Promoter.has_wasted_a_compile
+
+    @contextlib.contextmanager
+    def then_wait(worker):
+        with under_way(worker):
+            yield
+        worker.wait()
+
+    def in_no_time(promoter, usage, launch, seconds):
+        return weigh(promoter, usage, launch, 0.0)
+
+    monkeypatch.setattr(Worker, "call_under_way", then_wait)
+    monkeypatch.setattr(Promoter, "has_wasted_a_compile", in_no_time)
 
     def save_and_load(model, **options):
         model.save(tmp_path / "model.polyshape")
-        return ps.load(tmp_path / "model.polyshape", **{"promote": False, **options})
+        return ps.load(tmp_path / "model.polyshape", **options)
 
     return save_and_load

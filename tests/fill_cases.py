@@ -81,14 +81,10 @@ op("ragged_dot", "3,n 2,n,2", lambda x, w: lax.ragged_dot(x, w, jnp.array([1, 2]
 op("sort", X, lambda x: (lax.sort(x, 0), jnp.argsort(x, 0)), True)
 op("sort_keys", "n n n", lambda *xs: lax.sort(xs, num_keys=2), True)
 op("top_k", "3,n", lambda x: (lax.top_k(x, 1), lax.top_k(x, x.shape[1])), True)
-# XLA leaves the order of ties and of NaN open.
 op(
     "approx_top_k",
     "3,n",
-    lambda x: [
-        f(lax.select(x == x, x, lax.full_like(x, 1)), 1)[0]
-        for f in named(lax, "approx_max_k approx_min_k")
-    ],
+    lambda x: [f(x, 1) for f in named(lax, "approx_max_k approx_min_k")],
     True,
 )
 
@@ -197,12 +193,16 @@ op("qr_pivoting", "3,n", lambda x: lax.linalg.qr(x, full_matrices=False, pivotin
 op("qr_reflections", X, reflections)
 op("fft", "n", lambda x: lax.fft(x, "FFT", x.shape))
 
-# What the docs list as left open. These are compared where their last argument is finite.
-FINITE_ONLY = {"conv_same", "conv_transposed", "fft", "lu", "lu_tall", "qr_pivoting"}
+
+def is_narrow_solve(name, dtype):
+    """For these types XLA does not call LAPACK, but multiplies by an inverse."""
+    wide = np.float32, np.float64, np.complex64, np.complex128
+    return name.startswith("triangular_solve") and dtype not in wide
 
 
-def may_spread(name, dtype):
-    """Whether a NaN or an infinity may make NaN of more results than under `jax.jit`."""
-    is_solver = name.startswith(("cholesky", "qr", "triangular_solve"))
-    always = name in ("tridiagonal_solve", "qr_reflections")
-    return always or (is_solver and dtype not in (np.float32, np.float64))
+def tame_argument(name, dtype):
+    """Which argument gets no special values, since `jax.jit` has no one answer for them."""
+    if name in ("conv_same", "conv_transposed", "fft", "lu_tall", "qr_pivoting"):
+        return -1
+    is_complex_qr = name.startswith("qr") and dtype.kind == "c"
+    return 0 if is_complex_qr or is_narrow_solve(name, dtype) else None

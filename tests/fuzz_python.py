@@ -136,6 +136,17 @@ def answer(fn, x):
         return error
 
 
+def assert_agrees(result, wanted, where=None):
+    """The same arrays, or the same error. A file has no Python to raise it, and names it."""
+    if not isinstance(wanted, Exception):
+        assert not isinstance(result, Exception), (where, result)
+        harness.assert_same(result, wanted)
+    elif isinstance(result, ps.ShapeError):
+        assert f"fails with {type(wanted).__name__}: " in str(result), (where, result, wanted)
+    else:
+        assert (type(result), str(result)) == (type(wanted), str(wanted)), (where, result, wanted)
+
+
 def check_program(seed, export=True):
     """Returns the worst strategy under each way of running it."""
     rng = random.Random(-seed)
@@ -162,19 +173,11 @@ def check_program(seed, export=True):
             ps.export(function(seed), valid[0], dynamic_axes=axes, trace=trace, **options).save(
                 path
             )
-            models[f"file, {trace}"] = ps.load(path, promote=False)
+            models[f"file, {trace}"] = ps.load(path)
     worst = {}
     for way, model in models.items():
         for x, wanted in zip(calls, expected, strict=True):
-            result = answer(model, x)
-            assert isinstance(result, Exception) == isinstance(wanted, Exception), (
-                way,
-                x.shape,
-                result,
-                wanted,
-            )
-            if not isinstance(wanted, Exception):
-                harness.assert_same(result, wanted)
+            assert_agrees(answer(model, x), wanted, (way, x.shape))
         found = harness.strategies(model).values()
         worst[way] = max(
             found, key=("padded", "retraced", "exact", "traced").index, default="fails"

@@ -43,19 +43,52 @@ def _numbers(x):
 
 
 def assert_same(actual, expected, tolerance=1e-5):
-    """The same tree, shapes and dtypes; integers equal; floats equal up to rounding."""
+    """The same tree, shapes and types; integers equal; each float equal up to rounding.
+
+    The tolerance is relative to the element. Below 1 it is absolute, but shrinks if all the results
+    are small. So a large element hides nothing.
+    """
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    inexact = (x for x in jax.tree.leaves(expected) if jnp.issubdtype(x.dtype, jnp.inexact))
+    floor = min(max((_sizes(_wide(x)).max(initial=0) for x in inexact), default=0), 1)
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        if isinstance(a, jax.Array) and isinstance(b, jax.Array):
+            assert jax.typeof(a).weak_type == jax.typeof(b).weak_type
         a, b = _numbers(a), _numbers(b)
         if not jnp.issubdtype(b.dtype, jnp.inexact):
             np.testing.assert_array_equal(a, b)
             continue
         limit = max(tolerance, 2 * float(jnp.finfo(b.dtype).eps))
-        wide = np.complex128 if b.dtype.kind == "c" else np.float64
-        a, b = a.astype(wide), b.astype(wide)
-        scale = max(abs(b[np.isfinite(b)]).max(initial=0), 1)
-        np.testing.assert_allclose(a, b, rtol=0, atol=limit * scale)
+        a, b = _wide(a), _wide(b)
+        _assert_within(a, b, limit * np.maximum(_sizes(b), floor))
+
+
+def assert_as_accurate(actual, expected, exact):
+    """For long sums that cancel, where `jax.jit`'s own error is past the tolerance.
+
+    `exact` is the answer in 64 bits. An element may miss it by its own last bits, and by 32 times
+    the median error of `expected`: about four times the largest among thousands.
+    """
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b, c in zip(*map(jax.tree.leaves, (actual, expected, exact)), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        last_bits = 4 * float(jnp.finfo(b.dtype).eps)
+        a, b, c = map(_wide, (a, b, c))
+        _assert_within(a, c, last_bits * _sizes(c) + 32 * np.median(abs(b - c)))
+
+
+def _wide(x):
+    return np.asarray(x).astype(np.complex128 if x.dtype.kind == "c" else np.float64)
+
+
+def _sizes(x):
+    return np.where(np.isfinite(x), abs(x), 0)
+
+
+def _assert_within(a, b, allowed):
+    wrong = ~np.isclose(a, b, rtol=0, atol=allowed, equal_nan=True)
+    assert not wrong.any(), f"{a[wrong]}, not {b[wrong]}, at {np.argwhere(wrong).tolist()[:9]}"
 
 
 def check(model, fn, calls, compiles, tolerance=1e-5):

@@ -859,7 +859,10 @@ case("fft_dynamic", "c64[m,n]", each(named(jnp.fft, "fft ifft fft2")), stock=Fal
 case(
     "fft_real",
     "f32[m,n]",
-    lambda x: (jnp.fft.rfft(x, norm="ortho"), jnp.fft.irfft2(jnp.fft.rfft2(x) ** 2, x.shape)),
+    lambda x: (
+        jnp.fft.rfft(x, norm="ortho"),
+        jnp.fft.irfft2(jnp.fft.rfft2(x, norm="ortho") ** 2, x.shape, norm="ortho"),
+    ),
     **_SLOW,
 )
 case("fft_mixed", "c64[3,n,4]", each(named(jnp.fft, "ifftn irfftn")), **_SLOW)

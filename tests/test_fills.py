@@ -9,7 +9,7 @@ from jax import lax
 import polyshape as ps
 from polyshape.lowering import dims
 from tests import fill_cases
-from tests.fill_cases import DTYPES, FINITE_ONLY, OPS, SELECTING
+from tests.fill_cases import DTYPES, OPS, SELECTING
 from tests.harness import assert_same, check
 from tests.op_cases import conv
 
@@ -19,29 +19,31 @@ NOT_TAKEN = TypeError, ValueError, OverflowError, NotImplementedError, jax.error
 
 def draw(name, dtype, n, wildness, rng):
     shapes = [[dims.evaluate(dims.parse(d), {"n": n}) for d in s.split(",")] for s in OPS[name][0]]
-    shares = [wildness] * (len(shapes) - 1) + [0 if name in FINITE_ONLY else wildness]
+    shares = [wildness] * len(shapes)
+    if (tame := fill_cases.tame_argument(name, dtype)) is not None:
+        shares[tame] = 0
     return [
         fill_cases.draw(rng, dtype, shape, share, name in SELECTING)
         for shape, share in zip(shapes, shares, strict=True)
     ]
 
 
-def assert_alike(name, dtype, actual, expected, may_spread, message):
+def assert_alike(name, dtype, actual, expected, message=""):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if not jnp.issubdtype(expected.dtype, jnp.inexact):
         np.testing.assert_array_equal(actual, expected, message)
         return
     a, b = (np.asarray(x).astype(np.complex128) for x in (actual, expected))
-    if may_spread:
-        b = np.where(np.isnan(a), a, b)
-    if "c" in (dtype.kind, expected.dtype.kind) and name not in SELECTING:
-        # Which part of a complex result is NaN depends on how XLA multiplies.
+    is_complex = "c" in (dtype.kind, expected.dtype.kind) and name not in SELECTING
+    if is_complex or fill_cases.is_narrow_solve(name, dtype):
+        # Whether a result is NaN or infinite depends on how XLA multiplies.
         a, b = (np.where(np.isfinite(x), x, np.nan) for x in (a, b))
-    rounding = np.clip(2 * float(jnp.finfo(expected.dtype).eps), 1e-4, 0.5)
-    limit = 0 if name in SELECTING else rounding
-    scale = max(abs(b).max(), 1) if name == "fft" else 1  # Each result is a sum of all elements.
+    eps = float(jnp.finfo(expected.dtype).eps)
+    limit = 0 if name in SELECTING else np.clip(2 * eps, 1e-4, 0.5)
+    # The error of any FFT, in each result, is a few epsilons of the norm of them all.
+    floor = 8 * eps * np.linalg.norm(b[np.isfinite(b)]) if name == "fft" else limit
     for part in (np.real, np.imag):
-        np.testing.assert_allclose(part(a), part(b), limit, limit * scale, err_msg=message)
+        np.testing.assert_allclose(part(a), part(b), limit, floor, err_msg=message)
 
 
 def sweep(name, dtype, sizes, repeats):
@@ -57,10 +59,8 @@ def sweep(name, dtype, sizes, repeats):
             return False
         ours = ps.jit(fn, dynamic_axes=axes, buckets=[16], constraints=["n >= 1"])
         for args, results in zip(calls, expected, strict=True):
-            is_finite = all(np.isfinite(x).all() for x in (*args, *map(np.asarray, results)))
-            may_spread = fill_cases.may_spread(name, dtype) and not is_finite
             for pair in zip(jax.tree.leaves(ours(*args)), results, strict=True):
-                assert_alike(name, dtype, *pair, may_spread, f"{dtype}: {args}")
+                assert_alike(name, dtype, *pair, f"{dtype}: {args}")
     assert ours.stats.compiles == 1
     return True
 

@@ -13,7 +13,15 @@ import polyshape as ps
 from polyshape.lowering.kernels import calls, library, packing, plan
 from polyshape.lowering.kernels.plan import Instruction, Plan, Role, View
 from tests import fuzz_kernels, native_runner
-from tests.harness import ROOT, assert_same, floats, garbage, kernels_for_anything, run_python
+from tests.harness import (
+    ROOT,
+    assert_as_accurate,
+    assert_same,
+    floats,
+    garbage,
+    kernels_for_anything,
+    run_python,
+)
 
 # Around the edges of a vector, a panel, a tile, a task, a run of terms and a packed part.
 AWKWARD = (1, 2, 5, 6, 7, 15, 16, 17, 33, 47, 48, 49, 63, 64, 65, 97, 130, 385)
@@ -140,7 +148,11 @@ def _calls(name):
 def test_each_kind_of_kernel_at_awkward_sizes(isa, name):
     call = in_kernels(*SHAPED[name], 130)
     for args, expected in _calls(name):
-        assert_same(call(*args), expected)
+        if name == "batched":  # Sums of 130 products, some of which cancel.
+            exact = np.einsum("bka,kbn->nab", *args, dtype=np.float64)
+            assert_as_accurate(call(*args), expected, exact)
+        else:
+            assert_same(call(*args), expected)
 
 
 def test_long_rows(isa):

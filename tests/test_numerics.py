@@ -10,7 +10,7 @@ from jax import lax
 
 import polyshape as ps
 from polyshape.bucketing.rules.fourier import chirp
-from tests.harness import assert_same, check, floats, strategies
+from tests.harness import assert_as_accurate, assert_same, check, floats, strategies
 
 thin_svd = functools.partial(jnp.linalg.svd, full_matrices=False)
 
@@ -88,9 +88,12 @@ def test_a_chirp_is_accurate_where_a_square_overflows(n):
 
 
 @pytest.mark.long
-def test_a_long_fft_is_accurate():
-    model = ps.jit(jnp.fft.rfft, dynamic_axes=("n",))
-    check(model, jnp.fft.rfft, [(floats(n) - 0.5,) for n in (100_003, 120_000)], 1, 2e-6)
+@pytest.mark.parametrize("shapes", [[(1, 100_003), (1, 120_000)], [(99, 5), (99, 7), (99, 8)]])
+def test_an_fft_is_as_accurate_as_that_of_jit(shapes):
+    model = ps.jit(jnp.fft.rfft, dynamic_axes=("_, n",), buckets=ps.buckets.power_of_two())
+    for x in (floats(*shape) - 0.5 for shape in shapes):
+        assert_as_accurate(model(x), jax.jit(jnp.fft.rfft)(x), np.fft.rfft(x.astype("d")))
+    assert model.stats.compiles == 1
 
 
 def test_the_spectrum_of_a_real_signal_is_exactly_symmetric():
