@@ -202,8 +202,9 @@ def test_a_dict_is_checked_at_the_sizes_that_it_has_entries_for():
         return lambda x: x * table.setdefault(x.shape[0], Gain(1.0)).value
 
     calls = [(floats(n),) for n in (5, 6, 7)]
-    for model in (ps.jit(build(), **BOUNDED), ps.export(build(), *calls[0], **BOUNDED)):
-        check(model, build(), calls, compiles=1)
+    check(ps.export(build(), *calls[0], **BOUNDED), build(), calls, compiles=1)
+    # It keeps numbers, so it is not run at other sizes, and the template comes from the calls.
+    check(ps.jit(build(), **BOUNDED), build(), [*calls, (floats(8),), (floats(9),)], compiles=2)
 
 
 def test_a_cache_that_real_ints_have_filled_costs_no_compile():

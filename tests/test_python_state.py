@@ -60,6 +60,11 @@ def numbered(size=lambda x: x.shape[0]):
     return lambda x: x * ids.setdefault(size(x), len(ids) + 1)
 
 
+def remembered_draws():
+    rng, table = random.Random(0), collections.defaultdict(lambda: rng.random())
+    return lambda x: x * table[int(x.shape[0])]
+
+
 SIZES = (5, 7, 6, 20, 9, 5)
 # With the compiles that `SIZES` take.
 FOLLOWED = {
@@ -69,9 +74,9 @@ FOLLOWED = {
     "longest_kept": (lambda: longest(1), 3),
     "longest_replaced": (lambda: longest(-1), 5),
     "numbered": (numbered, 5),
-    "remembered_draws": (lambda: remembered_draws(), 3),
-    "longest_int": (lambda: longest(1, lambda x: len(x)), 3),
-    "numbered_int": (lambda: numbered(lambda x: len(x)), 3),
+    "remembered_draws": (remembered_draws, 3),
+    "longest_int": (lambda: longest(1, lambda x: int(x.shape[0])), 3),
+    "numbered_int": (lambda: numbered(lambda x: int(x.shape[0])), 3),
 }
 
 
@@ -100,16 +105,11 @@ def stretched_table():
     state = types.SimpleNamespace(longest=0)
 
     def fn(x):
-        if len(x) > state.longest:
-            state.longest, state.table = len(x), np.linspace(0, 1, len(x), dtype="float32")
+        if int(x.shape[0]) > state.longest:
+            state.longest, state.table = int(x.shape[0]), np.linspace(0, 1, len(x), dtype="float32")
         return x + state.table[: len(x)]
 
     return fn
-
-
-def remembered_draws():
-    rng, table = random.Random(0), collections.defaultdict(lambda: rng.random())
-    return lambda x: x * table[len(x)]
 
 
 def kept_tracer():
@@ -124,7 +124,7 @@ def kept_tracer():
 
 SPOILED = {
     "draws": lambda: draws(lambda x: 1),
-    "draws_per_row": lambda: draws(lambda x: len(x)),
+    "draws_per_row": lambda: draws(lambda x: int(x.shape[0])),
     "counter": counter,
     "longest": stretched_table,
     "kept_tracer": kept_tracer,

@@ -35,8 +35,8 @@ _BY_REASON = {
         lax.lax:_unbroadcast lax.lax:_broadcast_in_dim_transpose_rule lax.lax:_maybe_broadcast
         interpreters.batching:broadcast_batcher numpy.indexing:_index_to_gather
         """,
-    "It leaves out a gather or a scatter of no elements.": """
-        numpy.indexing:_gather ops.scatter:_scatter_impl
+    "It leaves out a gather, a scatter or a search of no elements.": """
+        numpy.indexing:_gather numpy.indexing:_take ops.scatter:_scatter_impl numpy.setops:_in1d
         """,
     "It works out a reshape's -1. Each reshape's count of elements is guarded afterwards.": """
         core:divide_shape_sizes numpy.array_methods:_compute_newshape
