@@ -239,6 +239,7 @@ class _Export:
         signature, policies = self._signature(call, avals, frozenset(sized))
         example = self._example(signature, [aval.shape for aval in avals.values()])
 
+        before, held = call.with_reads(), held.with_reads(classes=False)
         params, arrays = (None, []) if self.params is None else trees.split(self.params, held)
         if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in arrays):
             raise SpecError("params must hold the weights themselves, not their shapes or tracers.")
@@ -263,8 +264,9 @@ class _Export:
             defaults = dict.fromkeys(sorted(policies.keys() - chosen), default)
             if all(map(suits_coarse_buckets, traces, package.variants)):
                 coarse = defaults
-        # The function may have filled a cache in a static value.
-        call = call.as_it_is_now().with_reads()
+        matters = weak_matters(explorer.runs, traces)
+        # The function has run for the last time, and may have filled a cache in a static value.
+        call = before.as_it_is_now().with_reads()
         parameters = self.parameters.with_size_defaults(self.fn, map(trees.label, sized))
         package = dataclasses.replace(
             package,
@@ -275,7 +277,7 @@ class _Export:
             defaults=defaults,
             parameters=parameters.exported_with(self.fn, call),
             positional=len(wrapped[0]),
-            weak_matters=weak_matters(explorer.runs, traces),
+            weak_matters=matters,
             donated=[i for i, path in enumerate(signature.arrays) if path[0] in self.donated],
         )
         explorer.runs.end()

@@ -14,7 +14,7 @@ from polyshape.frontend.function import call_unchanged
 from polyshape.inputs import options
 from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.axes import by_path, names_a_size
-from polyshape.inputs.state import KEPT_AS
+from polyshape.inputs.reads import KEPT_AS
 from polyshape.jitting import nnx, placement, sharing
 from polyshape.jitting.nested import by_name, integers_in
 from polyshape.jitting.settings import Settings

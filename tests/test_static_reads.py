@@ -12,6 +12,7 @@ import pytest
 
 import polyshape as ps
 from polyshape.inputs import reads
+from polyshape.inputs.state import state_of
 from polyshape.inputs.watch import Watch
 from tests import golden
 from tests.harness import assert_same, floats, run_python
@@ -41,6 +42,17 @@ CHANGES = {
     "array": ("A = np.ones(3, 'f')\ndef act(v): return v * A.sum()", "A[1] = 3"),
     "namespace": ("N = types.SimpleNamespace(g=2)\ndef act(v): return v * N.g", "N.g = 3"),
     "class": ("class C: d = {'g': 2}\ndef act(v): return v * C.d['g']", "C.d['g'] = 3"),
+    "class's default": ("class C: g = 2\nc = C()\ndef act(v): return v * c.g", "c.g = 3"),
+    "other kind of holder": (
+        "N = types.SimpleNamespace(g=2)\ndef act(v): return v * N.g",
+        "N = type('C', (), {'g': 3})()",
+    ),
+    "wrapped layer": (
+        "def layer(seed):\n"
+        " return jax.vmap(eqx.nn.Linear('scalar', 'scalar', key=jax.random.key(seed)))\n"
+        "f = layer(0)\ndef act(v): return f(v)",
+        "f = layer(1)",
+    ),
     "base class": (
         "class B: d = [{'g': 2}]\nclass C(B):\n def f(self, v): return v * self.d[0]['g']\n"
         "act = C().f",
@@ -133,14 +145,18 @@ def test_a_change_is_refused_by_live_and_loaded_models(module, name, reloaded):
 def test_a_change_shows_in_the_hashes_and_in_the_watch(module, name):
     code, change = CHANGES[name]
     mine, watch = module(code), Watch()
-    before = reads.of_value(mine.act, watch)
+    before, state = reads.of_value(mine.act, watch), state_of(mine.act)
     expected = mine.act(X)
     assert not watch.is_stale()
     assert reads.of_value(mine.act, Watch()) == before
+    assert state_of(mine.act) == state
     exec(change, vars(mine))
     assert name == "jit" or not np.allclose(mine.act(X), expected)
     assert watch.is_stale()
     assert reads.of_value(mine.act, Watch()).changed_since(before.own)
+    if name != "installed":  # `ps.jit` takes a library's own function to be a constant.
+        assert state.watch.is_stale()
+        assert state_of(mine.act) != state
 
 
 @pytest.mark.parametrize("move", ["installed", "another Python"])
@@ -190,6 +206,48 @@ def test_what_the_code_does_not_read_may_change_and_a_value_may_come_back(module
     for model in models * 2:
         assert_same(model(X, mine.act), jax.jit(lambda x: mine.act(x))(X))
         assert model.stats.compiles == 1
+
+
+FILLING = {
+    "global": "T = {}\ndef act(v): return v * T.setdefault(v.dtype.name, G)",
+    "closure": "def make(t): return lambda v: v * t.setdefault('g', G)\nact = make({})",
+    "counter": "def make(n):\n def act(v):\n  nonlocal n\n  n += 1\n  return v * G\n return act\n"
+    "act = make(0)",
+    "object": "class C:\n g = None\n def f(s, v):\n  s.g = s.g or G\n  return v * s.g\nact = C().f",
+}
+
+
+@pytest.mark.parametrize("static", [(), "act"])
+@pytest.mark.parametrize("name", FILLING)
+def test_what_the_export_itself_fills_is_no_change(module, name, static, reloaded):
+    mine = module(FILLING[name])
+    live = ps.export(golden.activated, X, mine.act, dynamic_axes={"x": "n"}, static_argnames=static)
+    loaded = reloaded(live)
+    ps.jit(mine.act)  # This leaves an attribute on the function.
+    assert live.bind(X, mine.act) == loaded.bind(X, mine.act) == {"n": 5}
+    mine = module(FILLING[name])  # As in a new process.
+    assert loaded.bind(X, mine.act) == {"n": 5}
+    mine.G = 3.0
+    with pytest.raises(ps.ShapeError, match="depends on G"):
+        loaded.bind(X, mine.act)
+
+
+def test_a_loaded_model_checks_a_function_among_its_leaves_or_params(module, reloaded):
+    def apply(layer, x):
+        return layer(x)
+
+    mine, options = module(""), {"dynamic_axes": {"x": "n"}}
+    layer = eqx.nn.Lambda(mine.scale)
+    model = reloaded(ps.export(apply, layer, X, **options))
+    weighted = reloaded(ps.export(apply, X, params=layer, **options))
+    uses = lambda: model(layer, X), lambda: weighted.with_params(layer)(X)
+    for use in uses:
+        assert_same(use(), jax.jit(mine.scale)(X))
+    assert model.stats.compiles == weighted.stats.compiles == 1
+    mine.G = 3.0
+    for use in uses:
+        with pytest.raises(ps.ShapeError, match="fn depends on G"):
+            use()
 
 
 SHIFT = 1.0

@@ -111,16 +111,19 @@ class TreeRecord(Record):
     class_digest: Digest | None = None
     reads: dict[str, str] | None = None
     class_reads: dict[str, str] | None = None
+    first_digest: Digest | None = None
 
     @staticmethod
     def of(node: Node) -> TreeRecord:
+        saved = node.record()
         return converted(
             node,
             TreeRecord,
             keys=list(node.keys),
             children=[*map(TreeRecord.of, node.children)],
             value=_write_value(node.value),
-            **node.record()._asdict(),
+            first_digest=None if node.first_digest == saved.digest else node.first_digest,
+            **saved._asdict(),
         )
 
     def read(self) -> Node:

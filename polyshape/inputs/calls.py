@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -16,6 +17,8 @@ from polyshape.inputs.statics import hash_of, is_open_object, static_key
 from polyshape.inputs.trees import Static, unwrapped
 from polyshape.lowering import compat
 from polyshape.tables import Table
+
+_MAX_STATES = 32
 
 
 class _Described(Protocol):
@@ -32,13 +35,12 @@ class _Seen(NamedTuple, Generic[_T]):
 
     Attributes:
         values: Those at an outline's `statics` and `nodes`, and `hashed` their hash.
-        watched: Those that are not declared static and can change, and `state` how they were.
+        state: What they read, if any of them is not declared static and can change.
     """
 
     made: _T
     values: Sequence[Any] = ()
     hashed: int | None = None
-    watched: Sequence[Any] = ()
     state: State | None = None
 
 
@@ -81,6 +83,7 @@ class Calls(Generic[_T]):
         self._make = make
         self._outlines: Table[Hashable, _Outline[_T]] = Table()
         self._made: Table[Hashable, _T] = Table()
+        self._states: Table[Hashable, State] = Table(_MAX_STATES)
 
     def find(self, args: Any, kwargs: Any) -> tuple[_T, list[Any]]:
         """What was made for this call, and its leaves."""
@@ -102,18 +105,29 @@ class Calls(Generic[_T]):
         if outline.nodes:
             data = compat.node_data(treedef)
             values += [data[i] for i in outline.nodes]
-        hashed, (last, seen, seen_hash, watched, state) = hash_of(tuple(values)), outline.last
+        hashed, (last, seen, seen_hash, state) = hash_of(tuple(values)), outline.last
         is_same = hashed is not None and hashed == seen_hash
         is_same = is_same and all(map(operator.is_, values, seen))
-        if is_same and (not watched or state_of(*watched) == state):
+        if is_same and not (state and state.watch.is_stale()):
             return last, leaves
         given = (leaves[i] for i in outline.statics)
         watched = [x for x in given if type(x) is not Static and not is_fixed(x)]
-        state = state_of(*watched) if watched else None
+        state = self._state(watched) if watched else None
         strict = (outline, state, *map(static_key, values))
         found = self._made.get(strict)
         if found is None:
             found = self._make(call) if made is None else made
             self._made.put(strict, found)
-        outline.last = _Seen(found, values, hashed, watched, state)
+        outline.last = _Seen(found, values, hashed, state)
         return found, leaves
+
+    def _state(self, values: Sequence[Any]) -> State:
+        """Each `owner.method` is a new object, so a method goes by its parts."""
+        key = tuple(
+            (id(x.__self__), id(x.__func__)) if type(x) is types.MethodType else id(x)
+            for x in values
+        )
+        state = self._states.get(key)
+        if state is None or state.watch.is_stale():
+            self._states.put(key, state := state_of(*values))
+        return state

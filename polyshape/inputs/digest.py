@@ -69,11 +69,11 @@ def find_loaded(module: str, qualname: str) -> Any:
     return found
 
 
-def global_names(code: types.CodeType) -> Iterator[str]:
+def _global_names(code: types.CodeType) -> Iterator[str]:
     yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from global_names(constant)
+            yield from _global_names(constant)
 
 
 def members(cls: type) -> dict[str, Any]:
@@ -98,7 +98,11 @@ def _is_array(value: Any) -> bool:
 def is_installed(module: str | None) -> bool:
     if module is None or module in _SCRIPTS:
         return False
-    path = getattr(sys.modules.get(module), "__file__", None) or ""
+    return _is_installed_at(module, getattr(sys.modules.get(module), "__file__", None) or "")
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_installed_at(module: str, path: str) -> bool:
     if re.search(r"[/\\](site|dist)-packages[/\\]", path):
         return True
     standard = not path or path.startswith(sysconfig.get_path("stdlib"))
@@ -229,7 +233,7 @@ class Hasher:
         # `functools.wraps` gives a function another's name and module, but not its code's.
         module, qualname = fn.__globals__.get("__name__", ""), fn.__code__.co_qualname
         if not self._goes_by_name(module, qualname):
-            used = ((name, fn.__globals__.get(name)) for name in global_names(fn.__code__))
+            used = ((name, fn.__globals__.get(name)) for name in _global_names(fn.__code__))
             fixed = [item for item in used if _is_code(item[1])]
             return "function", fn.__code__, closure(fn), fn.__defaults__, fn.__kwdefaults__, fixed
         if find_loaded(module, qualname) is not None:

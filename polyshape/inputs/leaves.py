@@ -20,7 +20,8 @@ import numpy as np
 from polyshape.bucketing import survey
 from polyshape.inputs import trees
 from polyshape.inputs.fingerprint import is_plain
-from polyshape.inputs.state import is_fixed, is_library
+from polyshape.inputs.reads import is_library
+from polyshape.inputs.state import is_fixed
 from polyshape.inputs.trees import Node, Path
 from polyshape.lowering.errors import Error, Suggestion
 

@@ -38,6 +38,8 @@ from polyshape.inputs.fingerprint import is_plain
 from polyshape.inputs.metadata import reachable
 from polyshape.inputs.watch import MISSING, Watch
 
+# The attribute by which a function keeps what `ps.jit` has made of it.
+KEPT_AS = "__polyshape_jit__"
 _KNOWN = frozenset({"jax", "jaxlib", "numpy", "ml_dtypes", *sys.stdlib_module_names})
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, np.dtype, np.generic)
 _CODE = (types.FunctionType, type, types.ModuleType)
@@ -62,6 +64,10 @@ def _owner(module: str | None) -> _Owner:
     return _Owner.KNOWN if package in _KNOWN else _Owner.LIBRARY
 
 
+def is_library(module: str | None) -> bool:
+    return _owner(module) is not _Owner.USER
+
+
 class Reads(NamedTuple):
     """Hashes, by a name for messages.
 
@@ -74,22 +80,40 @@ class Reads(NamedTuple):
     installed: dict[str, str]
 
     def changed_since(self, before: Mapping[str, str]) -> list[str]:
-        """A name that only one side has does not count, such as the bytecode of another Python."""
+        """A name that only one side has does not count, such as the bytecode of another Python.
+
+        It does if the other has more or less of it: `config.gain` may have been the class's.
+        """
         now = self.installed | self.own
+        new = now.keys() - before.keys()
 
         def differs(name: str) -> bool:
             if name.startswith(_SOURCE) and _code_name(name.removeprefix(_SOURCE)) in before:
                 return False  # Bytecode is the better witness: it has no comments.
-            return now[name] != before[name] if name in now else name.startswith(_IMPORT)
+            if name in now:
+                return now[name] not in before[name].split()
+            return name.startswith(_IMPORT) or any(_overlap(name, other) for other in new)
 
         return [*filter(differs, before)]
+
+
+def _overlap(*names: str) -> bool:
+    short, long = sorted(names, key=len)
+    return long.startswith((f"{short}.", f"{short}["))
+
+
+def either(before: Mapping[str, str] | None, after: dict[str, str]) -> dict[str, str] | None:
+    """Hashes that fit both, for code that fills a cache as it is exported."""
+    before = before or {}
+    both = {name: f"{x} {after[name]}" for name, x in before.items() if after.get(name, x) != x}
+    return {**before, **after, **both} or None
 
 
 def of_value(value: Any, watch: Watch) -> Reads:
     """What `value` holds, and what its code reads."""
     if is_plain(value):
         return Reads({}, {})
-    reader = _Reader(watch)
+    reader = Reader(watch)
     if isinstance(value, types.FunctionType):  # Its code counts, and its name does not.
         reader.hash(value)
     else:
@@ -99,7 +123,7 @@ def of_value(value: Any, watch: Watch) -> Reads:
 
 def of_class(cls: type, watch: Watch) -> Reads:
     """The same for the methods of an instance."""
-    reader = _Reader(watch)
+    reader = Reader(watch)
     reader.instance_of(cls)
     return reader.finish()
 
@@ -114,6 +138,12 @@ def _attributes(value: Any) -> Sequence[Any]:
 
 def _definition(fn: types.FunctionType) -> Sequence[Any]:
     return fn.__code__, fn.__defaults__, fn.__kwdefaults__, *vars(fn).values()
+
+
+def _wrapped(wrapper: Any) -> Sequence[Any]:
+    functions = (x for x in digest.held(wrapper) if isinstance(x, types.FunctionType))
+    mine = (f for f in functions if not is_library(f.__globals__.get("__name__")))
+    return getattr(wrapper, "__wrapped__", None), *mine
 
 
 def _in_cell(cell: types.CellType) -> Sequence[Any]:
@@ -142,18 +172,11 @@ def _is_importable(fn: types.FunctionType) -> bool:
     return digest.find_loaded(str(fn.__globals__.get("__name__")), fn.__code__.co_qualname) is fn
 
 
-def _may_be_users(wrapper: types.FunctionType, held: Any) -> bool:
-    """Whether the user may have given an installed wrapper this, as `jax.vmap` is given a layer."""
-    is_container = isinstance(held, tuple | list | dict | types.MethodType | functools.partial)
-    is_users = _owner(type(held).__module__) is _Owner.USER
-    return (is_container or is_users) and not _is_importable(wrapper)
-
-
 def _is_installed_code(value: Any) -> bool:
     if isinstance(value, types.ModuleType):
-        return _owner(value.__name__) is not _Owner.USER
+        return is_library(value.__name__)
     module = getattr(value, "__module__", type(value).__module__)
-    return callable(value) and _owner(module) is not _Owner.USER
+    return callable(value) and is_library(module)
 
 
 def _code_name(qualname: str) -> str:
@@ -170,7 +193,7 @@ def _code_hashes(code: types.CodeType, _file: str) -> dict[str, str]:
     return found
 
 
-class _Reader(digest.Hasher):
+class Reader(digest.Hasher):
     """Hashes data. Code in it counts by name there, and is then read for what it reads in turn."""
 
     def __init__(self, watch: Watch) -> None:
@@ -199,7 +222,7 @@ class _Reader(digest.Hasher):
 
     def instance_of(self, cls: type) -> str:
         for base in cls.__mro__:
-            is_users = _owner(base.__module__) is _Owner.USER
+            is_users = not is_library(base.__module__)
             if (base is cls or is_users) and id(base) not in self._classes:
                 self._classes.add(id(base))
                 self._queue.append((self._read_class, base))
@@ -264,13 +287,10 @@ class _Reader(digest.Hasher):
             return (name,)
         if contents := getattr(kind, "_polyshape_contents", None):
             return name, contents(value)
-        held, is_users = digest.attributes(value), _owner(kind.__module__) is _Owner.USER
+        held, is_users = digest.attributes(value), not is_library(kind.__module__)
         if not is_users and callable(value) and {"__name__", "__wrapped__"} & {*dir(value)}:
             # Such as the result of `jax.jit` or `jax.custom_vjp`.
-            inner = [getattr(value, "__wrapped__", None), *digest.held(value)]
-            functions = (x for x in inner[1:] if isinstance(x, types.FunctionType))
-            mine = (f for f in functions if _owner(f.__globals__.get("__name__")) is _Owner.USER)
-            return name, str(getattr(value, "__name__", "")), inner[0], *mine
+            return name, str(getattr(value, "__name__", "")), *self._watch.parts(_wrapped, value)
         if held.keys() - getattr(value, "__dict__", {}).keys():
             self._watch.parts(_attributes, value)
         elif hasattr(value, "__dict__"):  # With no slots, this is faster.
@@ -311,7 +331,7 @@ class _Reader(digest.Hasher):
     def _read_makers(self, cls: type) -> None:
         """Code that holds a class, and not just an instance, may call it."""
         for base in cls.__mro__:
-            if _owner(base.__module__) is _Owner.USER:
+            if not is_library(base.__module__):
                 for name in (name for name in _MAKERS if name in vars(base)):
                     self.note(f"{base.__name__}.{name}", vars(base)[name], base)
 
@@ -323,22 +343,33 @@ class _Reader(digest.Hasher):
 
     def _read_function(self, fn: types.FunctionType) -> None:
         code, *_ = self._watch.parts(_definition, fn)
-        module, name = fn.__globals__.get("__name__"), code.co_name
-        owner = _owner(module)
+        owner = _owner(fn.__globals__.get("__name__"))
         if owner is _Owner.KNOWN and _is_importable(fn):
             return
-        if owner is not _Owner.KNOWN:
-            found = self._found if owner is _Owner.USER else self._installed
-            for key, hashed in _code_hashes(code, code.co_filename).items():
-                found[key].append(hashed)
+        self._read_code(fn)
         if owner is _Owner.USER:
-            self.note(f"the attributes of {name}", vars(fn))
-            self.note(f"the defaults of {name}", (fn.__defaults__, fn.__kwdefaults__))
+            own = {key: x for key, x in vars(fn).items() if key != KEPT_AS}
+            self.note(f"the attributes of {code.co_name}", own)
         used = uses(code)
         for chain in used.chains:
             is_setting = owner is _Owner.LIBRARY and chain.name not in used.assigned
             if owner is _Owner.USER or chain.scope == "cell" or is_setting:
                 self._read_chain(fn, chain, used, owner)
+
+    def _read_code(self, fn: types.FunctionType) -> None:
+        code, owner = fn.__code__, _owner(fn.__globals__.get("__name__"))
+        if owner is not _Owner.KNOWN:
+            found = self._found if owner is _Owner.USER else self._installed
+            for key, hashed in _code_hashes(code, code.co_filename).items():
+                found[key].append(hashed)
+        if owner is _Owner.USER:
+            self.note(f"the defaults of {code.co_name}", (fn.__defaults__, fn.__kwdefaults__))
+
+    def _may_be_users(self, wrapper: types.FunctionType, held: Any) -> bool:
+        """Whether the user may have given an installed wrapper this, as `jax.vmap` gets a layer."""
+        is_given = isinstance(held, types.MethodType | functools.partial | tuple | list | dict)
+        is_given |= not (is_library(type(held).__module__) and jax.tree_util.all_leaves([held]))
+        return is_given and not _is_importable(wrapper)
 
     def _root(self, fn: types.FunctionType, chain: Chain) -> tuple[Any, Any]:
         """Where a chain starts, and what is there."""
@@ -369,11 +400,13 @@ class _Reader(digest.Hasher):
         is_installed = False
         for step in chain.steps:
             if isinstance(value, types.ModuleType):
-                is_installed = _owner(value.__name__) is not _Owner.USER
+                is_installed = is_library(value.__name__)
             if type(value) in (list, set, collections.deque) and step.key in _ADDING:
                 return
             found = self._step(value, step.key, step.is_item)
             if found is MISSING:
+                if is_installed and isinstance(value, types.ModuleType):
+                    return  # Such as `np.fft`, which is imported when it is first used.
                 break
             name, value = f"{name}{step}", found
         if value is os.environ or value is os.getenv:
@@ -382,7 +415,7 @@ class _Reader(digest.Hasher):
         elif owner is _Owner.USER and is_installed and _is_installed_code(value):
             self.hash(value)
             self.note(name, "installed", place)  # A new version may make it in another way.
-        elif owner is _Owner.USER or (chain.scope == "cell" and _may_be_users(fn, value)):
+        elif owner is _Owner.USER or (chain.scope == "cell" and self._may_be_users(fn, value)):
             self.note(name, value, place)
         elif isinstance(value, types.FunctionType) or (chain.scope == "cell" and callable(value)):
             self.hash(value)

@@ -67,6 +67,7 @@ class Node:
         saved: Set instead if the node comes from a file.
         reads: For an exported argument, hashes of what its value's code read then.
         class_reads: The same for its class.
+        first_digest: That of a value with code, before the export ran it.
     """
 
     kind: str
@@ -82,6 +83,7 @@ class Node:
     saved: Saved | None = None
     reads: Mapping[str, str] | None = None
     class_reads: Mapping[str, str] | None = None
+    first_digest: Digest | None = None
 
     @property
     def is_leaf(self) -> bool:
@@ -125,18 +127,21 @@ class Node:
             return dataclasses.replace(made, recorded=made.record())
         return made
 
-    def with_reads(self) -> Node:
-        """The node with a record of what the code of each value and class reads now."""
+    def with_reads(self, classes: bool = True) -> Node:
+        """The node, with what the code of each value and class reads now added to its record."""
         watch = Watch()
-        of_class = functools.cache(lambda cls: reads.of_class(cls, watch).own or None)
+        of_class = functools.cache(lambda cls: reads.of_class(cls, watch).own)
 
         def noted(node: Node) -> Node:
-            found = None if node.value is UNKNOWN else reads.of_value(node.value, watch).own
+            is_read = node.value is not UNKNOWN and (classes or node.is_leaf)
+            found = reads.of_value(node.value, watch).own if is_read else {}
+            methods = of_class(node.cls) if classes and node.cls else {}
             return dataclasses.replace(
                 node,
                 children=tuple(map(noted, node.children)),
-                reads=found or None,
-                class_reads=node.cls and of_class(node.cls),
+                reads=reads.either(node.reads, found),
+                class_reads=reads.either(node.class_reads, methods),
+                first_digest=node.first_digest or (digest(node.value) if found else None),
             )
 
         return noted(self)
@@ -165,7 +170,8 @@ class Node:
             return is_unchanged and static_key(value) == self.snapshot
         if self.saved.digest is None:
             return fingerprint(value) == self.saved.fingerprint
-        return self.saved.digest.matches(digest(value))
+        now = digest(value)
+        return any(x.matches(now) for x in (self.saved.digest, self.first_digest) if x)
 
     def is_of(self, cls: type) -> bool:
         """Whether `cls` is this node's class, or one of that name with no code of its own."""
@@ -293,7 +299,7 @@ class Tree:
 
     def as_it_is_now(self) -> Tree:
         made = copy.copy(self)
-        made.root = self.root.as_it_is_now()
+        made.root = self.root.as_it_is_now().with_reads(classes=False)
         return made
 
     @functools.cached_property

@@ -2,48 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import types
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from typing import Any
 
 import jax
 
 from polyshape.frontend.function import SPLIT_AND_MERGE, has_changed, is_mutable, snapshot
-from polyshape.inputs.digest import global_names
-from polyshape.inputs.fingerprint import closure
+from polyshape.frontend.symbolic.objects import places
 from polyshape.lowering.errors import ExportError, Suggestion
-
-_MAX_DEPTH = 3
-
-
-def _reachable(value: Any, depth: int) -> Iterator[Any]:
-    if is_mutable(value):
-        yield value
-        return
-    if not depth:
-        return
-    inner: list[Any] = []
-    match value:
-        case types.MethodType():
-            inner = [
-                value.__self__,
-                value.__func__,
-                *getattr(value.__self__, "__dict__", {}).values(),
-            ]
-        case functools.partial():
-            inner = [value.func, *value.args, *value.keywords.values()]
-        case types.FunctionType():
-            inner = [value.__globals__.get(name) for name in set(global_names(value.__code__))]
-            inner += [*closure(value), *(value.__defaults__ or ())]
-        case list() | tuple() | dict() if len(value) <= 64:
-            inner = list(value.values() if isinstance(value, dict) else value)
-        case type() | types.ModuleType():
-            pass
-        case _:
-            inner = list(getattr(value, "__dict__", {}).values())[:64]
-    for item in inner:
-        yield from _reachable(item, depth - 1)
 
 
 class Captured:
@@ -54,7 +20,8 @@ class Captured:
     """
 
     def __init__(self, fn: Any, traced: Container[int]) -> None:
-        objects = {id(x): x for x in _reachable(fn, _MAX_DEPTH)}.values()
+        reached = places([fn], enters=lambda place: not is_mutable(place.value))
+        objects = {id(x): x for _, _, x in reached if is_mutable(x)}.values()
         self._watched = [(x, snapshot([x])) for x in objects]
         self._traced = traced
 

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from polyshape.inputs.state import KEPT_AS, is_library
+from polyshape.inputs.reads import KEPT_AS, is_library
 from polyshape.inputs.statics import static_key
 from polyshape.jitting.dispatch import Dispatcher
 from polyshape.jitting.settings import Settings
