@@ -40,6 +40,11 @@ CHANGES = {
     "item": ("D = {'a': {'b': 2}}\ndef act(v): return v * D['a']['b']", "D['a']['b'] = 3"),
     "method of a dict": ("D = {}\ndef act(v): return v * D.get('a', 2)", "D['a'] = 3"),
     "array": ("A = np.ones(3, 'f')\ndef act(v): return v * A.sum()", "A[1] = 3"),
+    "long array": ("A = np.ones(2000, 'f')\ndef act(v): return v * A.max()", "A[900] = 3"),
+    "long JAX array": (
+        "A = jax.device_put(np.ones(2000, 'f'))\ndef act(v): return v * np.asarray(A).max()",
+        "A = jax.device_put(np.float32(np.arange(2000) == 900) + 1)",
+    ),
     "namespace": ("N = types.SimpleNamespace(g=2)\ndef act(v): return v * N.g", "N.g = 3"),
     "class": ("class C: d = {'g': 2}\ndef act(v): return v * C.d['g']", "C.d['g'] = 3"),
     "class's default": ("class C: g = 2\nc = C()\ndef act(v): return v * c.g", "c.g = 3"),

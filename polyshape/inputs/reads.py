@@ -256,7 +256,7 @@ class Reader(digest.Hasher):
                 if isinstance(value, np.ndarray):
                     watch.value(_checksum, value)
                 with jax.ensure_compile_time_eval():
-                    return super()._describe(value)
+                    return super()._object(value)
             case types.MethodType() | types.BuiltinFunctionType() | functools.partial():
                 return super()._describe(value)
             case staticmethod() | classmethod():

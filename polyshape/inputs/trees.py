@@ -16,7 +16,7 @@ from polyshape.inputs import reads
 from polyshape.inputs.digest import Digest, digest, find_loaded, members
 from polyshape.inputs.fingerprint import fingerprint, is_plain
 from polyshape.inputs.metadata import Sized, reachable, replaced
-from polyshape.inputs.state import State, state_of
+from polyshape.inputs.state import State, is_fixed, state_of
 from polyshape.inputs.statics import is_open_object, static_key
 from polyshape.inputs.watch import Watch
 from polyshape.lowering import compat
@@ -128,12 +128,16 @@ class Node:
         return made
 
     def with_reads(self, classes: bool = True) -> Node:
-        """The node, with what the code of each value and class reads now added to its record."""
+        """The node, with what the code of each value and class reads now added to its record.
+
+        Without `classes`, only of the leaves that are not a library's own.
+        """
         watch = Watch()
         of_class = functools.cache(lambda cls: reads.of_class(cls, watch).own)
 
         def noted(node: Node) -> Node:
-            is_read = node.value is not UNKNOWN and (classes or node.is_leaf)
+            is_read = classes or (node.is_leaf and not is_fixed(node.value))
+            is_read = is_read and node.value is not UNKNOWN
             found = reads.of_value(node.value, watch).own if is_read else {}
             methods = of_class(node.cls) if classes and node.cls else {}
             return dataclasses.replace(
