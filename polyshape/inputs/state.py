@@ -56,7 +56,7 @@ class _Lister(Reader):
     """Lists each thing that it meets, and refers to it by its number."""
 
     def state(self, values: tuple[Any, ...]) -> State:
-        self._key: list[Hashable] = []
+        self._key: list[Any] = []
         self.note("", values)
         for read, value in self._queue:  # It grows meanwhile.
             read(value)
