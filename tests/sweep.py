@@ -195,6 +195,10 @@ def ops_of(fn, n=8, m=8):
     return {eqn.primitive.name for eqn in survey.equations(jaxpr)} if jaxpr.out_avals else None
 
 
+def takes_some_sizes(fn):
+    return any(ops_of(fn, *sizes) is not None for sizes in SIZES)
+
+
 def names():
     found = []
     for name in MODULES:
@@ -248,7 +252,7 @@ class Findings:
     def __init__(self, runs):
         self.faults, self.sites, self.retraced = [], collections.defaultdict(set), {}
         self.calls = 0
-        self._examine = self._compare if runs else self._trace
+        self.examine = self._compare if runs else self._trace
 
     def sweep(self, name):
         harmless = sites.is_harmless
@@ -263,9 +267,9 @@ class Findings:
             mock.patch.object(sites, "is_harmless", noted),
         ):
             for call, with_gradient in calls(name).items():
-                self._examine(call, function(call))
+                self.examine(call, function(call))
                 if with_gradient and ops_of(fn := function(call, gradient=True)) is not None:
-                    self._examine(f"the gradient of {call}", fn)
+                    self.examine(f"the gradient of {call}", fn)
                 self.calls += 1
                 if self.calls % 256 == 0:
                     jax.clear_caches()
@@ -273,7 +277,7 @@ class Findings:
     def _trace(self, call, fn):
         dispatcher = ps.jit(fn, dynamic_axes=AXES)._dispatcher
         op, _ = dispatcher._op(*dispatcher._cache.calls.find(arguments(8, 8, False), {}))
-        for n, m in (SIZES[0], (8, 8)):
+        for n, m in (SIZES[0], (8, 8), (1, 1)):
             sizes = {"n": n, "m": m}
             with contextlib.suppress(Failure):
                 trace, _ = Checker(op.function, sizes, lazily=True).trace_at(sizes, {})

@@ -262,9 +262,13 @@ def gather(at: Numbering, eqn: Any, operands: Values) -> Values | None:
     return None if 0 in x.shape else [at.made("gather", details, operands, out)]
 
 
-@form("scatter-add")
-def scatter_add(at: Numbering, eqn: Any, operands: Values) -> Values:
+@form("scatter", *(f"scatter-{name}" for name in "add sub mul min max".split()))
+def scatter(at: Numbering, eqn: Any, operands: Values) -> Values | None:
     (x, index, updates), numbers = operands, eqn.params["dimension_numbers"]
+    if 0 in updates.shape:
+        return [x]
+    if eqn.primitive.name != "scatter-add":  # That is the gradient of a gather.
+        return None
     inner, indexed = numbers.update_window_dims, numbers.scatter_dims_to_operand_dims
     axes = _places(x.shape, index.shape, updates.shape, inner, indexed)
     batched = numbers.operand_batching_dims
