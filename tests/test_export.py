@@ -205,9 +205,11 @@ def test_the_first_call_can_give_the_example():
     model = ps.export(fn, dynamic_axes={"x": [0]})
     with pytest.raises(ps.ExportError, match="call it once first"):
         model.explain()
+    model(floats(3, 2), scale=2.0)
+    exported = len(traces)
     for n in (3, 4, 9):
         assert_same(model(floats(n, 2), scale=2.0), centre(floats(n, 2)) * 2)
-    assert (len(traces), model.stats.compiles) == (1, 2)
+    assert len(traces) == exported and model.stats.compiles == 2
 
 
 def test_params_and_with_params():

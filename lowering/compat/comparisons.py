@@ -28,15 +28,21 @@ _BY_REASON = {
         lax.lax:_try_broadcast_shapes lax.lax:_broadcast_shapes_uncached
         lax.lax:_broadcast_in_dim_shape_rule lax.lax:broadcast_to numpy.util:_broadcast_arrays
         numpy.util:_where numpy.tensor_contractions:matmul numpy.einsum:_einsum
-        numpy.vectorize:vectorize numpy.indexing:take_along_axis
+        numpy.vectorize:vectorize numpy.indexing:take_along_axis lax.linalg:_solve
         """,
     "It leaves out an op that would change nothing, such as a sum over an axis of size 1.": """
         lax.lax:broadcast_in_dim lax.lax:reshape lax.lax:_broadcast_in_dim_fwd_rule
         lax.lax:_unbroadcast lax.lax:_broadcast_in_dim_transpose_rule lax.lax:_maybe_broadcast
-        interpreters.batching:broadcast_batcher numpy.indexing:_index_to_gather
+        interpreters.batching:broadcast_batcher numpy.indexing:_index_to_gather core:dilate_dim
+        image.scale:_resize_nearest
         """,
     "It leaves out a gather, a scatter or a search of no elements.": """
         numpy.indexing:_gather numpy.indexing:_take ops.scatter:_scatter_impl numpy.setops:_in1d
+        lax.slicing:_gather_batching_rule
+        """,
+    "It only works out a sharding, or chooses between two ways to move the same elements.": """
+        lax.lax:_tile_abstract_eval lax.slicing:_get_sharding_for_varying_out_shape
+        numpy.lax_numpy:diagonal
         """,
     "It works out a reshape's -1. Each reshape's count of elements is guarded afterwards.": """
         core:divide_shape_sizes numpy.array_methods:_compute_newshape

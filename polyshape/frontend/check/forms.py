@@ -249,6 +249,15 @@ def dot_general(at: Numbering, eqn: Any, operands: Values) -> Values:
     return [at.made("dot_general", details, ordered, eqn.outvars[0])]
 
 
+@form(*"lu cholesky triangular_solve qr eigh svd lu_pivots_to_permutation".split())
+def linear_algebra(at: Numbering, eqn: Any, operands: Values) -> Values:
+    """`jnp.vectorize` treats a batch of one as no batch."""
+    name = eqn.primitive.name
+    rank = 1 if name == "lu_pivots_to_permutation" else 2
+    details = at.parameters(eqn), *(x.shape[-rank:] for x in operands)
+    return [at.made(name, (i, details), operands, v) for i, v in enumerate(eqn.outvars)]
+
+
 @form("gather")
 def gather(at: Numbering, eqn: Any, operands: Values) -> Values | None:
     """`take_along_axis` treats a batch of one as no batch."""
