@@ -34,6 +34,7 @@ class Case:
 
     `least` is every dimension's minimum. `stock` is whether plain `jax.export` can trace it.
     `make test` takes every third case, but leaves one that is `long` to `make test-long`.
+    `variant` tells apart the sizes for which JAX has other code, and which so get their own compile.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Case:
     exact: str = ""
     tolerance: float = 1e-5
     long: bool = False
+    variant: Callable = lambda sizes: None
 
     @property
     def names(self):
@@ -636,7 +638,12 @@ case(
     sliding(lambda a, b: a + b * b, 0.0, base_dilation=(2, 1), window_dilation=(2, 1)),
     **_SLOW,
 )
-case("resize", X, lambda x: jax.image.resize(x, (2 * x.shape[0], 5), "bilinear"))
+case(
+    "resize",
+    X,
+    lambda x: jax.image.resize(x, (2 * x.shape[0], 5), "bilinear"),
+    variant=lambda sizes: sizes["m"] == 5,
+)
 
 
 # Control flow.
@@ -805,12 +812,14 @@ case(
     "f32[m,n,n]",
     lambda x: (jnp.linalg.det(x), jnp.linalg.slogdet(x)),
     tolerance=1e-4,
+    variant=lambda sizes: min(sizes["n"], 4),
 )
 case(
     "linalg_grad",
     "spd[n,n] f32[n]",
     grad(lambda a, b: (jnp.linalg.solve(a, b), jnp.linalg.cholesky(a), jnp.linalg.slogdet(a)[1])),
     tolerance=1e-4,
+    variant=lambda sizes: min(sizes["n"], 3),
 )
 case(
     "batched_decompositions",

@@ -33,7 +33,8 @@ def test_padded_equals_jit(name, reloaded):
     points = case.points(ROWS)
     expected = {n: "exact" if n in case.exact else "padded" for n in case.names}
     executables = {
-        tuple(s if n in case.exact else -(-s // BUCKET) for n, s in p.items()) for p in points
+        (case.variant(p), *(s if n in case.exact else -(-s // BUCKET) for n, s in p.items()))
+        for p in points
     }
     options = {**case.options, "buckets": ps.buckets.linear(BUCKET)}
 
@@ -49,7 +50,8 @@ def test_padded_equals_jit(name, reloaded):
 
         jitted = ps.jit(case.fn, **options)
         with warns():
-            check(jitted, case.fn, calls[1:3], len(case.exact[:1]) + 1, case.tolerance)
+            is_apart = case.exact or case.variant(points[1]) != case.variant(points[2])
+            check(jitted, case.fn, calls[1:3], 2 if is_apart else 1, case.tolerance)
         assert strategies(jitted) == expected
 
 
@@ -64,7 +66,11 @@ def test_with_kernels_for_all_that_they_can_take(name, reloaded):
         expected = [jax.jit(case.fn)(*call) for call in calls]
         model = reloaded(ps.export(case.fn, *calls[0], buckets=[BUCKET], **case.options))
         assert_same([model(*call) for call in calls], expected, case.tolerance)
-        assert 1 <= model.stats.compiles <= (len(calls) if case.exact else 1)
+        assert (
+            1
+            <= model.stats.compiles
+            <= (len(calls) if case.exact else len({*map(case.variant, points)}))
+        )
         assert_same(model.map(calls), expected, case.tolerance)
 
 

@@ -16,7 +16,7 @@ from jaxlib.mlir import ir
 import polyshape as ps
 from polyshape import tables
 from polyshape.compiler import explore
-from polyshape.jitting import runner
+from polyshape.jitting import variants
 from polyshape.lowering import backend, compat
 from tests.harness import assert_same, check, floats, strategies
 from tests.test_artifact import rewrite
@@ -327,7 +327,7 @@ def test_tables_that_were_dropped_are_made_again(monkeypatch):
 
 
 def test_forgetting_the_traces_of_jnp_functions_costs_no_compile(monkeypatch):
-    monkeypatch.setattr(runner, "_TRACES_KEPT_BY_JAX", 1)
+    monkeypatch.setattr(variants, "_TRACES_KEPT_BY_JAX", 1)
     traced = []
 
     @jax.jit

@@ -47,8 +47,9 @@ _BY_REASON = {
     "It works out a reshape's -1. Each reshape's count of elements is guarded afterwards.": """
         core:divide_shape_sizes numpy.array_methods:_compute_newshape
         """,
-    "It fails unless it knows the answer, which makes a guard.": """
+    "It checks bounds, and fails unless it knows the answer. That makes a guard.": """
         lax.slicing:_gather_shape_rule lax.slicing:_scatter_shape_rule
+        lax.slicing:_slice_shape_rule
         """,
 }
 HARMLESS = frozenset(name for names in _BY_REASON.values() for name in names.split())
