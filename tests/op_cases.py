@@ -34,7 +34,7 @@ class Case:
 
     `least` is every dimension's minimum. `stock` is whether plain `jax.export` can trace it.
     `make test` takes every third case, but leaves one that is `long` to `make test-long`.
-    `variant` tells apart the sizes for which JAX has other code, and which so get their own compile.
+    `variant` tells apart the sizes for which JAX has other code. Each gets its own compile.
     """
 
     name: str
