@@ -42,7 +42,7 @@ _BY_REASON = {
         """,
     "It only works out a sharding, or chooses between two ways to move the same elements.": """
         lax.lax:_tile_abstract_eval lax.slicing:_get_sharding_for_varying_out_shape
-        numpy.lax_numpy:diagonal
+        lax.lax:_tile_sharding_rule numpy.lax_numpy:diagonal
         """,
     "It works out a reshape's -1. Each reshape's count of elements is guarded afterwards.": """
         core:divide_shape_sizes numpy.array_methods:_compute_newshape

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import sys
 from collections.abc import Callable
@@ -259,8 +258,10 @@ def split(original: Original, op: str, x: Any, sections: Any, axis: Any = 0) -> 
         return original(op, x, sections, axis=axis)
     size = x.shape[axis]
     counts = [(size + sections - 1 - i) // sections for i in range(sections)]
-    starts = itertools.accumulate(counts, initial=0)
-    return [lax.dynamic_slice_in_dim(x, *part, axis) for part in zip(starts, counts, strict=False)]
+    starts = [
+        i * (size // sections) + jax.core.min_dim(size % sections, i) for i in range(sections)
+    ]
+    return [lax.dynamic_slice_in_dim(x, *part, axis) for part in zip(starts, counts, strict=True)]
 
 
 def arange(
