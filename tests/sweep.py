@@ -208,7 +208,7 @@ def names():
             is_function = (
                 is_function and not inspect.isclass(value) and not typing.get_origin(value)
             )
-            if is_function and member[0] != "_" and member not in LEFT_OUT:
+            if is_function and member[0].islower() and member not in LEFT_OUT:
                 found.append(f"{name}.{member}")
     return found
 

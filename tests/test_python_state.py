@@ -261,3 +261,47 @@ def test_no_python_runs_in_a_backward_pass(weights):
         assert not runs
         assert_same(gradient, jax.vjp(jax.jit(fn), x, has_aux=True)[1](x))
     assert jitted.stats.compiles == 4
+
+
+def test_a_callback_that_keeps_a_count_is_no_state():
+    class Counter:
+        calls = 0
+
+        def add(self, total):
+            self.calls += 1
+            return total
+
+    def fn(x):
+        return scalar_callback(Counter().add, x.sum())
+
+    check(ps.jit(fn, **OPTIONS), fn, [(floats(n),) for n in (5, 6, 20)], compiles=2)
+
+
+def test_objects_that_resist_a_look_are_left_alone():
+    class Proxy:
+        def __getattribute__(self, name):
+            raise RuntimeError("not in a request")
+
+    held = [Proxy()]
+
+    def fn(x):
+        return x.sum() * len(held)
+
+    check(ps.jit(fn, **OPTIONS), fn, [(floats(n),) for n in (5, 6)], compiles=1)
+
+
+def test_draws_that_are_kept_under_a_symbolic_size():
+    def build():
+        rng, table = np.random.default_rng(0), {}
+
+        def fn(x):
+            if x.shape not in table:
+                table[x.shape] = rng.normal()
+            return x * table[x.shape]
+
+        return fn
+
+    jitted = ps.jit(build(), **OPTIONS)
+    check(jitted, build(), [(floats(5),)], compiles=1)
+    with pytest.raises(ps.ExportError, match="how often and at which sizes it has run"):
+        jitted(floats(6))

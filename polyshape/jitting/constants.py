@@ -6,6 +6,7 @@ bucket, when the array may have changed, while numbers that Python derived from 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from polyshape.lowering import compat
 from polyshape.runtime.weights import on_device
 
 
-def with_own_constants(jaxpr: Any) -> Any:
-    """`jaxpr`, out of reach of later changes to any array. Large ones move to the device."""
+def with_own_constants(jaxpr: Any, place: Callable[[Any], Any] = on_device) -> Any:
+    """`jaxpr`, out of reach of later changes to any array. `place` copies the large ones."""
     copies: dict[int, Any] = {}
 
     def own(x: Any) -> Any:
@@ -27,7 +28,7 @@ def with_own_constants(jaxpr: Any) -> Any:
 
     def copy(x: Any) -> Any:
         if isinstance(x, np.ndarray):
-            return on_device(x) if x.size >= LARGE_CONSTANT else x.copy()
+            return place(x) if x.size >= LARGE_CONSTANT else x.copy()
         if isinstance(x, core.Literal) and isinstance(x.val, np.ndarray):
             return core.Literal(x.val.copy(), x.aval)
         if isinstance(x, core.Jaxpr | core.ClosedJaxpr):

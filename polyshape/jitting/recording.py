@@ -8,6 +8,7 @@ left off: in the same scope, with the same guards, and with that run's jaxpr for
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ import jax
 from jax.extend import core
 
 from polyshape.frontend.check.numbering import Numbering
+from polyshape.frontend.check.parameters import array_checksum
 from polyshape.frontend.function import Function
 from polyshape.frontend.symbolic import observer
 from polyshape.frontend.symbolic.observer import Observer
@@ -24,6 +26,7 @@ from polyshape.ir.sizes import Report, Symbols
 from polyshape.jitting.constants import with_own_constants
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.runtime.weights import on_device
 from polyshape.tables import Table
 
 
@@ -60,6 +63,7 @@ class Recordings:
     def __init__(self, function: Function) -> None:
         self.function = function
         self._table: Table[Hashable, Recording] = Table(256)
+        self._copies: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
     def record(self, arrays: Sequence[Any]) -> Recording:
         """Runs the function, on arrays of these types."""
@@ -70,15 +74,24 @@ class Recordings:
             trees.append(tree)
             return outputs
 
-        jaxpr = with_own_constants(jax.make_jaxpr(flat)(*map(jax.typeof, arrays)))
-        self.keep(made := Recording(watching, jaxpr, trees[-1]))
+        def place(x: Any) -> Any:
+            """Weights are copied once, and not for each run."""
+            copy = self._copies.get(key := (x.shape, x.dtype, array_checksum(x)))
+            if copy is None:
+                copy = self._copies[key] = on_device(x)
+                added.append(x.nbytes)
+            return copy
+
+        added: list[int] = []
+        jaxpr = with_own_constants(jax.make_jaxpr(flat)(*map(jax.typeof, arrays)), place)
+        self.keep(made := Recording(watching, jaxpr, trees[-1]), sum(added))
         return made
 
-    def keep(self, recording: Recording) -> None:
+    def keep(self, recording: Recording, size: int = 0) -> None:
         """Makes it the one to use at its sizes."""
         watching = recording.observer
         key = (*recording.ints.items(), bool(watching.mirrored))
-        self._table.put(key if recording.is_real else recording, recording)
+        self._table.put(key if recording.is_real else recording, recording, size)
 
     def newest(self) -> list[Recording]:
         listed = reversed(self._table.copy().values())

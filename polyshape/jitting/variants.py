@@ -101,6 +101,8 @@ class VariantMaker:
                     self._fall_back(failure.reports)
                 else:
                     runs.end()
+                    if self.fixed:
+                        runs.check_draws()
                     return variant
         except HasState as error:
             return compile(self._first_trace(runs, error))
@@ -161,7 +163,10 @@ class VariantMaker:
         self._retraces += 1
         if self._retraces % _TRACES_KEPT_BY_JAX == 0:
             compat.forget_library_traces()
-        variant = self._retracer.variant(trace, buckets, functools.partial(self._probe, checker))
+        keeps_numbers = functools.cache(checker.runs.keeps_numbers)
+        variant = self._retracer.variant(
+            trace, buckets, functools.partial(self._probe, checker, keeps_numbers)
+        )
         hopeless = self._retracer.hopeless
         if hopeless and (not self._learns_from_calls or self._retraces > _CALLS_TO_LEARN_FROM):
             raise NeedsEachSize({n: self.fixed[n]._replace(strategy="traced") for n in hopeless})
@@ -181,10 +186,12 @@ class VariantMaker:
                         found[name] = Report("retraced", why, trace.facts[-1].location)
         return found
 
-    def _probe(self, checker: Checker, sizes: Sizes) -> Trace | None:
+    def _probe(
+        self, checker: Checker, keeps_numbers: Callable[[], bool], sizes: Sizes
+    ) -> Trace | None:
         earlier = self._function.earlier
         if earlier is None:
-            self._learns_from_calls = self._learns_from_calls or checker.runs.keeps_numbers()
+            self._learns_from_calls = self._learns_from_calls or keeps_numbers()
         elif self.fixed.keys() <= earlier.fixed.keys() and not earlier.run_at(sizes, self.fixed):
             return None
         try:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dis
 import enum
 import functools
 import types
 import weakref
 import zlib
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,7 +23,7 @@ from polyshape.inputs.statics import hash_of
 from polyshape.lowering import compat
 
 _MAX_DEPTH = 8
-_PLAIN = (str, bytes, np.dtype, enum.Enum, type(None))
+_PLAIN = (str, bytes, range, np.dtype, enum.Enum, type(None))
 _PLACES = (jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh, jax.P)
 # By id, those of JAX's arrays, which cannot change.
 _checksums: dict[int, int] = {}
@@ -63,6 +64,8 @@ def key_of(
         return x.dtype, each(x.shape)
     if isinstance(x, np.ndarray | jax.Array):
         return x.dtype, x.shape, each(np.ravel(x)) if x.dtype == object else array_checksum(x)
+    if isinstance(x, slice):
+        return each((x.start, x.stop, x.step))
     if isinstance(x, Mapping):
         return each(x.items())
     if isinstance(x, set | frozenset):
@@ -72,23 +75,33 @@ def key_of(
     if isinstance(x, type):
         return x.__qualname__
     if isinstance(x, types.FunctionType):
-        return x.__code__, each(filter(_is_fixed, (*closure(x), x.__defaults__)))
+        return x.__code__, each(filter(_is_fixed, _captured(x)))
+    if isinstance(x, types.MethodType):
+        return each([x.__func__])
     if isinstance(x, functools.partial):
         return each(filter(_is_fixed, (x.func, *x.args, *x.keywords.values())))
     if isinstance(x, _PLACES):
         return x
-    if type(x).__module__.startswith("polyshape.") and hash_of(x) and _has_no_size(x):
+    kind: Any = type(x)
+    if kind.__module__.startswith("polyshape.") and hash_of(x) is not None and _has_no_size(x):
         return x  # type: ignore[no-any-return]
-    held, kind = attributes(x), cast(Any, type(x))
-    if not held and kind.__eq__ is not object.__eq__ and hash_of(x) is not None:
-        return x  # type: ignore[no-any-return]
-    return type(x).__qualname__, each(filter(_is_fixed, held.values()))
+    # An object that can change, such as a callback that counts its calls, goes by its class.
+    is_value = kind.__eq__ is not object.__eq__ and kind.__hash__ is not None
+    return kind.__qualname__, each(attributes(x).values()) if is_value else ()
 
 
 def _has_no_size(x: Any) -> bool:
     return not any(isinstance(part, compat.DimExpr) for part in attributes(x).values())
 
 
+def _captured(fn: types.FunctionType) -> list[Any]:
+    """Its defaults, and what it closes over. None of that if it assigns to such a variable."""
+    assigns = any(op.opname == "STORE_DEREF" for op in dis.get_instructions(fn.__code__))
+    return [] if assigns else [*closure(fn), *(fn.__defaults__ or ())]
+
+
 def _is_fixed(x: Any) -> bool:
-    """What a closure or an object holds in a list, a dict or a set may be a log or a cache."""
-    return not isinstance(x, list | dict | set | types.ModuleType)
+    """Anything else that a function holds may be a log, a buffer or a cache."""
+    if isinstance(x, tuple):
+        return all(map(_is_fixed, x))
+    return isinstance(x, (*_PLAIN, int, float, np.number, compat.DimExpr, types.FunctionType))

@@ -7,7 +7,7 @@ grow see true sizes. The last shows whether the runs in between have changed the
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from polyshape.frontend import frames
 from polyshape.frontend.check import samples
@@ -59,17 +59,15 @@ class Runs:
         self._truth: Truth | None = None
         self._truths: Table[Hashable, Truth] = Table(8)
         # What the function's objects held before the first run and after it.
-        self._before: Mapping[Hashable, Any] = {}
-        self._after: Mapping[Hashable, Any] = {}
-        self._draws: Mapping[int, Hashable] = {}
+        self._before = self._after = objects.Contents()
         self._has_met_leftovers = False
 
     def real(self, sizes: Sizes) -> Trace:
         """The trace at real ints. Raises `Failure` if the function does, or else `HasState`."""
         if self._latest is not None and self._key(self._latest.point) == self._key(sizes):
             return self._latest
-        if self.first is None and self.lazily:
-            self._before = objects.contents(self.function.roots)
+        if self.first is None:
+            self._before = self._contents()
         try:
             trace, _ = self.settle(sizes, self._dims)
         except Failure as failure:
@@ -118,14 +116,22 @@ class Runs:
         if self.first is None or self._truth is None:
             return
         self.real(self.first.point)
-        now = objects.draws(self.function.roots)
-        if any(now.get(key, state) != state for key, state in self._draws.items()):
-            raise HasState("it draws random numbers in Python", None)
+
+    def check_draws(self) -> None:
+        """After `end`, for a function that may keep what it draws for each size. Raises `HasState`.
+
+        Its last trace is then like the first, but the next size would get other numbers.
+        """
+        if self._truth is not None:
+            before, after, now = self._before.draws, self._after.draws, self._contents().draws
+            if any(before.get(key) != state != now.get(key, state) for key, state in after.items()):
+                raise HasState("it draws random numbers in Python", None)
 
     def is_unharmed(self) -> bool:
         """Whether the function is as the first run left it, for all that another run shows."""
         try:
             self.end()
+            self.check_draws()
         except HasState:
             return False
         return True
@@ -142,20 +148,21 @@ class Runs:
         """
         assert self.first is not None
         self._first_truth()
-        stored = [x for place, x in self._after.items() if self._before.get(place) != x]
-        self._before = self._after  # The question is asked once.
-        if not stored or any(isinstance(x, str) for x in stored):
+        before, after = self._before, self._after
+        if after.numbers.items() <= before.numbers.items() or after.arrays - before.arrays:
             return False
         self.leave()
-        now = objects.contents(self.function.roots)
+        now = self._contents().numbers
         self.real(self.first.point)
-        return objects.contents(self.function.roots) == now
+        return self._contents().numbers == now
+
+    def _contents(self) -> objects.Contents:
+        return objects.contents(self.function.roots) if self.lazily else objects.Contents()
 
     def _first_truth(self) -> Truth:
         assert self.first is not None
         if self._truth is None:
-            self._truth, self._draws = Truth(self.first), objects.draws(self.function.roots)
-            self._after = objects.contents(self.function.roots) if self.lazily else {}
+            self._truth, self._after = Truth(self.first), self._contents()
         return self._truth
 
     def _clean_up(self, observer: Observer) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import logging
@@ -17,7 +18,7 @@ import numpy as np
 
 from polyshape.frontend.symbolic import floats
 from polyshape.frontend.symbolic.observer import Observer
-from polyshape.inputs.digest import attributes, is_installed
+from polyshape.inputs.digest import is_installed
 from polyshape.inputs.metadata import replaced
 from polyshape.inputs.statics import static_key
 from polyshape.lowering import compat
@@ -25,6 +26,8 @@ from polyshape.lowering.dims import evaluate, names
 
 # Of a longer container, only the newest entries are looked at.
 _NEWEST = 2048
+# The nearest come first. Those beyond are data, such as a training set.
+_MAX_OBJECTS = 20_000
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _ARRAYS = (np.ndarray, jax.Array)
 _OPAQUE = (*_ARRAYS, np.generic, logging.Filterer, compat.DimExpr)
@@ -44,15 +47,15 @@ class Place(NamedTuple):
 def places(roots: Any, enters: Callable[[Place], bool] = lambda _: True) -> Iterator[Place]:
     """All that can be reached through containers, attributes, closures and the globals in use."""
     seen: dict[int, Any] = {}
-    waiting = [roots]
-    while waiting:
-        x = waiting.pop()
-        if type(x) in _ATOMS or id(x) in seen:
+    waiting = collections.deque([roots])
+    while waiting and len(seen) < _MAX_OBJECTS:
+        x = waiting.popleft()
+        if id(x) in seen:
             continue
         seen[id(x)] = x
         for place in _inside(x):
             yield place
-            if enters(place):
+            if enters(place) and type(place.value) not in _ATOMS:
                 waiting.append(place.value)
 
 
@@ -74,13 +77,34 @@ def _inside(x: Any) -> list[Place]:
     elif issubclass(kind, types.MethodType | functools.partial | property):
         pairs = [(name, getattr(x, name, None)) for name in _PARTS]
     elif issubclass(kind, type):
-        own = [] if is_installed(x.__module__) else [*vars(x).items(), ("__bases__", x.__bases__)]
+        own = (
+            []
+            if is_installed(str(x.__module__))
+            else [*vars(x).items(), ("__bases__", x.__bases__)]
+        )
         pairs = [pair for pair in own if not isinstance(pair[1], types.MemberDescriptorType)]
-    elif kind.__module__.partition(".")[0] in ("jax", "jaxlib", "polyshape"):
-        pairs = [pair for pair in attributes(x).items() if pair[0] in _WRAPPED]
+    elif str(kind.__module__).partition(".")[0] in ("jax", "jaxlib", "polyshape"):
+        pairs = [pair for pair in _attributes(x).items() if pair[0] in _WRAPPED]
     else:
-        pairs = [*attributes(x).items(), ("__class__", kind)]
+        pairs = [*_attributes(x).items(), ("__class__", kind)]
     return [Place(x, key, value) for key, value in pairs]
+
+
+def _attributes(x: Any) -> dict[str, Any]:
+    """Read without any code of the object's, which may be a proxy or a mock."""
+    found = {}
+    for name in ("__dict__", *_slots(type(x))):
+        with contextlib.suppress(AttributeError):
+            found[name] = object.__getattribute__(x, name)
+    own = found.pop("__dict__", None)
+    return found | own if type(own) is dict else found
+
+
+def _slots(kind: type) -> list[str]:
+    members = (
+        item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()
+    )
+    return [name for name, member in members if type(member) is types.MemberDescriptorType]
 
 
 def _of_function(fn: types.FunctionType) -> list[Place]:
@@ -147,10 +171,10 @@ class Leftovers:
 
     def _sort(self, place: Place) -> bool:
         holder, key, value = place
-        if isinstance(holder, dict | set) and sizes_in(key, self._observer):
+        if issubclass(type(holder), dict | set) and sizes_in(key, self._observer):
             self.keys.append(place)
             return False
-        if not isinstance(holder, tuple | frozenset) and sizes_in(value, self._observer):
+        if not issubclass(type(holder), tuple | frozenset) and sizes_in(value, self._observer):
             self.values.append(place)
         return True
 
@@ -177,25 +201,32 @@ class Leftovers:
         return formula.compute(lambda n: evaluate(n, values) if names(n) else n) if formula else x
 
 
-def contents(roots: Any) -> dict[Hashable, Any]:
-    """By place, each number that the function can reach, and the id of each array as text."""
-    return {
-        (id(holder), key if type(key) in _ATOMS else static_key(key)): (
-            str(id(x)) if issubclass(type(x), _ARRAYS) else x
-        )
-        for holder, key, x in places(roots)
-        if type(x) in (int, float) or issubclass(type(x), _ARRAYS)
-    }
+@dataclasses.dataclass
+class Contents:
+    """What a function's objects hold at one time.
+
+    Attributes:
+        numbers: By place.
+        arrays: Their ids.
+        draws: By id, the state of each generator of random numbers.
+    """
+
+    numbers: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    arrays: set[int] = dataclasses.field(default_factory=set)
+    draws: dict[int, Hashable] = dataclasses.field(default_factory=dict)
 
 
-def draws(roots: Any) -> dict[int, Hashable]:
-    """By id, the state of each generator of random numbers that the function holds."""
-    found = {}
-    for _, _, x in places(roots):
-        if type(x) is np.random.Generator:
-            found[id(x)] = static_key(x.bit_generator.state)
+def contents(roots: Any) -> Contents:
+    found = Contents()
+    for holder, key, x in places(roots):
+        if type(x) in (int, float):
+            found.numbers[id(holder), key if type(key) in _ATOMS else id(key)] = x
+        elif issubclass(type(x), _ARRAYS):
+            found.arrays.add(id(x))
+        elif type(x) is np.random.Generator:
+            found.draws[id(x)] = static_key(x.bit_generator.state)
         elif type(x) is np.random.RandomState:
-            found[id(x)] = static_key(x.get_state())
+            found.draws[id(x)] = static_key(x.get_state())
         elif type(x) is random.Random:
-            found[id(x)] = x.getstate()
+            found.draws[id(x)] = x.getstate()
     return found
