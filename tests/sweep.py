@@ -43,6 +43,10 @@ SIZES = [(13, 11), (1, 1), (2, 8), (3, 3), (8, 2), (16, 16), (8, 1)]
 AXES = ({0: "n"}, {0: "m"}, {0: "n"}, {0: "m"})
 # What a function may consist of, with the making of its arguments, if it never looks at a size.
 _PLUMBING = set("jit custom_jvp_call slice squeeze broadcast_in_dim convert_element_type".split())
+_ONE = np.float32(1)
+# Where `jax.jit` spreads NaN in one way at some shapes and in another at the rest, as
+# docs/strategies.md lists, these get none.
+NO_NAN = ("convolve", "correlate", "polymul")
 KEY = "jax.random.key(0)"
 # Of each kind, the first that a function takes is used. `x` has `n` rows, and `y` has `m`.
 KINDS = [
@@ -85,6 +89,7 @@ OTHER_CALLS = [
     "numpy.piecewise(v, [v > 0], [1.0, jnp.sin])",
     "numpy.select([v > 0, v < -1], [v, -v])",
     "numpy.choose(i % 2, [v, -v], mode='clip')",
+    "numpy.histogramdd(x, 2)",
     "numpy.insert(v, 2, 0.0)",
     "numpy.moveaxis(z, 0, 2)",
     "numpy.swapaxes(x, 0, 1)",
@@ -231,7 +236,7 @@ def _is_pointwise(ops):
 def calls(name):
     """Each way to call a function, with whether its gradient is to be taken too."""
     found = {call: True for call in OTHER_CALLS if call.partition("(")[0] == name}
-    for kind in KINDS:
+    for kind in [] if name == "numpy.histogramdd" else KINDS:  # It has 10 ** columns bins.
         options = filter(_fits, (f"{name}({given})" for given in kind))
         taken = ((call, ops_of(function(call))) for call in options)
         call, ops = next((pair for pair in taken if pair[1] is not None), (None, None))
@@ -280,20 +285,22 @@ class Findings:
         for n, m in (SIZES[0], (8, 8), (1, 1)):
             sizes = {"n": n, "m": m}
             with contextlib.suppress(Failure):
-                trace, _ = Checker(op.function, sizes, lazily=True).trace_at(sizes, {})
+                trace, _ = Checker(op.function, sizes, sizes).trace_at(sizes, {})
                 return self._note(call, trace.fixed)
 
     def _compare(self, call, fn):
         """All sizes are in one bucket, so the later ones run a trace that was not checked there."""
         ours, reference = ps.jit(fn, dynamic_axes=AXES, buckets=[16]), jax.jit(fn)
+        has_nan = not any(name in call for name in NO_NAN)
         for sizes in (sizes for sizes in SIZES if ops_of(fn, *sizes) is not None):
-            for args in (arguments(*sizes, nan) for nan in (False, True)):
+            for args in (arguments(*sizes, nan) for nan in {False, has_nan}):
                 try:
                     expected = jax.block_until_ready(reference(*args))
                 except NotImplementedError:  # It has no lowering for a CPU.
                     return
                 try:
-                    harness.assert_same(ours(*args), expected, 1e-3)
+                    # The 1 sets the scale for a result that is all rounding.
+                    harness.assert_same((ours(*args), _ONE), (expected, _ONE), 1e-3)
                 except (*REFUSALS, ps.Error) as error:
                     return self.faults.append(
                         f"{call} at {sizes}: {' '.join(str(error).split())[:300]}"

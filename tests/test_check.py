@@ -1,5 +1,6 @@
 """A symbolic trace is used only where the trace at real ints agrees with it."""
 
+import dataclasses
 import functools
 import os
 import sysconfig
@@ -54,12 +55,17 @@ def test_a_new_shape_in_a_ready_bucket_runs_no_python_and_a_new_bucket_runs_it_o
 
 
 scale_if_int = installed("def fn(x):\n n = x.shape[0]\n return x / n if type(n) is int else x")
+halve_if_long = installed(
+    "def fn(x):\n n = len(x)\n return x / (2 if type(n) is int and n > 21 else 1)"
+)
 DIFFERENT = {
     "frames": lambda x: x[(np.linspace(0, 1, 8) * (len(x) - 1)).astype(int)],
     "numpy_scalar": lambda x: x[(np.float32(0.35) * len(x)).astype(int)],
+    "numpy_quotient": lambda x: x * jnp.floor(len(x) / np.float32(0.3)),
     "numpy_array": lambda x: x + (np.array([1000003]) * len(x) * 4099 % 97)[0],
     "type_in_a_library": lambda x: scale_if_int(x),
     "asks_jax": lambda x: x if is_symbolic(len(x)) else 2 * x,
+    "rare_in_a_library": lambda x: halve_if_long(x),
     "asks_us": lambda x: x + ps.ops.is_dynamic(x),
     "in_a_loop": lambda x: lax.scan(lambda c, r: (c + r * is_symbolic(len(x)), c), 0.0, x),
     "in_a_branch": lambda x: lax.cond(x[0] > -9, lambda: x * is_symbolic(len(x)), lambda: x),
@@ -80,6 +86,19 @@ def test_what_differs_is_retraced(name, reloaded):
         assert strategies(model) == {"n": "retraced"}
     with pytest.raises(ps.ExportError, match="concrete size for n"):
         ps.export(fn, *calls[0], **UNBOUNDED)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x * (not is_symbolic(len(x)) and len(x) % 11 == 0),
+        lambda x: x * int(np.asarray(len(x)).dtype.kind == "i" and len(x) == 22),
+    ],
+)
+def test_code_that_compares_only_ints_is_right_at_a_rare_size(fn):
+    calls = [(floats(n),) for n in (8, 15, 22)]
+    check(ps.export(fn, *calls[0], **BOUNDED), fn, calls, compiles=1)
+    check(ps.jit(fn, **BOUNDED), fn, calls, compiles=2)  # The first template has no hole for it.
 
 
 def test_explain_says_what_differed_and_only_the_guilty_dimension_is_retraced():
@@ -130,6 +149,7 @@ def attention(x):
 SAME = {
     "attention": attention,
     "gradient": jax.grad(attention),
+    "size_on_the_left": lambda x: (x > len(x) / 4, x.shape[1] - 1 > x, len(x) == x),
     "three_operands": lambda x: jnp.einsum("bik,bjk,bjl->bil", x, x, x),
     "resize": lambda x: jax.image.resize(x, (len(x), 2 * x.shape[1], 3), "linear"),
     "roll": lambda x: jnp.fft.fftshift(x) + jnp.roll(x, 3, 1),
@@ -165,6 +185,15 @@ def test_indexing_gives_slices_as_with_ints(index):
     jitted = ps.jit(fn, dynamic_axes=("n, 8",), buckets=[16])
     check(jitted, fn, [(floats(n, 8),) for n in (9, 1, 2, 6, 7)], compiles=1)
     assert "gather" not in ops and strategies(jitted) == {"n": "padded"}
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: x[:: len(x) // 4 + 1], lambda x: jax.vmap(lambda r: r[5])(x.T)]
+)
+def test_indexing_that_is_a_gather_with_ints_stays_symbolic(fn):
+    calls = [(floats(n, 2),) for n in (3, 4, 9, 12)]
+    options = {"dynamic_axes": ("n, 2",), "buckets": ps.buckets.linear(16), "strict": True}
+    check(ps.export(fn, *calls[0], **options), fn, calls, compiles=2)
 
 
 def test_indexing_in_x64_mode():
@@ -205,6 +234,20 @@ def test_a_dict_is_checked_at_the_sizes_that_it_has_entries_for():
     check(ps.export(build(), *calls[0], **BOUNDED), build(), calls, compiles=1)
     # It keeps numbers, so it is not run at other sizes, and the template comes from the calls.
     check(ps.jit(build(), **BOUNDED), build(), [*calls, (floats(8),), (floats(9),)], compiles=2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    size: int
+
+
+@pytest.mark.parametrize(("entry", "key"), [(Key(12), Key), (12.0, lambda n: n)])
+def test_an_entry_under_a_key_of_another_kind(entry, key):
+    def build():
+        table = {entry: 5.0}
+        return lambda x: x * table.setdefault(key(len(x)), 1.0)
+
+    check(ps.export(build(), floats(9), **BOUNDED), build(), [(floats(n),) for n in (9, 12)], 1)
 
 
 def test_a_cache_that_real_ints_have_filled_costs_no_compile():

@@ -1,6 +1,8 @@
 """Functions that keep something between their runs, and sizes that could outlive a trace."""
 
 import collections
+import functools
+import itertools
 import random
 import types
 
@@ -122,7 +124,14 @@ def kept_tracer():
     return fn
 
 
+def cached_count():
+    count = itertools.count(1)
+    number = functools.cache(lambda n: next(count))
+    return lambda x: x * number(len(x))
+
+
 SPOILED = {
+    "cached_count": cached_count,
     "draws": lambda: draws(lambda x: 1),
     "draws_per_row": lambda: draws(lambda x: int(x.shape[0])),
     "counter": counter,
@@ -159,7 +168,11 @@ ROWS = None
 
 @pytest.mark.parametrize("exports", [False, True])
 def test_no_symbolic_size_stays_in_the_users_objects(exports):
-    log, slotted, rows = types.SimpleNamespace(all=[], sizes=set(), counts={}), Slotted(), None
+    log, slotted, rows = (
+        types.SimpleNamespace(all=[], total=collections.Counter(), counts={}),
+        Slotted(),
+        None,
+    )
 
     def fn(x):
         global ROWS
@@ -167,6 +180,8 @@ def test_no_symbolic_size_stays_in_the_users_objects(exports):
         ROWS = rows = log.rows = slotted.rows = Slotted.last = len(x)
         log.all.append({"shape": x.shape, "half": len(x) / 2, "type": jax.eval_shape(jnp.sin, x)})
         log.counts[x.shape] = 1
+        log.window, log.scale = slice(len(x)), functools.partial(jnp.divide, len(x))
+        log.total["rows"] += len(x)
         return x.sum()
 
     model = ps.export(fn, floats(5), **OPTIONS) if exports else ps.jit(fn, **OPTIONS)
@@ -179,7 +194,8 @@ def test_no_symbolic_size_stays_in_the_users_objects(exports):
         (n,) = entry["shape"]
         assert type(n) is int and type(entry["half"]) is float and entry["half"] == n / 2
         assert [*map(type, entry["type"].shape)] == [int]
-    assert {type(n) for (n,) in log.counts} == {int}
+    assert {type(n) for (n,) in log.counts} == {type(log.total["rows"])} == {int}
+    assert (log.window, log.scale.args) == (slice(5), (5,))
 
 
 def scalar_callback(fn, x):
@@ -191,13 +207,23 @@ def holds_a_size(x):
     return scalar_callback(lambda v: v.sum() / n if n > 5 else 0, x)
 
 
+def holds_a_default(x):
+    return scalar_callback(lambda v, *, n=x.shape[0]: v.sum() / n, x)
+
+
 def holds_an_object(x):
     settings = types.SimpleNamespace(scale=1 / len(x))
     return scalar_callback(lambda v: v.sum() * settings.scale, x)
 
 
 @pytest.mark.parametrize(
-    "fn", [holds_a_size, holds_an_object, lambda x: scalar_callback(lambda _: x.shape[0], x)]
+    "fn",
+    [
+        holds_a_size,
+        holds_a_default,
+        holds_an_object,
+        lambda x: scalar_callback(lambda _: x.shape[0], x),
+    ],
 )
 def test_a_callback_sees_real_sizes(fn):
     check(ps.jit(fn, **OPTIONS), fn, [(floats(n),) for n in (5, 6, 7)], compiles=1)
@@ -305,3 +331,26 @@ def test_draws_that_are_kept_under_a_symbolic_size():
     check(jitted, build(), [(floats(5),)], compiles=1)
     with pytest.raises(ps.ExportError, match="how often and at which sizes it has run"):
         jitted(floats(6))
+
+
+def test_draws_from_numpys_global_generator_that_are_cached_by_size():
+    def build():
+        np.random.seed(0)
+        weights = functools.cache(lambda n: np.random.randn(n).astype("float32"))
+        return lambda x: x @ weights(len(x))
+
+    calls = [floats(n) for n in (5, 6, 7, 8)]
+    expected = [*map(jax.jit(build()), calls)]
+    jitted = ps.jit(build(), **OPTIONS)
+    assert_same([*map(jitted, calls)], expected)
+    assert jitted.stats.compiles == 2
+
+
+def test_a_returned_pullback_has_real_sizes():
+    def fn(x):
+        return jax.vjp(lambda v: jnp.sin(v).sum(), x)
+
+    jitted = ps.jit(fn, **OPTIONS)
+    for n in (5, 6):
+        assert_same(jitted(floats(n))[1](1.0), jax.jit(fn)(floats(n))[1](1.0))
+    assert jitted.stats.compiles == 1

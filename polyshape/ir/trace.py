@@ -51,6 +51,7 @@ class Trace:
         computed: The data-dependent variables, with their upper limits.
         aliases: For sizes that guards make equal, the one to use in place of the others.
         twins: Those that stood in.
+        told_apart: The dimensions of which the code may have asked whether they are ints.
         stand_in: The trace to compare in its place, if it has one. See `Function.stand_in`.
         fixed: The dimensions that had to be concrete, and why.
         generalised: Set if it is a template.
@@ -71,6 +72,7 @@ class Trace:
     computed: Mapping[str, Size]
     aliases: Mapping[Size, Size]
     twins: tuple[Twin, ...] = ()
+    told_apart: frozenset[str] = frozenset()
     stand_in: Trace | None = None
     fixed: Mapping[str, Report] = dataclasses.field(default_factory=dict)
     generalised: Generalised | None = None

@@ -165,7 +165,7 @@ class TracingRunner(Runner):
 
     def decide(self, sizes: Mapping[str, int], **options: Any) -> Launch | Split:
         """Before each compile, a symbolic trace is compared with the truth at these sizes."""
-        checker = Checker(self.function, sizes, lazily=True)
+        checker = Checker(self.function, sizes, self.buckets(sizes))
         is_new = self._fitting(sizes) is None
         if is_new:
             self._add_variant(checker, sizes)

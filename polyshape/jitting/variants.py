@@ -79,8 +79,7 @@ class VariantMaker:
             return True  # A backward pass is checked where its forward pass has been.
         if variant.lookup is not None:  # It keeps no trace of its own for these sizes.
             return False
-        checker.runs.real(sizes)
-        return checker.difference(self._traces[variant], sizes) is None
+        return checker.agrees(self._traces[variant])
 
     def make(
         self, checker: Checker, sizes: Sizes, buckets: Sizes, compile: Callable[[Trace], Variant]
@@ -101,8 +100,6 @@ class VariantMaker:
                     self._fall_back(failure.reports)
                 else:
                     runs.end()
-                    if self.fixed:
-                        runs.check_draws()
                     return variant
         except HasState as error:
             return compile(self._first_trace(runs, error))
@@ -123,7 +120,8 @@ class VariantMaker:
         reports = dict.fromkeys(self._function.signature.dims, report)
         is_intact, jaxpr = runs.is_first_intact(), with_own_constants(runs.first.jaxpr)
         self._findings.state = report
-        if not runs.is_unharmed():  # The next size gets an error, so no warning is needed.
+        if not runs.is_unharmed() or runs.has_drawn_more() or runs.has_hidden_cache:
+            # The next size gets an error, so no warning is needed.
             self._findings.spoiled = error.how, error.location
             self.fixed |= reports
         if not is_intact:
@@ -179,7 +177,11 @@ class VariantMaker:
         """
         found, answers = {}, {fact.condition.negated() for fact in trace.facts}
         for earlier in self._traces.values():
-            if answers.isdisjoint(fact.condition for fact in earlier.facts):
+            if (
+                answers
+                and earlier.facts
+                and answers.isdisjoint(fact.condition for fact in earlier.facts)
+            ):
                 for name, size in _pinned(trace).items():
                     if _pinned(earlier).get(name, size) != size:
                         why = "the code compares it with a size that it has kept"

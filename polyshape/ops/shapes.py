@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from polyshape.frontend.symbolic.observer import observer_of
 from polyshape.frontend.symbolic.twins import is_symbolic
 
 
@@ -23,9 +24,11 @@ def dynamic_shape(x: Any) -> jax.Array:
 
 def is_dynamic(x: Any, axis: int | None = None) -> bool:
     """Whether a size, an array's axis, or any axis of an array is symbolic in this trace."""
-    if is_symbolic(x):
-        return True
-    return is_symbolic(*jnp.shape(x)) if axis is None else is_symbolic(jnp.shape(x)[axis])
+    sizes = [x] if is_symbolic(x) else jnp.shape(x) if axis is None else [jnp.shape(x)[axis]]
+    for size in sizes:
+        if observer := observer_of(size):
+            observer.tell_apart(size)
+    return is_symbolic(*sizes)
 
 
 def top_k_mask(x: Any, k: Any, axis: int = -1) -> jax.Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 from polyshape.bucketing import survey
 from polyshape.frontend import frames
@@ -30,14 +30,15 @@ class Checker:
 
     Args:
         sizes: Those of the example, or of the call.
-        lazily: Whether other sizes can get traces later. If not, one trace is tried for empty and
-            other sizes together, and it is checked at sizes all over its range.
+        buckets: The call's, if other sizes can get traces later. If not, one trace is tried for
+            empty and other sizes together, and it is checked at sizes all over its range.
     """
 
-    def __init__(self, function: Function, sizes: Sizes, *, lazily: bool = False) -> None:
-        self.runs = Runs(function, lazily=lazily)
-        self._function, self._sizes, self._lazily = function, dict(sizes), lazily
+    def __init__(self, function: Function, sizes: Sizes, buckets: Sizes | None = None) -> None:
+        self._function, self._sizes, self._lazily = function, dict(sizes), buckets is not None
         self._dims = function.signature.dims
+        self._buckets = buckets or {name: dim.high for name, dim in self._dims.items()}
+        self.runs = Runs(function, lazily=self._lazily)
         self._spread: set[Hashable] = set()
 
     def trace_at(self, point: Sizes, fixed: Mapping[str, Report]) -> tuple[Trace, Failure | None]:
@@ -94,6 +95,14 @@ class Checker:
             trace, _ = self.runs.settle(sizes, fixed, self._nonempty(sizes))
         return dataclasses.replace(trace, fixed=dict(fixed))
 
+    def agrees(self, trace: Trace) -> bool:
+        """Whether a trace that was made for other sizes is right for this call's bucket."""
+        self.runs.real(self._sizes)
+        guards = [*self._function.signature.constraints, *(g.condition for g in trace.guards)]
+        listed = [self._sizes, *self._neighbours(trace)]
+        within = (sizes for sizes in listed if all(c.holds(sizes) for c in guards))
+        return not any(self.difference(trace, s) for s in within) and self.runs.is_unharmed()
+
     def difference(self, trace: Trace, sizes: Sizes) -> Difference | None:
         """How a symbolic trace differs from the truth at sizes that meet its guards."""
         try:
@@ -122,10 +131,10 @@ class Checker:
             found = self._first_difference(trace, fixed, cached)
             if found is None:
                 return trace
-            sizes, (what, location) = found
+            sizes, (what, location, is_in_constants) = found
             # JAX takes shortcuts for some ints, such as 1. Those sizes get a trace of their own.
             if not (shortcuts := observer.shortcuts(sizes)):
-                if self._lazily and has_cache and sizes == self._sizes:
+                if has_cache and is_in_constants and sizes in (self._sizes, point):
                     raise HasState(f"working out a stored entry again gives {what}", location)
                 break
             elsewhere = [c.negated() for c in shortcuts if not c.holds(point)]
@@ -136,15 +145,15 @@ class Checker:
         raise Failure(error, location, general.guards, region)
 
     def _first_difference(
-        self, trace: Trace, fixed: Collection[str], cached: Sequence[Sizes]
+        self, trace: Trace, fixed: Collection[str], cached: Sequence[Sizes] | None
     ) -> tuple[Sizes, Difference] | None:
         point = {name: trace.point[name] for name in self._dims}
-        if len(cached) > samples.MAX_CACHED:
-            return point, Difference(f"a lookup among over {samples.MAX_CACHED} sizes", None)
+        if cached is None:
+            return point, Difference("a lookup whose hits are too many, or not known", None)
         guards = [*self._function.signature.constraints, *(g.condition for g in trace.guards)]
         # Of the traces for each size of some dimensions, only the first of a kind gets many.
         kind = frozenset(c for c in guards if not c.names <= set(fixed))
-        listed = [point, self._sizes, *cached]
+        listed = [point, self._sizes, *cached, *self._neighbours(trace)]
         if not self._lazily and kind not in self._spread:
             listed += samples.spread(self._dims, guards)
         if earlier := self._function.earlier:  # The function's Python must not run for the check.
@@ -157,6 +166,12 @@ class Checker:
                 return sizes, found
         self._spread.add(kind)
         return None
+
+    def _neighbours(self, trace: Trace) -> Iterator[Sizes]:
+        """Code that tells ints from symbolic sizes may compare only the ints, and with no guard."""
+        point = self._sizes if self._lazily else {name: trace.point[name] for name in self._dims}
+        names = () if self._function.earlier else trace.told_apart
+        return samples.each(self._dims, names, point, self._buckets)
 
     def _nonempty(self, point: Sizes) -> list[Guard]:
         return [

@@ -20,12 +20,15 @@ from polyshape.frontend.check.values import SMALL, Known, Value, View
 from polyshape.lowering.dims import names
 
 Values = Sequence[Value]
-# What JAX's own code does with a size on the device, and on the host if it is an int.
-_ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative}
-_ARITHMETIC |= {"max": np.maximum, "min": np.minimum}
-_TESTS: dict[str, Any] = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
-_TESTS |= {"gt": np.greater, "ge": np.greater_equal}
-_TESTS |= {"and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert}
+# What JAX's own code does with a size on the device, and on the host if it is an int. Arithmetic on
+# floats is not among it: XLA and NumPy may round alike at one size and not at the next.
+_ON_INTEGERS: dict[str, Any] = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
+_ON_INTEGERS |= {"neg": np.negative, "max": np.maximum, "min": np.minimum}
+_ON_INTEGERS |= {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
+_ON_INTEGERS |= {"and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert}
+# Python lets the other operand go first where one is an int, or of a subclass.
+_MIRRORED = {"gt": "lt", "ge": "le"}
+_COMMUTING = ("eq", "ne", "add", "mul", "and", "or", "xor")
 
 
 def form(*primitives: str) -> Callable[[Form], Form]:
@@ -43,11 +46,8 @@ def _is_float(dtype: Any) -> bool:
 def _computed(name: str, operands: Sequence[Known], dtype: Any) -> Known | None:
     arrays, exact = [x.array for x in operands], all(x.exact for x in operands)
     with np.errstate(all="ignore"):
-        if name in _ARITHMETIC or (name == "div" and _is_float(dtype)):
-            result = _ARITHMETIC.get(name, np.divide)(*arrays)
-            return Known(np.asarray(result, dtype), not _is_float(dtype))
-        if name in _TESTS and not _is_float(arrays[0].dtype):
-            return Known(np.asarray(_TESTS[name](*arrays)))
+        if name in _ON_INTEGERS and not _is_float(arrays[0].dtype):
+            return Known(np.asarray(_ON_INTEGERS[name](*arrays), dtype))
         if name == "convert_element_type" and (exact or _is_float(dtype)):
             is_plain = arrays[0].dtype.kind != "c" and isinstance(dtype, np.dtype)
             return Known(arrays[0].astype(dtype), exact) if is_plain else None
@@ -63,6 +63,8 @@ def elementwise(at: Numbering, eqn: Any, operands: Values) -> Values:
     ]
     if name == "convert_element_type" and eqn.invars[0].aval.dtype == out.aval.dtype:
         return operands
+    if name in _MIRRORED:
+        name, operands = _MIRRORED[name], operands[::-1]
     known = [x for x in operands if isinstance(x, Known)]
     if len(known) == len(operands) and (result := _computed(name, known, out.aval.dtype)):
         return [result]
@@ -72,6 +74,8 @@ def elementwise(at: Numbering, eqn: Any, operands: Values) -> Values:
         is_iota = isinstance(x := operands[1], View) and at.origins[x.base].name == "iota"
         if is_iota:  # A symbolic `arange` is `0 + 1 * iota`.
             return [x]
+    if name in _COMMUTING:
+        operands = sorted(operands, key=lambda x: repr(at.key(x)))
     details = () if name == "convert_element_type" else at.parameters(eqn)
     return [at.made(name, details, operands, out)]
 

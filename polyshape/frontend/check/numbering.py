@@ -78,6 +78,9 @@ class Numbering:
     def run(self, closed: Any, operands: Sequence[Value]) -> list[Value]:
         jaxpr, consts = compat.open_jaxpr(closed)
         env = {v: self._constant(x, v.aval) for v, x in zip(jaxpr.constvars, consts, strict=False)}
+        env |= {
+            v: self.bound("constant", i, v) for i, v in enumerate(jaxpr.constvars) if v not in env
+        }
         env |= zip(jaxpr.invars, operands, strict=True)
 
         def read(atom: Any) -> Value:

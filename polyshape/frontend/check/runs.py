@@ -46,14 +46,15 @@ class Runs:
     Attributes:
         first: The trace of the first run at real ints that did not fail.
         cached: The sizes for which a dict that the latest symbolic run filled had entries already.
-        has_cache: Whether that dict outlives the run.
+        has_cache: Whether it has stored an entry in a cache, as the first run did.
+        has_hidden_cache: Whether any has done so in an `lru_cache`, which cannot be undone.
     """
 
     def __init__(self, function: Function, *, lazily: bool = False) -> None:
         self.function, self.lazily = function, lazily
         self.first: Trace | None = None
-        self.cached: list[dict[str, int]] = []
-        self.has_cache = False
+        self.cached: list[dict[str, int]] | None = []
+        self.has_cache = self.has_hidden_cache = False
         self._dims = function.signature.dims
         self._latest: Trace | None = None
         self._truth: Truth | None = None
@@ -117,21 +118,15 @@ class Runs:
             return
         self.real(self.first.point)
 
-    def check_draws(self) -> None:
-        """After `end`, for a function that may keep what it draws for each size. Raises `HasState`.
-
-        Its last trace is then like the first, but the next size would get other numbers.
-        """
-        if self._truth is not None:
-            before, after, now = self._before.draws, self._after.draws, self._contents().draws
-            if any(before.get(key) != state != now.get(key, state) for key, state in after.items()):
-                raise HasState("it draws random numbers in Python", None)
+    def has_drawn_more(self) -> bool:
+        """Whether the first run drew random numbers in Python, and later ones too."""
+        before, after, now = self._before.draws, self._after.draws, self._contents().draws
+        return any(before.get(key) != state != now.get(key, state) for key, state in after.items())
 
     def is_unharmed(self) -> bool:
         """Whether the function is as the first run left it, for all that another run shows."""
         try:
             self.end()
-            self.check_draws()
         except HasState:
             return False
         return True
@@ -141,7 +136,7 @@ class Runs:
         return self.first is not None and self._first_truth().difference(self.first) is None
 
     def keeps_numbers(self) -> bool:
-        """Whether the first run stored numbers that a second leaves alone, such as a longest size.
+        """Whether the first run drew numbers, or stored some that a second leaves alone.
 
         A run at other sizes could then change later answers, and the last run need not show it.
         A function that stores an array too is taken for one that builds a table.
@@ -149,6 +144,8 @@ class Runs:
         assert self.first is not None
         self._first_truth()
         before, after = self._before, self._after
+        if before.draws != after.draws:
+            return True
         if after.numbers.items() <= before.numbers.items() or after.arrays - before.arrays:
             return False
         self.leave()
@@ -157,7 +154,7 @@ class Runs:
         return self._contents().numbers == now
 
     def _contents(self) -> objects.Contents:
-        return objects.contents(self.function.roots) if self.lazily else objects.Contents()
+        return objects.contents(self.function.roots)
 
     def _first_truth(self) -> Truth:
         assert self.first is not None
@@ -169,16 +166,18 @@ class Runs:
         """After each run with symbolic sizes, takes them out of the user's objects."""
         leftovers = objects.Leftovers(self.function.roots, observer)
         cached = samples.cached(observer, self._dims)
-        try:
-            if leftovers.values and observer.values and self.first and not self._has_met_leftovers:
-                self._has_met_leftovers = True
-                self.real(self.first.point)  # It differs or fails if the function reads them.
-        except HasState as error:
-            raise HasState("it reads a size that an earlier run kept", error.location) from None
-        finally:
-            leftovers.remove()
-            self._latest = None
-        self.cached, self.has_cache = cached, bool(leftovers.keys)
+        is_read = False
+        if leftovers.values and observer.values and self.first and not self._has_met_leftovers:
+            self._has_met_leftovers = True
+            is_read = not self.is_unharmed()  # The run differs or fails if it reads them.
+            leftovers = objects.Leftovers(self.function.roots, observer)
+        leftovers.remove()
+        self._latest = None
+        if is_read:
+            raise HasState("it reads a size that an earlier run kept", None)
+        is_filled = bool(leftovers.keys) and self._before.numbers != self._after.numbers
+        self.cached, self.has_cache = cached, is_filled or observer.doubts.has_hidden_cache
+        self.has_hidden_cache |= observer.doubts.has_hidden_cache
 
     def _is_first(self, sizes: Sizes) -> bool:
         return self.first is not None and self._key(self.first.point) == self._key(sizes)

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from polyshape.frontend.search import uncovered
+from polyshape.frontend.symbolic import objects
 from polyshape.frontend.symbolic.observer import Observer, Question
 from polyshape.inputs.dim import Dim
-from polyshape.inputs.metadata import reachable
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Condition
 
 # The sizes to start from, for one dimension after another. Those in the middle make all equal.
 _AIMS = ((0,), (6,), (1031, 1033, 1039, 1049))
 # How many sizes a dict may have entries for, each of which takes a trace to check.
-MAX_CACHED = 256
+_MAX_CACHED = 256
+_MAX_EACH = 128
 
 
 def spread(dims: Mapping[str, Dim], guards: Sequence[Condition]) -> Iterator[dict[str, int]]:
@@ -28,32 +31,48 @@ def spread(dims: Mapping[str, Dim], guards: Sequence[Condition]) -> Iterator[dic
             yield sizes
 
 
-def cached(observer: Observer, dims: Mapping[str, Dim]) -> list[dict[str, int]]:
-    """Sizes at which a lookup that missed with a symbolic size would have found an entry."""
+def each(
+    dims: Mapping[str, Dim],
+    names: Collection[str],
+    point: Mapping[str, int],
+    last: Mapping[str, int],
+) -> Iterator[dict[str, int]]:
+    """`point`, with each of `names` in turn at each of its sizes that lie nearest, up to `last`."""
+    for name in sorted(names):
+        dim, here = dims[name], point[name]
+        reach = _MAX_EACH * dim.multiple_of
+        near = filter(dim.admits, range(here - reach, min(here + reach, last[name]) + 1))
+        for size in sorted(near, key=lambda size: abs(size - here))[:_MAX_EACH]:
+            yield {**point, name: size}
+
+
+def cached(observer: Observer, dims: Mapping[str, Dim]) -> list[dict[str, int]] | None:
+    """Sizes at which a lookup that missed with a symbolic size would have found an entry.
+
+    None if they are too many, or cannot be told from the keys.
+    """
     facts = (fact.condition for fact in observer.facts)
     outside = [[c.negated()] for c in facts if c.names <= dims.keys()]
     found: list[dict[str, int]] = []
     for table in observer.doubts.caches.values():
-        keys = [
-            (key, sizes)
-            for key in (list(table) if isinstance(table, Mapping) else ())
-            for sizes in [[x for x in reachable(key) if type(x) is compat.DimExpr]]
-            if all(size.scope is observer.scope for size in sizes)
-        ]
-        pairs = ((a, b) for a, sizes in keys if sizes for b, _ in keys if a is not b)
-        for equal in (_equal_if(a, b, observer) for a, b in pairs):
-            if (
-                len(found) <= MAX_CACHED
-                and equal is not None
-                and all(c.names <= dims.keys() for c in equal)
-            ):
+        keys = list(table) if isinstance(table, Mapping) else []
+        symbolic = [key for key in keys if objects.sizes_in(key, observer)]
+        if not symbolic and isinstance(table, Mapping):
+            return None
+        for a, b in itertools.product(symbolic, keys):
+            equal = None if a is b else _equal_if(a, b, observer)
+            if equal is not None and all(c.names <= dims.keys() for c in equal):
                 sizes = uncovered(dims, [*outside, *([c.negated()] for c in equal)])
                 found += [] if sizes is None else [sizes]
+            if len(found) > _MAX_CACHED:
+                return None
     return found
 
 
 def _equal_if(a: Any, b: Any, observer: Observer) -> list[Condition] | None:
     """What it takes for two keys to be equal, or None if they never are."""
+    if dataclasses.is_dataclass(a) and type(a) is type(b):
+        a, b = (tuple(getattr(x, field.name) for field in dataclasses.fields(a)) for x in (a, b))
     if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
         found: list[Condition] = []
         for pair in zip(a, b, strict=True):
@@ -63,6 +82,9 @@ def _equal_if(a: Any, b: Any, observer: Observer) -> list[Condition] | None:
         return found
     if compat.DimExpr not in (type(a), type(b)):
         return [] if a is b or a == b else None
-    if not all(isinstance(x, int | np.integer | compat.DimExpr) for x in (a, b)):
+    sizes = [int(x) if isinstance(x, float) and x.is_integer() else x for x in (a, b)]
+    if not all(isinstance(x, int | np.integer) or objects.sizes_in(x, observer) for x in sizes):
         return None
-    return [observer.condition(Question(a, "==", b))]
+    if any(isinstance(x, tuple) or dataclasses.is_dataclass(x) for x in sizes):
+        return None
+    return [observer.condition(Question(sizes[0], "==", sizes[1]))]

@@ -18,6 +18,7 @@ class Difference(NamedTuple):
 
     what: str
     location: str | None = None
+    is_in_constants: bool = False
 
 
 class Truth:
@@ -40,7 +41,7 @@ class Truth:
         for pair in zip(values, self._values, strict=True):
             if self._differ(*pair):
                 found = self._first(*pair)
-                return Difference(found.what, found.location or where)
+                return found._replace(location=found.location or where)
         for kind, true in zip(types, self._types, strict=True):
             if kind != true:
                 return Difference(f"a result of {kind} in place of {true}", where)
@@ -83,7 +84,9 @@ class Truth:
             value, true = earlier
         a, b = self._name(value), self._name(true)
         what = f"{a} in place of {b}" if a != b else f"another form of {a}"
-        return Difference(what, frames.equation_location(*eqns))
+        return Difference(
+            what, frames.equation_location(*eqns), ours.name == theirs.name == "constant"
+        )
 
     def _name(self, x: Value) -> str:
         at = self._numbering

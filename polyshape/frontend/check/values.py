@@ -66,8 +66,8 @@ class View(NamedTuple):
 class Known(NamedTuple):
     """A small value that does not depend on the arguments.
 
-    It is not `exact` if floats were rounded on the way. Python would have rounded otherwise, so
-    what jumps at a threshold may agree at one size and not at the next. It is then not computed.
+    It is not `exact` if it is a float that has been rounded to fewer bits than Python's. Python
+    could then make another integer of it, so none is made.
     """
 
     array: Any

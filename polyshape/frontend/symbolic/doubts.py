@@ -29,11 +29,13 @@ class Doubts:
 
     Attributes:
         caches: By its id, each dict in which a size is stored as a key.
+        has_hidden_cache: Whether one has been the key of a `functools.lru_cache`.
     """
 
     def __init__(self) -> None:
         self._found: list[tuple[Doubt, Any]] = []
         self.caches: dict[int, Any] = {}
+        self.has_hidden_cache = False
         self._cleared: dict[int, Any] = {}
         self._calls: dict[FrameType, tuple[dict[int, Any], FrameType, int]] = {}
 
@@ -48,6 +50,7 @@ class Doubts:
     def hashed(self, variables: Iterable[str], frame: FrameType) -> None:
         """A lookup misses where an int might have hit. That is harmless only in a cache."""
         if callsites.calls_a_cache(frame):
+            self.has_hidden_cache |= hasattr(callsites.callee(frame), "cache_parameters")
             return
         table, is_cache = callsites.table(frame)
         table = callsites.set_builder(frame) or table

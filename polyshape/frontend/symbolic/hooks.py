@@ -22,7 +22,7 @@ import numpy as np
 
 from polyshape.frontend import frames
 from polyshape.frontend.frames import Owner
-from polyshape.frontend.symbolic import floats
+from polyshape.frontend.symbolic import callsites, floats
 from polyshape.frontend.symbolic.observer import Observer, Question, observer_of, variables_of
 from polyshape.lowering import compat
 
@@ -30,6 +30,7 @@ _ARRAYS = (jax.Array, np.ndarray)
 _ORDER = {"__ge__": ">=", "__gt__": ">", "__le__": "<=", "__lt__": "<"}
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _WRITERS = ("__str__", "__repr__", "__format__", "str_short")
+_DTYPE_WORDS = {"dtype", "itemsize", "nbytes", "result_type", "min_scalar_type", "can_cast"}
 Method = Callable[..., Any]
 
 
@@ -126,7 +127,7 @@ def _check_operands(observer: Observer, name: str, operands: Any, frame: FrameTy
         ):
             raise ZeroDivisionError("integer division or modulo by zero")
     for x in operands:
-        is_narrow = isinstance(x, np.integer) and not isinstance(x, np.int32 | np.int64)
+        is_narrow = isinstance(x, np.integer) and not isinstance(x, np.int64)
         if is_narrow or isinstance(x, np.ndarray | complex):  # NumPy computes in other dtypes.
             observer.doubts.add(variables, f"the size meets a {type(x).__name__}", frame)
 
@@ -203,7 +204,17 @@ def _missing(self: Any, name: str) -> Any:
     is_ints = hasattr(int, name) or isinstance(vars(np).get(name), np.ufunc)
     if is_ints and (observer := _users(self, frame)):
         observer.doubts.add(variables_of(self), error, frame)
+    elif name == "__array_struct__" and (observer := _users(self, frame)):
+        _check_conversion(observer, self, frames.acting(frame))
     raise error
+
+
+def _check_conversion(observer: Observer, size: Any, frame: FrameType) -> None:
+    """NumPy holds the size as an object. It computes the same with it, but has another dtype."""
+    fn = callsites.callee(frame)
+    converts = any(fn is f for f in (np.array, np.asarray, np.result_type, np.min_scalar_type))
+    if converts and _DTYPE_WORDS & set(frame.f_code.co_names):
+        observer.doubts.add(variables_of(size), "the code may use NumPy's dtype of the size", frame)
 
 
 def conversions() -> dict[str, Method]:

@@ -9,13 +9,16 @@ import functools
 import itertools
 import logging
 import random
+import threading
 import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend import core
 
+from polyshape.bucketing import survey
 from polyshape.frontend.symbolic import floats
 from polyshape.frontend.symbolic.observer import Observer
 from polyshape.inputs.digest import is_installed
@@ -33,6 +36,8 @@ _ARRAYS = (np.ndarray, jax.Array)
 _OPAQUE = (*_ARRAYS, np.generic, logging.Filterer, compat.DimExpr)
 # Where the objects of JAX and of polyshape keep a user's function.
 _WRAPPED = ("__wrapped__", "fun", "fwd", "bwd", "jvp", "callback_func")
+_READ_ONLY = (tuple, frozenset, functools.partial, types.MethodType)
+_GLOBAL_GENERATORS = (np.random.random.__self__, random.random.__self__)  # type: ignore[attr-defined]
 _PARTS = ("__self__", "__func__", "func", "args", "keywords", "fget")
 
 
@@ -72,6 +77,9 @@ def _inside(x: Any) -> list[Place]:
         pairs = list(zip(range(len(x) - 1, -1, -1)[:_NEWEST], reversed(x), strict=False))
     elif issubclass(kind, set | frozenset):
         pairs = [(member, member) for member in list(itertools.islice(x, _NEWEST))]
+    elif kind is jax.tree_util.PyTreeDef:
+        x = tuple(compat.node_data(x))
+        pairs = list(enumerate(x))
     elif kind is types.FunctionType:
         return _of_function(x)
     elif issubclass(kind, types.MethodType | functools.partial | property):
@@ -92,7 +100,7 @@ def _inside(x: Any) -> list[Place]:
 
 def _attributes(x: Any) -> dict[str, Any]:
     """Read without any code of the object's, which may be a proxy or a mock."""
-    found = {}
+    found = dict(vars(x)) if type(x) is threading.local else {}
     for name in ("__dict__", *_slots(type(x))):
         with contextlib.suppress(AttributeError):
             found[name] = object.__getattribute__(x, name)
@@ -108,7 +116,10 @@ def _slots(kind: type) -> list[str]:
 
 
 def _of_function(fn: types.FunctionType) -> list[Place]:
-    found = [Place(fn, name, getattr(fn, name)) for name in ("__defaults__", "__dict__")]
+    found = [
+        Place(fn, name, getattr(fn, name))
+        for name in ("__defaults__", "__kwdefaults__", "__dict__")
+    ]
     for cell in fn.__closure__ or ():
         with contextlib.suppress(ValueError):  # It is not assigned yet.
             found.append(Place(cell, "cell_contents", cell.cell_contents))
@@ -140,9 +151,22 @@ def sizes_in(x: Any, observer: Observer) -> frozenset[str]:
         return names(*formula.sizes) if formula else frozenset()
     if type(x) in (jax.ShapeDtypeStruct, jax.core.ShapedArray):
         x = x.shape
-    if not issubclass(type(x), tuple):
-        return frozenset()
-    return frozenset().union(*(sizes_in(part, observer) for part in x))
+    return frozenset().union(*(sizes_in(part, observer) for part in _fixed_parts(x)))
+
+
+def _fixed_parts(x: Any) -> Any:
+    """The parts of a value that cannot be changed, and so has to be made anew."""
+    kind: Any = type(x)
+    if issubclass(kind, tuple | frozenset):
+        return x
+    if kind is slice:
+        return x.start, x.stop, x.step
+    if kind is functools.partial:
+        return x.args
+    if kind is np.ndarray and x.dtype == object:
+        return x.flat[:_NEWEST]
+    is_frozen = getattr(vars(kind).get("__dataclass_params__"), "frozen", False)
+    return _attributes(x).values() if is_frozen else ()
 
 
 def held_by(roots: Any, observer: Observer) -> frozenset[str]:
@@ -151,6 +175,9 @@ def held_by(roots: Any, observer: Observer) -> frozenset[str]:
     for _, _, x in places([roots]):
         found |= sizes_in(x.shape if issubclass(type(x), jax.core.Tracer) else x, observer)
         found |= sizes_in(x, observer)
+        if issubclass(type(x), core.Jaxpr | core.ClosedJaxpr):  # As in what `jax.vjp` returns.
+            made = (v for eqn in survey.equations(x) for v in (*eqn.invars, *eqn.outvars))
+            found.update(*(sizes_in(v.aval, observer) for v in made))
     return frozenset(found)
 
 
@@ -174,7 +201,7 @@ class Leftovers:
         if issubclass(type(holder), dict | set) and sizes_in(key, self._observer):
             self.keys.append(place)
             return False
-        if not issubclass(type(holder), tuple | frozenset) and sizes_in(value, self._observer):
+        if not issubclass(type(holder), _READ_ONLY) and sizes_in(value, self._observer):
             self.values.append(place)
         return True
 
@@ -191,12 +218,24 @@ class Leftovers:
                 if holder.get(key) is value:
                     holder[key] = number
             elif getattr(holder, key, None) is value:
-                (type if isinstance(holder, type) else object).__setattr__(holder, key, number)
+                is_special = isinstance(holder, type | threading.local)
+                (setattr if is_special else object.__setattr__)(holder, key, number)
 
     def _number(self, x: Any) -> Any:
+        if not sizes_in(x, self._observer):
+            return x
+        parts = replaced(tuple(_fixed_parts(x)), self._number)
+        if type(x) is slice:
+            return slice(*parts)
+        if type(x) is functools.partial:
+            return functools.partial(x.func, *parts, **x.keywords)
+        if type(x) is np.ndarray:
+            return np.reshape(parts, x.shape)
+        if isinstance(x, frozenset):
+            return frozenset(parts)
         if type(x) in (jax.ShapeDtypeStruct, jax.core.ShapedArray):
             return x.update(shape=replaced(x.shape, self._number))
-        formula = floats.formula_of(x) if sizes_in(x, self._observer) else None
+        formula = floats.formula_of(x)
         values = self._observer.point | self._observer.values
         return formula.compute(lambda n: evaluate(n, values) if names(n) else n) if formula else x
 
@@ -218,7 +257,7 @@ class Contents:
 
 def contents(roots: Any) -> Contents:
     found = Contents()
-    for holder, key, x in places(roots):
+    for holder, key, x in places([roots, _GLOBAL_GENERATORS]):
         if type(x) in (int, float):
             found.numbers[id(holder), key if type(key) in _ATOMS else id(key)] = x
         elif issubclass(type(x), _ARRAYS):

@@ -70,6 +70,7 @@ class Observer:
         mirrored: At real ints, the `twins` of another trace by their values. They stand in again.
         needs_own_caches: Whether a nested `jax.jit` must run again, whatever it has cached.
         earlier: That of the trace whose scope it has taken over.
+        told_apart: The variables of which the code may have asked whether they are ints.
         codes: The function's `checkify` codes, of which this run has had `codes_used`.
         is_stale: Whether the function must run again, now that more is patched.
         make_ready: Called before a data-dependent size is made, to patch JAX if it is not yet.
@@ -98,6 +99,7 @@ class Observer:
         self.mirrored: dict[Twin, tuple[Any, ...]] = {}
         self.needs_own_caches = False
         self.earlier: Observer | None = None
+        self.told_apart: frozenset[str] = frozenset()
         self.codes: list[int] = []
         self.codes_used = 0
         self.make_ready: Callable[[], None] = lambda: None
@@ -105,7 +107,7 @@ class Observer:
         self.relied_on: set[Condition] = set()
         self._known = {fact.condition for fact in facts}
         self._noted: list[Question] = []
-        self._equalities: dict[tuple[int, int], Question] = {}
+        self._shortcuts: dict[tuple[int, int], Question] = {}
         self._site: tuple[Any, int] | None = None
         self._site_line: tuple[str, int] | None = None
 
@@ -135,9 +137,10 @@ class Observer:
         made.earlier, made.needs_own_caches = earlier, bool(earlier.dims)
         made.computed |= earlier.computed
         made.aliases += earlier.aliases
+        made.told_apart = earlier.told_apart
         made.twins += earlier.twins
         made.relied_on |= earlier.relied_on
-        made._equalities |= earlier._equalities  # noqa: SLF001
+        made._shortcuts |= earlier._shortcuts  # noqa: SLF001
         return made
 
     def mirror(self, trace: Trace) -> None:
@@ -297,12 +300,20 @@ class Observer:
             self._site_line = (caller.f_code.co_filename, caller.f_lineno)
         self._noted.append(question)
         if question.op == "==":
-            self._equalities[id(question.left), id(question.right)] = question
+            self.note_shortcut(question)
+
+    def tell_apart(self, *sizes: Any) -> None:
+        """Notes that the code may ask whether these sizes are ints."""
+        self.told_apart = self.told_apart.union(*map(variables_of, sizes))
+
+    def note_shortcut(self, question: Question) -> None:
+        """Notes that it is taken to be false. Where it is true, ints may get other ops."""
+        self._shortcuts[id(question.left), id(question.right)] = question
         del self._noted[:-_MAX_NOTED]
 
     def shortcuts(self, sizes: Mapping[str, int]) -> list[Condition]:
-        """The equalities that hold at these sizes, and that JAX has taken to be false."""
-        asked = dict.fromkeys(map(self.condition, self._equalities.values()))
+        """The conditions that hold at these sizes, and that have been taken to be false."""
+        asked = dict.fromkeys(map(self.condition, self._shortcuts.values()))
         found = (c for c in asked if c.names and c.names <= sizes.keys() and c.holds(sizes))
         return sorted((c for c in found if c not in self._known), key=lambda c: len(str(c)))
 

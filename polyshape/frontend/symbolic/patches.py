@@ -26,6 +26,7 @@ from polyshape.lowering import compat
 # An object, the name of one of its attributes, and the value for that.
 Change: TypeAlias = tuple[Any, str, Any]
 _ABSENT = object()
+_is_symbolic_dim = jax.export.is_symbolic_dim
 
 
 class Patches:
@@ -128,6 +129,23 @@ def _for_jax() -> Iterator[Change]:
         yield from _diverted(public, name, twin)
 
 
+def _may_tell_apart(frame: types.FrameType) -> bool:
+    """Whether code that reads a shape has a way to tell a symbolic size from an int."""
+    owner, used = frames.owner(frame.f_code), frame.f_code.co_names
+    if owner not in (frames.Owner.USER, frames.Owner.LIBRARY):
+        return False
+    tests_type = owner is frames.Owner.LIBRARY and "type" in used and "int" in used
+    is_imported = any(frame.f_globals.get(name) is _is_symbolic_dim for name in used)
+    return tests_type or is_imported or "is_symbolic_dim" in used
+
+
+def _asked_if_symbolic(original: Callable[[Any], bool], size: Any) -> bool:
+    watching = observer.observer_of(size)
+    if watching and frames.asker(sys._getframe(2)) is not frames.Owner.JAX:
+        watching.tell_apart(size)
+    return original(size)
+
+
 def _lend_type(frame: types.FrameType) -> None:
     """Gives a module of the user's a `type` that knows sizes. Its code may hold the old one."""
     watching = observer.current.get()
@@ -146,7 +164,10 @@ def _lend_type(frame: types.FrameType) -> None:
 def _lending_type(original: Any) -> property:
     def read(self: Any) -> Any:
         frame = sys._getframe(1)
-        _lend_type(sys._getframe(2) if frame.f_code is pretence.length.__code__ else frame)
+        frame = sys._getframe(2) if frame.f_code is pretence.length.__code__ else frame
+        _lend_type(frame)
+        if (watching := observer.current.get()) and watching.dims and _may_tell_apart(frame):
+            watching.tell_apart(*filter(twins.is_symbolic, getattr(self.aval, "shape", ())))
         return original.fget(self)
 
     return property(read)
@@ -160,6 +181,7 @@ def _for_users() -> Iterator[Change]:
     yield meta, "__instancecheck__", pretence.array_test(meta.__instancecheck__)
     for name in ("shape", "size"):
         yield jax.core.Tracer, name, _lending_type(vars(jax.core.Tracer)[name])
+    yield from _diverted([jax.export], "is_symbolic_dim", _asked_if_symbolic)
     yield from _diverted([jnp], "nonzero", indexing.nonzero)
     yield from _diverted([jnp], "unique", indexing.unique)
     for name in ("array", "asarray"):  # They may return their argument, which must be an array.

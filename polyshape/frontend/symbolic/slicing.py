@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from jax import lax
 
 from polyshape.bucketing.extents import from_jax, to_jax
 from polyshape.frontend.symbolic import observer
+from polyshape.frontend.symbolic.observer import Observer, Question
 from polyshape.frontend.symbolic.twins import is_symbolic, stands_in
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Expr
@@ -21,6 +23,9 @@ Original = Callable[..., Any]
 
 def take(original: Original, x: Any, index: Any, **options: Any) -> Any:
     """`x[index]`. With ints, JAX makes slices where it can; with symbolic sizes, only gathers."""
+    slices = (i for i in (index if isinstance(index, tuple) else [index]) if isinstance(i, slice))
+    if (steps := [i.step for i in slices if i.step is not None]) and stands_in("step", *steps):
+        return original(x, index, **options | {"strategy": compat.indexing_strategy("GATHER")})
     plain, watching = _plain_indices(x, index, options), observer.current.get()
     if plain is None or watching is None:
         return original(x, index, **options)
@@ -29,7 +34,7 @@ def take(original: Original, x: Any, index: Any, **options: Any) -> Any:
     has_symbols = is_symbolic(*x.shape, *ends)
     if not has_symbols and not watching.mirrored:
         return original(x, index, **options)
-    windows = [_window(i, size) for i, size in zip(along, x.shape, strict=True)]
+    windows = [_window(i, size, watching) for i, size in zip(along, x.shape, strict=True)]
     picked = [axis for axis, i in enumerate(along) if not isinstance(i, slice)]
     if strided := [count for _, step, count in windows if abs(step) != 1]:
         if any(_is_traced(along[a]) or _misses(along[a], x.shape[a]) for a in picked):
@@ -86,7 +91,7 @@ def _misses(index: Any, size: Any) -> bool:
     return not -size <= index < size
 
 
-def _window(index: Any, size: Any) -> tuple[Any, int, Any]:
+def _window(index: Any, size: Any, watching: Observer) -> tuple[Any, int, Any]:
     """The first position, the step and the count. A position that is out of range is clamped."""
     if isinstance(index, slice):
         return canonicalize_slice(compat.slice_window, index, size)
@@ -94,6 +99,13 @@ def _window(index: Any, size: Any) -> tuple[Any, int, Any]:
         raise IndexError("index is out of bounds for an axis with size 0")
     if _is_traced(index):
         return index, 1, 1
+    # With ints, an index that is out of range makes a dynamic slice, and under `vmap` a gather.
+    beyond = Question(size, "<", -index) if index < 0 else Question(size, "<=", index)
+    is_beyond = watching.ask(beyond, sys._getframe())
+    if is_beyond is None:
+        watching.note_shortcut(beyond)
+    elif is_beyond:
+        return jnp.asarray(index), 1, 1
     first = jax.core.max_dim(index + size, 0) if index < 0 else jax.core.min_dim(index, size - 1)
     return first, 1, 1
 

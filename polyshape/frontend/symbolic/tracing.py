@@ -315,6 +315,9 @@ def _retrace(
                 computed=observer.computed,
                 aliases=_aliases(observer),
                 twins=tuple(observer.twins),
+                told_apart=frozenset(
+                    variables[n].dim for n in observer.told_apart & variables.keys()
+                ),
             )
             return trace, observer
 

@@ -296,9 +296,11 @@ def contract_path(original: Original, *operands: Any, **options: Any) -> Any:
 
 
 def dimension_as_value(original: Original, dim: Any) -> Any:
-    """`jax.image.resize` divides two sizes. With ints it does so in double precision."""
+    """`jax.image.resize` computes with sizes. With ints it does so in double precision."""
     caller = sys._getframe(2).f_code.co_qualname.partition(".")[0]
-    return dim if caller == "_resize" and is_symbolic(dim) else original(dim)
+    return (
+        dim if caller in ("_resize", "compute_weight_mat") and is_symbolic(dim) else original(dim)
+    )
 
 
 def int_dtype_for_dim(original: Original, dim: Any, **options: Any) -> Any:
