@@ -200,21 +200,9 @@ class _Export:
                 )
             return method
 
-        is_harmless = functools.partial(self._has_same_ops, wrapped, root)
-        method = leaves.first_that_works(leaves.choices(root, is_harmless), attempt)
+        method = leaves.traced_or_static(leaves.scalars(root), attempt)
         warn_of_unstable_calls(method.package)
         return method
-
-    def _has_same_ops(self, wrapped: Any, root: Node, scalars: leaves.Positions) -> bool:
-        whole = wrapped if self.params is None else ((self.params, *wrapped[0]), wrapped[1])
-        pairs = [*zip(root.leaves(), jax.tree.leaves(whole), strict=True)]
-        arrays = [x for (_, node), x in pairs if node.kind == "array"]
-        sized = integers.find(self.entries, root, arrays)
-        types = [
-            type_of(x, path) if node.kind == "array" and path not in sized else None
-            for (path, node), x in pairs
-        ]
-        return leaves.has_same_ops(self.fn, whole, types, scalars)
 
     def _under_a_mesh(self, wrapped: tuple[Any, Any], weights: Node, call: Node) -> Method:
         explicit = explicit_mesh((wrapped, self.params, self.shardings))

@@ -347,12 +347,29 @@ def test_an_error_of_the_functions_own_leaves_its_scalars_traced():
     "other",
     mostly_long([eqx.nn.Dropout(0.3), eqx.nn.Dropout(0.3, True), eqx.nn.Lambda(jax.nn.gelu)]),
 )
-def test_a_float_is_traced_beside_what_must_be_static(wrap, other):
+def test_a_float_is_static_beside_what_must_be_static(other):
     def fn(layer, x):
         return layer[1](layer[0](x), key=KEY)
 
-    calls = [((Scale(gain), other), floats(n)) for gain, n in [(0.5, 5), (1.5, 6), (2.5, 7)]]
-    filtered(wrap(fn, *calls[0]), fn, calls, compiles=1)
+    calls = [((Scale(gain), other), floats(n)) for gain, n in [(0.5, 5), (1.5, 6), (0.5, 7)]]
+    filtered(ps.jit(fn, dynamic_axes=AXES), fn, calls, compiles=2)
+
+
+def test_a_float_that_is_asked_for_its_type_and_then_its_value(reloaded):
+    class Gated(eqx.Module):
+        g: float
+        act: object
+
+    def fn(m, x):
+        return m.act(x) * (0 if isinstance(m.g, float) and m.g < 1 else m.g)
+
+    calls = [(Gated(g, jnp.sin), floats(n)) for g, n in [(2.0, 5), (0.5, 6), (2.0, 7)]]
+    filtered(ps.jit(fn, dynamic_axes=AXES), fn, calls, compiles=2)
+    live = ps.export(fn, *calls[0], dynamic_axes=AXES)
+    for model in live, reloaded(live):
+        filtered(model, fn, calls[::2], compiles=1)
+        with pytest.raises(ps.ShapeError, match=r"static argument m\.g"):
+            model(*calls[1])
 
 
 @pytest.mark.long

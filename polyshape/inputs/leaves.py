@@ -2,7 +2,7 @@
 
 Where `jax.jit` takes the call, a Python scalar in an Equinox module is traced. Where it does not,
 because a leaf is a function or the code branches on a scalar, the answer is `eqx.filter_jit`'s,
-to which they are all static. A float is then traced only if that gives the very same ops.
+to which they are all static.
 """
 
 from __future__ import annotations
@@ -11,15 +11,13 @@ import dataclasses
 import enum
 import functools
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
-from polyshape.bucketing import survey
 from polyshape.inputs import trees
-from polyshape.inputs.fingerprint import is_plain
 from polyshape.inputs.reads import is_library
 from polyshape.inputs.state import is_fixed
 from polyshape.inputs.trees import Node, Path
@@ -88,15 +86,6 @@ def scalars(root: Node) -> Positions:
     return frozenset(i for i, *_ in listed) if is_taken else NONE
 
 
-def floats(root: Node) -> Positions:
-    """Those of Equinox's own layers, such as a rate of dropout, are known to be settings."""
-    return frozenset(
-        i
-        for i, _, value, owner in _undeclared(root)
-        if type(value) is float and not owner.__module__.startswith("equinox.")
-    )
-
-
 def tracing(root: Node, positions: Collection[int]) -> Node:
     """`root`, with arrays for the leaves at `positions`."""
     if not positions:
@@ -111,74 +100,13 @@ def tracing(root: Node, positions: Collection[int]) -> Node:
     return mapped(root)
 
 
-def choices(
-    root: Node, is_harmless: Callable[[Positions], bool], after: Positions | None = None
-) -> Iterator[Positions]:
-    """The scalars to trace, best first, or those that come `after` a choice that has failed."""
-    if after is None and scalars(root):
-        yield (after := scalars(root))
-    some = floats(root)
-    if some and (after is None or some < after) and is_harmless(some):
-        yield some
-
-
-def first_that_works(options: Iterable[Positions], attempt: Callable[[Positions], _T]) -> _T:
+def traced_or_static(positions: Positions, attempt: Callable[[Positions], _T]) -> _T:
     """If the function fails with no scalar traced too, that error is its own, and is raised."""
-    for positions in options:
-        if not positions:
-            break
+    if positions:
         try:
             return attempt(positions)
         except jax.errors.JaxRuntimeError:  # The trace was good, and has run.
             raise
         except _REFUSALS:
-            continue
+            pass
     return attempt(NONE)
-
-
-def has_same_ops(
-    fn: Callable[..., Any], call: Any, types: Sequence[Any], positions: Positions
-) -> bool:
-    """Whether tracing the floats at `positions` only turns their literals into variables.
-
-    It does more if the code does arithmetic on them in Python's 64 bits, or asks for their type, as
-    `eqx.filter_grad` does to find what to train.
-
-    Args:
-        call: `(args, kwargs)`, with static arguments wrapped.
-        types: For each leaf, the type to trace it at, or None to pass it as it is.
-    """
-    treedef: Any
-    leaves, treedef = jax.tree.flatten(call)
-    values = [leaves[i] for i in positions]
-
-    def ops(traced: Positions) -> tuple[list[Any], list[Any]]:
-        def flat(given: dict[int, Any]) -> list[Any]:
-            rest = (given.get(i, trees.unwrapped(x)) for i, x in enumerate(leaves))
-            args, kwargs = treedef.unflatten(rest)
-            return trees.split(fn(*args, **kwargs))[1]
-
-        given = {i: x for i, x in enumerate(types) if x is not None}
-        closed = jax.make_jaxpr(flat)(given | {i: leaves[i] for i in traced})
-        eqns = [e for e in survey.equations(closed) if e.primitive.name != "convert_element_type"]
-        forms = [
-            (e.primitive, [v.aval for v in e.outvars], [*filter(is_plain, e.params.values())])
-            for e in eqns
-        ]
-        operands = [getattr(v, "val", None) for e in eqns for v in e.invars]
-        return [*forms, closed.out_avals], operands
-
-    def is_same(traced: Any, static: Any) -> bool:
-        if static is None:
-            return traced is None
-        options = values if traced is None else [traced]
-        with np.errstate(all="ignore"):
-            cast = [np.asarray(x).astype(np.asarray(static).dtype) for x in options]
-        return any(x.tobytes() == np.asarray(static).tobytes() for x in cast)
-
-    try:
-        (forms, operands), (plain_forms, literals) = ops(positions), ops(NONE)
-    except _REFUSALS:
-        return False
-    is_alike = forms == plain_forms and len(operands) == len(literals)
-    return is_alike and all(map(is_same, operands, literals))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from polyshape.frontend.function import Function, function_name
@@ -94,14 +94,14 @@ class Cache:
     def narrowed(
         self, general: Structure, values: Sequence[Any], scalars: leaves.Positions | None = None
     ) -> Structure:
-        """That of a call with these leaves, in which only `scalars` of its modules' are traced.
+        """That of a call with these leaves, in which `scalars` are traced: all or none.
 
         By default they are those that have worked so far.
         """
         scalars = self._traced.get(general, general.scalars) if scalars is None else scalars
         if scalars == general.scalars:
             return general
-        key = general, scalars, *[repr(values[i]) for i in general.scalars if i not in scalars]
+        key = general, *[repr(values[i]) for i in general.scalars]
         found = self._narrowed.get(key)
         if found is None:
             found = self._structure(general.treedef.unflatten(values), scalars)
@@ -111,33 +111,16 @@ class Cache:
     def choosing(
         self, general: Structure, values: Sequence[Any], use: Callable[[Structure], _T]
     ) -> _T:
-        """`use` of the call's structure, with as many scalars traced as the function takes."""
+        """`use` of the call's structure, with its scalars traced if the function takes that."""
         if not general.scalars:
             return use(general)
-
-        def is_harmless(scalars: leaves.Positions) -> bool:
-            static = self.narrowed(general, values, leaves.NONE)
-            arrays = [values[i] for i in static.arrays]
-            sizes = self.integers(static, arrays)
-            types: list[Any] = [None] * len(values)
-            for i, path in zip(static.arrays, static.root.array_paths(), strict=True):
-                types[i] = None if path in sizes else placement.aval_of(values[i], path)
-            call = general.treedef.unflatten(values)
-            return leaves.has_same_ops(self._settings.traced, call, types, scalars)
-
-        def options() -> Iterator[leaves.Positions]:
-            known = self._traced.get(general)
-            if known is not None:
-                yield known
-            root = self.narrowed(general, values, leaves.NONE).root
-            yield from leaves.choices(root, is_harmless, known)
 
         def attempt(scalars: leaves.Positions) -> _T:
             result = use(self.narrowed(general, values, scalars))
             self._traced.put(general, scalars)
             return result
 
-        return leaves.first_that_works(options(), attempt)
+        return leaves.traced_or_static(self._traced.get(general, general.scalars), attempt)
 
     def integers(self, structure: Structure, arrays: Sequence[Any]) -> dict[Path, int]:
         """The ints of a call that are sizes, by their positions among its arrays."""

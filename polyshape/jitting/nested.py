@@ -119,7 +119,8 @@ class Nested:
             self._need_values.put(form, not traced)
             return result
 
-        return leaves.first_that_works([] if self._need_values.get(form) else [scalars], attempt)
+        known = leaves.NONE if self._need_values.get(form) else scalars
+        return leaves.traced_or_static(known, attempt)
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         key = compat.is_eager(), len(args), *kwargs
@@ -150,7 +151,7 @@ def op_by_op(settings: Settings, args: Any, kwargs: Any) -> Any:
         return traced
 
     values, treedef = jax.tree.flatten(call)
-    nodes = leaves.first_that_works([leaves.scalars(root)], traceable).leaves()
+    nodes = leaves.traced_or_static(leaves.scalars(root), traceable).leaves()
     with jax.disable_jit():
         for i, (_, node) in enumerate(nodes):
             if isinstance(values[i], Static):

@@ -41,7 +41,7 @@ class Structure:
         """By default, all `scalars` are traced that may be."""
         root, arrays, statics = parameters.describe(call), [], []
         if scalars is None:
-            scalars = leaves.scalars(root) or leaves.floats(root)
+            scalars = leaves.scalars(root)
         root = leaves.tracing(root, scalars)
         for i, (path, node) in enumerate(root.leaves()):
             if node.kind == "array":
