@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import logging
+import sys
 import types
 from typing import Any
 
@@ -195,6 +196,52 @@ def test_a_function_among_the_leaves_is_never_stale(reader):
             with pytest.raises(ps.ShapeError, match="fn was"):
                 use()
     assert (jitted.stats.compiles, model.stats.compiles) == (2, 1)
+
+
+LIBRARY = """
+G = 2.0
+def scale(v): return v * G
+class C:
+    k = 1.0
+    def __init__(self): self.h, self._p, self._d = 2.0, 1.0, {'g': 1.0}
+    def m(self, v): return v * self.h * self._p * self._d['g'] * self.k
+    def indirect(self, v): return self.helper(v)
+    def helper(self, v): return scale(v)
+c = C()
+"""
+# A function that doubles, and a line that makes it triple.
+INSTALLED = {
+    "attribute": ("lib.c.m", "lib.c.h = 3.0"),
+    "global": ("lib.scale", "lib.G = 3.0"),
+    "private attribute": ("lib.c.m", "lib.c._p = 1.5"),
+    "private item": ("lib.c.m", "lib.c._d['g'] = 1.5"),
+    "class attribute": ("lib.c.m", "lib.C.k = 1.5"),
+    "other method": ("lib.c.indirect", "lib.G = 3.0"),
+    "called function": ("lambda v: lib.scale(v)", "lib.G = 3.0"),
+    "called method": ("lambda v: lib.c.m(v)", "lib.c.h = 3.0"),
+}
+
+
+@pytest.mark.parametrize("name", mostly_long(INSTALLED, quick=3))
+def test_an_installed_function_is_never_stale(name, monkeypatch, reloaded):
+    lib = types.ModuleType("some_library")
+    lib.__file__ = "/env/site-packages/some_library.py"
+    monkeypatch.setitem(sys.modules, lib.__name__, lib)
+    exec(LIBRARY, vars(lib))
+    (code, change), space, x = INSTALLED[name], {"lib": lib}, floats(3)
+    act = eval(code, space)
+    jitted = ps.jit(apply, dynamic_axes=AXES)
+    live = ps.export(apply, act, x, dynamic_axes=AXES)
+    models = live, reloaded(live)
+    for model in (jitted, *models) * 2:
+        assert_same(model(act, x), 2 * x)
+    exec(change, space)
+    assert_same(jitted(act, x), 3 * x)
+    assert_same(jax.jit(lambda x: jitted(act, x))(x), 3 * x)
+    assert jitted.stats.compiles == 2
+    for model in models:
+        with pytest.raises(ps.ShapeError, match="static argument layer"):
+            model(act, x)
 
 
 def test_a_list_in_a_frozen_setting_is_never_stale(reloaded):

@@ -159,9 +159,8 @@ def test_a_change_shows_in_the_hashes_and_in_the_watch(module, name):
     assert name == "jit" or not np.allclose(mine.act(X), expected)
     assert watch.is_stale()
     assert reads.of_value(mine.act, Watch()).changed_since(before.own)
-    if name != "installed":  # `ps.jit` takes a library's own function to be a constant.
-        assert state.watch.is_stale()
-        assert state_of(mine.act) != state
+    assert state.watch.is_stale()
+    assert state_of(mine.act) != state
 
 
 @pytest.mark.parametrize("move", ["installed", "another Python"])

@@ -68,6 +68,11 @@ def is_library(module: str | None) -> bool:
     return _owner(module) is not _Owner.USER
 
 
+def is_known(module: str | None) -> bool:
+    """Whether its code is known to read nothing that matters."""
+    return _owner(module) is _Owner.KNOWN
+
+
 class Reads(NamedTuple):
     """Hashes, by a name for messages.
 
@@ -168,7 +173,7 @@ def _is_data(value: Any, depth: int = 4) -> bool:
     return isinstance(value, (*_ATOMS, np.ndarray, jax.Array))
 
 
-def _is_importable(fn: types.FunctionType) -> bool:
+def is_importable(fn: types.FunctionType) -> bool:
     return digest.find_loaded(str(fn.__globals__.get("__name__")), fn.__code__.co_qualname) is fn
 
 
@@ -236,8 +241,7 @@ class Reader(digest.Hasher):
             case types.FunctionType():
                 self._queue.append((self._read_function, value))
                 module = value.__globals__.get("__name__")
-                is_known = _owner(module) is _Owner.KNOWN
-                return "function", value.__code__.co_name, module if is_known else None
+                return "function", value.__code__.co_name, module if is_known(module) else None
             case type():
                 self._queue.append((self._read_makers, value))
                 return "class", self.instance_of(value)
@@ -299,9 +303,13 @@ class Reader(digest.Hasher):
             return name, *sorted(held.items())
         fields = getattr(kind, "__dataclass_fields__", ())
         public = sorted(item for item in held.items() if item[0] in fields or item[0][0] != "_")
+        if _owner(kind.__module__) is _Owner.LIBRARY:
+            for key, x in sorted(held.items()):
+                if key[0] == "_" and key not in fields and _is_data(x):  # As behind a property.
+                    self.note(f"{name}.{key}", x)
         if fields or not shown:
             return name, *public
-        # A library's private attributes tend to be caches, but its weights are there too.
+        # A library's private objects tend to be caches, but its weights are there too.
         private = [x for key, x in held.items() if key[0] == "_"]
         kept = (x for x in reachable(private) if isinstance(x, np.ndarray | jax.Array))
         functions = (x for x in private if isinstance(x, types.FunctionType))
@@ -344,7 +352,7 @@ class Reader(digest.Hasher):
     def _read_function(self, fn: types.FunctionType) -> None:
         code, *_ = self._watch.parts(_definition, fn)
         owner = _owner(fn.__globals__.get("__name__"))
-        if owner is _Owner.KNOWN and _is_importable(fn):
+        if owner is _Owner.KNOWN and is_importable(fn):
             return
         self._read_code(fn)
         if owner is _Owner.USER:
@@ -369,7 +377,7 @@ class Reader(digest.Hasher):
         """Whether the user may have given an installed wrapper this, as `jax.vmap` gets a layer."""
         is_given = isinstance(held, types.MethodType | functools.partial | tuple | list | dict)
         is_given |= not (is_library(type(held).__module__) and jax.tree_util.all_leaves([held]))
-        return is_given and not _is_importable(wrapper)
+        return is_given and not is_importable(wrapper)
 
     def _root(self, fn: types.FunctionType, chain: Chain) -> tuple[Any, Any]:
         """Where a chain starts, and what is there."""

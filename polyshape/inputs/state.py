@@ -15,8 +15,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from polyshape.inputs.digest import find_loaded
-from polyshape.inputs.reads import Reader, is_library
+from polyshape.inputs.digest import attributes, find_loaded
+from polyshape.inputs.reads import Reader, is_importable, is_known, is_library
 from polyshape.inputs.watch import Watch
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -32,7 +32,7 @@ class State:
 
 
 def is_fixed(value: Any) -> bool:
-    """Whether it is a constant, or an installed library's function, class or module."""
+    """Whether it is a constant, an installed module, or code that reads nothing that matters."""
     if type(value) in _ATOMS or isinstance(value, float | complex | enum.Enum | np.dtype):
         return True
     if isinstance(value, types.ModuleType):
@@ -40,10 +40,10 @@ def is_fixed(value: Any) -> bool:
     if not callable(value):
         return False
     if isinstance(value, types.FunctionType) and not (value.__closure__ or value.__defaults__):
-        return is_library(value.__globals__.get("__name__"))
+        return is_known(value.__globals__.get("__name__"))
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
     name = name or getattr(value, "__name__", None)
-    if not (isinstance(module, str) and isinstance(name, str) and is_library(module)):
+    if not (isinstance(module, str) and isinstance(name, str) and is_known(module)):
         return False
     return find_loaded(module, name) is value
 
@@ -85,20 +85,18 @@ class _Lister(Reader):
         if shown and is_library(kind.__module__):
             if not jax.tree_util.all_leaves([value]):
                 structure = self._watch.value(jax.tree.structure, value)
+                self.instance_of(kind)
                 return structure, *self._watch.parts(jax.tree.leaves, value)
             # A lock or a model holds no settings.
             is_handle = kind.__eq__ is object.__eq__ and not callable(value)
+            is_handle &= is_known(kind.__module__) and all(n[0] == "_" for n in attributes(value))
             if is_handle or hasattr(kind, "_polyshape_contents"):
                 return (id(value),)
         return super()._object(value, shown)
-
-    def _read_class(self, cls: type) -> None:
-        if not is_library(cls.__module__):
-            super()._read_class(cls)
 
     def _read_code(self, fn: types.FunctionType) -> None:
         self._key.append(fn.__code__)
         self.note("", (fn.__defaults__, fn.__kwdefaults__))
 
     def _may_be_users(self, wrapper: types.FunctionType, held: Any) -> bool:
-        return True
+        return not is_importable(wrapper)
