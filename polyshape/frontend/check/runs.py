@@ -15,7 +15,7 @@ from polyshape.frontend.check.truth import Truth
 from polyshape.frontend.function import Function
 from polyshape.frontend.symbolic import objects
 from polyshape.frontend.symbolic.observer import Observer
-from polyshape.frontend.symbolic.tracing import Failure, settle, trace_again
+from polyshape.frontend.symbolic.tracing import Failure, patched, settle, trace_again
 from polyshape.ir.sizes import Guard
 from polyshape.ir.trace import Trace
 from polyshape.lowering.errors import ExportError, Suggestion
@@ -99,7 +99,8 @@ class Runs:
         """A trace that has not been checked. The arguments are those of `tracing.settle`."""
         self.leave()
         point = {name: point[name] for name in self._dims}
-        return settle(self.function, point, fixed, given, self.lazily, self._clean_up, mirrored)
+        with patched(self.function):
+            return settle(self.function, point, fixed, given, self.lazily, self._clean_up, mirrored)
 
     def again(self, like: Trace, function: Function | None = None) -> Trace:
         """The trace that the function gives now, with the answers that an earlier one was given."""

@@ -123,12 +123,17 @@ def resumed(trace: Trace) -> Iterator[None]:
         yield
 
 
+def patched(function: Function) -> contextlib.AbstractContextManager[None]:
+    """Within it, what one run of the function has had patched stays so for the next."""
+    return contextlib.nullcontext() if function.concrete else patches.for_users()
+
+
 def trace_again(function: Function, like: Trace, clean_up: CleanUp) -> Trace:
     """The trace that the function gives now, with the answers that an earlier one was given."""
     point = {name: size for name, size in like.point.items() if name not in like.computed}
     ints = [name for name, size in like.symbols.sizes.items() if isinstance(size, int)]
     earlier = function.earlier.run_at(point, ints) if function.earlier else None
-    with contextlib.nullcontext() if function.concrete else patches.for_users():
+    with patched(function):
         while True:
             observer = Observer.after(earlier, like.symbols, list(like.facts), point)
             try:
@@ -220,26 +225,14 @@ def settle(
 ) -> tuple[Trace, Observer]:
     """Traces again and again, until the symbols express all that the guards say.
 
+    Call it within `patched`.
+
     Args:
         fixed: The dimensions that the function sees as ints.
         given: Guards to start from.
         lazily: Whether the trace must be right only where its arithmetic fits in int32.
         mirrored: A trace whose twins are to stand in here too.
     """
-    # What one run of the function has had patched stays so for the next.
-    with contextlib.nullcontext() if function.concrete else patches.for_users():
-        return _retrace(function, point, fixed, given, lazily, clean_up, mirrored)
-
-
-def _retrace(
-    function: Function,
-    point: Mapping[str, int],
-    fixed: Collection[str],
-    given: Collection[Guard],
-    lazily: bool,
-    clean_up: CleanUp,
-    mirrored: Trace | None,
-) -> tuple[Trace, Observer]:
     dims = function.signature.dims
     declared = [Guard(constraint) for constraint in function.signature.constraints]
     is_mirror = mirrored is not None
