@@ -62,6 +62,15 @@ def numbered(size=lambda x: x.shape[0]):
     return lambda x: x * ids.setdefault(size(x), len(ids) + 1)
 
 
+class Sticky:
+    is_long = False
+
+    def __call__(self, x):
+        if len(x) > 6:
+            self.is_long = True
+        return x * (2 if self.is_long else 1)
+
+
 def remembered_draws():
     rng, table = random.Random(0), collections.defaultdict(lambda: rng.random())
     return lambda x: x * table[int(x.shape[0])]
@@ -75,6 +84,7 @@ FOLLOWED = {
     "last_table": (LastTable, 3),
     "longest_kept": (lambda: longest(1), 3),
     "longest_replaced": (lambda: longest(-1), 5),
+    "sticky_flag": (Sticky, 4),
     "numbered": (numbered, 5),
     "remembered_draws": (remembered_draws, 3),
     "longest_int": (lambda: longest(1, lambda x: int(x.shape[0])), 3),
@@ -86,6 +96,34 @@ FOLLOWED = {
 def test_state_that_follows_the_calls_gives_what_jax_jit_gives(name):
     build, compiles = FOLLOWED[name]
     check(ps.jit(build(), **OPTIONS), build(), [(floats(n),) for n in SIZES], compiles)
+
+
+class Stretching:
+    longest, scale = 6, 1.0
+
+    def __call__(self, x):
+        n = int(x.shape[0])
+        if n > self.longest:
+            self.longest, self.scale = n, n / 6
+        return x / (self.scale if n > 6 else 1.0)
+
+
+class LateLayer:
+    width = None
+
+    def __call__(self, x):
+        if len(x) > 1 and self.width is None:
+            self.width = len(x)
+        return x if len(x) == 1 else x / self.width
+
+
+def test_state_that_only_other_sizes_read_is_not_left_at_a_size_of_the_check():
+    jitted = ps.jit(Stretching(), **OPTIONS)
+    check(jitted, Stretching(), [(floats(5),)], compiles=1)
+    with pytest.raises(ps.ExportError, match="a size that only a check ran it at"):
+        jitted(floats(7))
+    with pytest.raises(ps.ExportError, match="a size that only a check ran it at"):
+        ps.export(LateLayer(), floats(1), **OPTIONS)
 
 
 def test_an_export_builds_a_lazy_layer_from_its_example():

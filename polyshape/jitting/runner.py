@@ -212,6 +212,8 @@ class TracingRunner(Runner):
         reason = self._why_no_variant_fits(sizes) if package.variants else self._reason
         with self._tracing():
             variant = self._maker.make(checker, sizes, self.buckets(sizes), self._compile)
+        if checker.runs.has_written():  # What the other variants have read may be out of date.
+            self._checked = Table()
         if variant not in self._codes:
             self._reason = f"{reason} (at {format_sizes(sizes) or 'static shapes'})"
         if not package.variants and self._suits_coarse_buckets(variant, sizes):

@@ -62,6 +62,7 @@ class Runs:
         # What the function's objects held before the first run and after it.
         self._before = self._after = objects.Contents()
         self._has_met_leftovers = False
+        self._other_sizes: set[int] = set()
 
     def real(self, sizes: Sizes) -> Trace:
         """The trace at real ints. Raises `Failure` if the function does, or else `HasState`."""
@@ -99,6 +100,8 @@ class Runs:
         """A trace that has not been checked. The arguments are those of `tracing.settle`."""
         self.leave()
         point = {name: point[name] for name in self._dims}
+        if self.first is not None and not self._is_first(point):
+            self._other_sizes.update(point.values())
         with patched(self.function):
             return settle(self.function, point, fixed, given, self.lazily, self._clean_up, mirrored)
 
@@ -117,7 +120,14 @@ class Runs:
         """The last run, if there has been any since the first. Raises `HasState`."""
         if self.first is None or self._truth is None:
             return
+        before = self._contents() if self._other_sizes else None
         self.real(self.first.point)
+        if before is not None and self._has_mark(before):
+            raise HasState("it has kept something from a size that only a check ran it at", None)
+
+    def has_written(self) -> bool:
+        """Whether the first run has changed a number or a flag in the function's objects."""
+        return self._truth is not None and self._before.numbers != self._after.numbers
 
     def has_drawn_more(self) -> bool:
         """Whether the first run drew random numbers in Python, and later ones too."""
@@ -154,6 +164,27 @@ class Runs:
         self.real(self.first.point)
         return self._contents().numbers == now
 
+    def _has_mark(self, before_last: objects.Contents) -> bool:
+        """Whether runs at other sizes have overwritten what the last run then left as it was.
+
+        Other sizes may read it, though the last trace does not. A table that has grown is fine.
+        """
+        first, now = self._after, self._contents()
+        return now.arrays <= first.arrays and any(
+            x != first.numbers.get(place, first.defaults.get(place[1], x))
+            and x == before_last.numbers.get(place)
+            and (self.lazily if type(x) is bool else x in self._other_sizes)
+            for place, x in now.numbers.items()
+        )
+
+    def _is_repeated(self) -> bool:
+        assert self.first is not None
+        try:
+            self.real(self.first.point)
+        except HasState:
+            return False
+        return True
+
     def _contents(self) -> objects.Contents:
         return objects.contents(self.function.roots)
 
@@ -170,13 +201,13 @@ class Runs:
         is_read = False
         if leftovers.values and observer.values and self.first and not self._has_met_leftovers:
             self._has_met_leftovers = True
-            is_read = not self.is_unharmed()  # The run differs or fails if it reads them.
+            is_read = not self._is_repeated()  # The run differs or fails if it reads them.
             leftovers = objects.Leftovers(self.function.roots, observer)
         leftovers.remove()
         self._latest = None
         if is_read:
             raise HasState("it reads a size that an earlier run kept", None)
-        is_filled = bool(leftovers.keys) and self._before.numbers != self._after.numbers
+        is_filled = bool(leftovers.keys) and self.has_written()
         self.cached, self.has_cache = cached, is_filled or observer.doubts.has_hidden_cache
         self.has_hidden_cache |= observer.doubts.has_hidden_cache
 

@@ -245,12 +245,14 @@ class Contents:
     """What a function's objects hold at one time.
 
     Attributes:
-        numbers: By place.
+        numbers: By place. Flags and None count too.
+        defaults: By name, those of them that are a class's, and that an instance may override.
         arrays: Their ids.
         draws: By id, the state of each generator of random numbers.
     """
 
-    numbers: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    numbers: dict[tuple[int, Any], Any] = dataclasses.field(default_factory=dict)
+    defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
     arrays: set[int] = dataclasses.field(default_factory=set)
     draws: dict[int, Hashable] = dataclasses.field(default_factory=dict)
 
@@ -258,8 +260,10 @@ class Contents:
 def contents(roots: Any) -> Contents:
     found = Contents()
     for holder, key, x in places([roots, _GLOBAL_GENERATORS]):
-        if type(x) in (int, float):
+        if type(x) in (int, float, bool, type(None)):
             found.numbers[id(holder), key if type(key) in _ATOMS else id(key)] = x
+            if issubclass(type(holder), type):
+                found.defaults[key] = x
         elif issubclass(type(x), _ARRAYS):
             found.arrays.add(id(x))
         elif type(x) is np.random.Generator:
