@@ -53,7 +53,7 @@ def diffrax_pid():
     return solve, lambda n: (floats(n),)
 
 
-@job("diffrax", "A neural CDE, on a cubic interpolation", "n", "n, _")
+@job("diffrax", "A neural CDE, on a cubic interpolation", "n", "n, _", is_eager=True)
 def diffrax_cde():
     import diffrax
     import equinox as eqx
