@@ -5,13 +5,13 @@ VENV ?= .venv
 JAX ?=
 PIN := $(if $(JAX),--upgrade '$(JAX)')
 BIN := $(VENV)/bin
-NATIVE := lowering/kernels/native
+NATIVE := polyshape/kernels/native
 CXX_SOURCES := $(wildcard $(NATIVE)/*)
 # Installing builds the kernels, so it is repeated when they change.
 INSTALLED := pyproject.toml setup.py $(CXX_SOURCES)
 CXXFLAGS := -std=c++17 -ffp-contract=fast -fno-math-errno -Wall -Wextra -Werror -Wno-psabi -I$(NATIVE)
-RUNNER := tests/kernel_runner.cc $(filter-out %/handler.cc,$(filter %.cc,$(CXX_SOURCES)))
-NATIVE_TESTS = $(BIN)/pytest -q -n auto --maxprocesses 8 -m '' tests/test_native.py
+RUNNER := tests/kernels/kernel_runner.cc $(filter-out %/handler.cc,$(filter %.cc,$(CXX_SOURCES)))
+NATIVE_TESTS = $(BIN)/pytest -q -n auto --maxprocesses 8 -m '' tests/kernels/test_native.py
 
 .PHONY: demo test test-quick test-long test-ops lint test-models test-ray test-large test-gpu fuzz benchmark
 .PHONY: test-sanitized test-arm test-versions test-kserve test-libraries test-sweep test-comparisons
@@ -37,7 +37,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p polyshape
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES) tests/*.cc
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES) tests/*/*.cc
 	$(CXX) $(CXXFLAGS) -fsyntax-only $(RUNNER) $(NATIVE)/handler.cc \
 		-isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
 
@@ -51,7 +51,7 @@ test-sweep: $(VENV)/has-test
 # Files saved under each of two JAX versions run under the other. STEP=1 takes every op.
 OTHER ?= .venv-newest
 STEP ?= 16
-ACROSS = XLA_FLAGS=--xla_backend_optimization_level=0 $(1)/bin/python -m tests.across_versions
+ACROSS = XLA_FLAGS=--xla_backend_optimization_level=0 $(1)/bin/python -m tests.artifact.across_versions
 test-versions: $(VENV)/has-test
 	rm -rf $(VENV)/saved $(OTHER)/saved
 	$(call ACROSS,$(OTHER)) write $(OTHER)/saved $(STEP)
@@ -86,7 +86,7 @@ test-ray: $(VENV)/has-test $(VENV)/has-ray
 # In an environment of its own, since kserve pins many packages.
 test-kserve:
 	$(MAKE) VENV=$(VENV)-kserve $(VENV)-kserve/has-test-kserve
-	$(VENV)-kserve/bin/pytest -q -m kserve tests/test_kserve.py
+	$(VENV)-kserve/bin/pytest -q -m kserve tests/serving/test_kserve.py
 
 test-large: $(VENV)/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m large
@@ -100,10 +100,10 @@ test-gpu: $(VENV)/has-test $(VENV)/has-benchmarks
 		$(BIN)/python -m benchmarks.serving --peers 'polyshape|jax|hand'
 
 fuzz: $(VENV)/has-test
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.fuzz
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.fuzz --kind groups
-	$(BIN)/python -m tests.fuzz --kind ties
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.fuzz_python
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.programs.fuzz
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.programs.fuzz --kind groups
+	$(BIN)/python -m tests.programs.fuzz --kind ties
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.programs.fuzz_python
 
 benchmark: $(VENV)/has-benchmarks
 	$(BIN)/python -m benchmarks.serving

@@ -9,7 +9,7 @@ import shutil
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-FOLDER = pathlib.Path("lowering", "kernels")
+FOLDER = pathlib.Path("polyshape", "kernels")
 # No flag names a processor: the instruction set is chosen at run time.
 FLAGS = "-std=c++17 -O3 -g0 -ffp-contract=fast -fno-math-errno -fvisibility=hidden -Wno-psabi"
 
@@ -31,7 +31,7 @@ def xla_headers() -> list[str]:
 
 
 kernels = Extension(
-    "polyshape.lowering.kernels._native",
+    "polyshape.kernels._native",
     sources=sorted(map(str, FOLDER.glob("native/*.cc"))),
     depends=sorted(map(str, FOLDER.glob("native/*.h"))),
     extra_compile_args=[*FLAGS.split(), *xla_headers()],

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from examples.minilm.export import export
-from tests.serving import message, serve
+from tests.serving.client import message, serve
 
 CLIENTS, REQUESTS, ROUNDS = 16, 960, 5
 

@@ -20,8 +20,8 @@ import numpy as np
 
 import polyshape as ps
 from benchmarks.timing import medians
-from polyshape.bucketing.grouping import work
-from polyshape.lowering.kernels import library
+from polyshape.kernels import library
+from polyshape.kernels.grouping import work
 
 # Each case is repeated inside one call, so that the call's own cost does not count.
 REPEATS = 8

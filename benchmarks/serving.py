@@ -80,7 +80,7 @@ def cold(name: str, folder: str) -> dict[str, Any]:
     row = {"cold": time.perf_counter() - start, "first": times, "results": np.concatenate(results)}
     row["during"] = None if compiles is None else len(compiles)
     if library == "polyshape":
-        importlib.import_module("polyshape.runtime.background").wait()
+        importlib.import_module("polyshape.runtime.executables.background").wait()
     _timed(0, len(_peer["requests"]))
     return row
 

@@ -17,12 +17,12 @@ from jax.extend import core, source_info_util
 
 from polyshape.bucketing import arrays, custom, rules
 from polyshape.bucketing.extents import Extents
-from polyshape.bucketing.grouping import rewrites
-from polyshape.bucketing.grouping.running import Buffers
-from polyshape.bucketing.grouping.schedule import Call, Nested, Schedule
 from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.site import RULES, Site, Unpaddable, map_dims
 from polyshape.bucketing.survey import DEBUG_EFFECTS, Survey, equations, subjaxprs
+from polyshape.kernels.grouping import rewrites
+from polyshape.kernels.grouping.running import Buffers
+from polyshape.kernels.grouping.schedule import Call, Nested, Schedule
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Shape
 

@@ -17,8 +17,8 @@ from jax.extend import core
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
+from polyshape.kernels import library
 from polyshape.lowering import compat
-from polyshape.lowering.kernels import library
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 

@@ -27,7 +27,7 @@ from polyshape.lowering.errors import (
     Suggestion,
 )
 from polyshape.lowering.rules.custom_calls import register_shape_function
-from polyshape.runtime.padded import Padded
+from polyshape.runtime.arrays.padded import Padded
 from polyshape.version import VERSION
 
 __version__ = VERSION

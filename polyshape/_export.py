@@ -33,14 +33,14 @@ from polyshape.ir.trace import Trace
 from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import Condition
 from polyshape.lowering.errors import ExportError, ShapeError, SpecError, Suggestion
+from polyshape.runtime.arrays.padded import cropped
+from polyshape.runtime.arrays.placement import Placement
 from polyshape.runtime.backward import Backward, Part, Pullback
+from polyshape.runtime.calling.kernels import with_kernels
+from polyshape.runtime.calling.method import Method
+from polyshape.runtime.calling.runner import Runner
+from polyshape.runtime.executables.store import Store
 from polyshape.runtime.explain import announce
-from polyshape.runtime.kernels import with_kernels
-from polyshape.runtime.method import Method
-from polyshape.runtime.padded import cropped
-from polyshape.runtime.placement import Placement
-from polyshape.runtime.runner import Runner
-from polyshape.runtime.store import Store
 
 
 class _NotGiven:

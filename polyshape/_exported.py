@@ -21,11 +21,11 @@ from polyshape.ir.variant import Variant
 from polyshape.lowering import compat, portable
 from polyshape.lowering.dims import names, parse_condition
 from polyshape.lowering.errors import ArtifactError, Suggestion
-from polyshape.runtime.method import Method
-from polyshape.runtime.placement import Placement
-from polyshape.runtime.runner import Runner
-from polyshape.runtime.store import Store
-from polyshape.runtime.weights import Weights
+from polyshape.runtime.arrays.placement import Placement
+from polyshape.runtime.arrays.weights import Weights
+from polyshape.runtime.calling.method import Method
+from polyshape.runtime.calling.runner import Runner
+from polyshape.runtime.executables.store import Store
 
 _X64_DTYPES = ("int64", "uint64", "float64", "complex128")
 

@@ -17,8 +17,8 @@ from polyshape.inputs import options
 from polyshape.ir.steps import MAX_BATCH
 from polyshape.lowering import backend
 from polyshape.lowering.errors import Error, SpecError, Suggestion
-from polyshape.runtime import ragged
-from polyshape.runtime.steps import Steps
+from polyshape.runtime.batching import ragged
+from polyshape.runtime.batching.steps import Steps
 
 
 class Generator:

@@ -19,8 +19,8 @@ from polyshape.jitting import nnx, placement, sharing
 from polyshape.jitting.nested import by_name, integers_in
 from polyshape.jitting.settings import Settings
 from polyshape.lowering.errors import SpecError
+from polyshape.runtime.executables.store import Stats
 from polyshape.runtime.explain import Explanation
-from polyshape.runtime.store import Stats
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

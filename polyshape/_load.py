@@ -11,8 +11,8 @@ from polyshape.artifact.reading import Artifact
 from polyshape.bucketing.policies import checked_int
 from polyshape.inputs import options
 from polyshape.lowering.errors import SpecError, Suggestion
-from polyshape.runtime.disk import MAX_CACHE_BYTES, DiskCache
-from polyshape.runtime.store import MAX_EXECUTABLES, Options
+from polyshape.runtime.executables.disk import MAX_CACHE_BYTES, DiskCache
+from polyshape.runtime.executables.store import MAX_EXECUTABLES, Options
 
 
 def load(

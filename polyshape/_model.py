@@ -28,15 +28,16 @@ from polyshape.lowering.errors import (
     SpecError,
     Suggestion,
 )
-from polyshape.runtime import ragged, warmup
+from polyshape.runtime import warmup
+from polyshape.runtime.arrays.padded import aval_of
+from polyshape.runtime.arrays.weights import Weights, plain
+from polyshape.runtime.batching import ragged
+from polyshape.runtime.calling.launch import Launch
+from polyshape.runtime.calling.method import Method
+from polyshape.runtime.calling.runner import Runner
+from polyshape.runtime.executables.store import Stats, Store
 from polyshape.runtime.explain import Explanation, explain
-from polyshape.runtime.launch import Launch
-from polyshape.runtime.method import Method
-from polyshape.runtime.padded import aval_of
-from polyshape.runtime.runner import Runner
-from polyshape.runtime.store import Stats, Store
 from polyshape.runtime.view import View
-from polyshape.runtime.weights import Weights, plain
 
 _ONLY_PARAMS = Parameters(("params",), empty_defaults={})
 

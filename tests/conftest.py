@@ -9,8 +9,8 @@ import pytest
 import polyshape as ps
 from polyshape.bucketing import host
 from polyshape.jitting import sharing
-from polyshape.runtime.background import Worker
-from polyshape.runtime.promotion import Promoter
+from polyshape.runtime.calling.promotion import Promoter
+from polyshape.runtime.executables.background import Worker
 from tests import harness
 
 # Most of the suite's time is LLVM optimising tiny programs. XLA's own passes all still run.
@@ -67,7 +67,8 @@ def encoder_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def text_files(tmp_path_factory):
     """A tiny decoder, and its tokenizer."""
-    from tests import decoders, texts
+    from tests.generation import decoders
+    from tests.serving import texts
 
     folder = tmp_path_factory.mktemp("text")
     ps.save(folder / "tiny.polyshape", decoders.ATTENTION.export(buckets=[decoders.MAX]))

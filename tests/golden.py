@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 import polyshape as ps
 from polyshape.artifact.container import FORMAT
-from tests import decoders
+from tests.generation import decoders
 from tests.harness import floats, kernels_for_anything
 
 WEIGHTS = {"w": floats(3, 2), "b": floats(2)}

@@ -14,7 +14,7 @@ import numpy as np
 
 import polyshape as ps
 from examples.counting import count_compiles
-from polyshape.bucketing.grouping import work
+from polyshape.kernels.grouping import work
 
 ROOT = pathlib.Path(__file__).parent.parent
 _turn = itertools.count()

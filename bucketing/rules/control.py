@@ -19,9 +19,9 @@ from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.rules import loops
 from polyshape.bucketing.site import Site, rule
 from polyshape.bucketing.survey import subjaxprs
+from polyshape.kernels import packing
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Size, names
-from polyshape.lowering.kernels import packing
 
 
 @rule(

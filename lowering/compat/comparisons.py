@@ -1,7 +1,7 @@
 """The functions of JAX that compare sizes and need no guard for it, each with the reason.
 
 A comparison anywhere else in JAX is a guard, which costs a variant and is never wrong. So a name
-that JAX no longer has does no harm here. `tests/test_sweep.py` fails on one that is new.
+that JAX no longer has does no harm here. `tests/frontend/test_sweep.py` fails on one that is new.
 """
 
 from __future__ import annotations

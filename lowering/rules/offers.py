@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from polyshape.lowering.kernels import calls, library
+from polyshape.kernels import calls, library
 from polyshape.lowering.program import Text, Value
 from polyshape.lowering.site import OpSite, rule
 

@@ -16,7 +16,7 @@ import safetensors
 import safetensors.numpy
 
 from polyshape.lowering.errors import ArtifactError, ExportError, Suggestion
-from polyshape.runtime.disk import replacing
+from polyshape.runtime.executables.disk import replacing
 
 FORMAT = 5
 MAX_HEADER_BYTES = 32 * 2**20

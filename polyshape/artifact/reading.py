@@ -20,19 +20,19 @@ from polyshape.artifact.dtypes import read_dtype
 from polyshape.bucketing.arrays import is_key
 from polyshape.ir.module import Module
 from polyshape.ir.package import Package
+from polyshape.kernels.packing import Form
 from polyshape.lowering import backend, compat, portable
 from polyshape.lowering.errors import ArtifactError, FallbackWarning, RefinementError, Suggestion
-from polyshape.lowering.kernels.packing import Form
 from polyshape.lowering.lifted import read_module
-from polyshape.runtime import storage
+from polyshape.runtime.arrays.placement import Placement
+from polyshape.runtime.arrays.weights import Weights, held, moved
 from polyshape.runtime.backward import Backward, Part, Pullback
-from polyshape.runtime.instance import REGISTER
-from polyshape.runtime.kernels import with_kernels
-from polyshape.runtime.method import Method
-from polyshape.runtime.placement import Placement
-from polyshape.runtime.runner import Runner
-from polyshape.runtime.store import Embedded, Options, Store
-from polyshape.runtime.weights import Weights, held, moved
+from polyshape.runtime.calling.kernels import with_kernels
+from polyshape.runtime.calling.method import Method
+from polyshape.runtime.calling.runner import Runner
+from polyshape.runtime.executables import storage
+from polyshape.runtime.executables.instance import REGISTER
+from polyshape.runtime.executables.store import Embedded, Options, Store
 
 _MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError, RecursionError)
 # Methods of one file share their weights in memory too.

@@ -37,8 +37,8 @@ from polyshape.ir.package import Package, Partition, Vouched
 from polyshape.ir.program import Layout, Program, Rolled
 from polyshape.ir.sizes import Report, Variable
 from polyshape.ir.variant import Refusal, Spec, Variant
+from polyshape.kernels.packing import Form
 from polyshape.lowering.dims import parse_condition
-from polyshape.lowering.kernels.packing import Form
 
 
 class RolledRecord(Record):

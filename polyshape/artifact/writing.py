@@ -20,11 +20,13 @@ from polyshape.ir.package import Package
 from polyshape.ir.steps import MAX_BATCH
 from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import ExportError, Suggestion
-from polyshape.runtime import steps, storage, warmup
-from polyshape.runtime.instance import Address, ModuleInstance
-from polyshape.runtime.method import Method
-from polyshape.runtime.runner import Runner
-from polyshape.runtime.weights import plain
+from polyshape.runtime import warmup
+from polyshape.runtime.arrays.weights import plain
+from polyshape.runtime.batching import steps
+from polyshape.runtime.calling.method import Method
+from polyshape.runtime.calling.runner import Runner
+from polyshape.runtime.executables import storage
+from polyshape.runtime.executables.instance import Address, ModuleInstance
 from polyshape.version import VERSION
 
 

@@ -17,7 +17,7 @@ import safetensors
 
 from polyshape.inputs.signature import ArraySpec
 from polyshape.lowering.errors import SpecError, Suggestion
-from polyshape.runtime.disk import replacing
+from polyshape.runtime.executables.disk import replacing
 from polyshape.serving import tensors
 
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}

@@ -10,11 +10,11 @@ import contextlib
 from collections.abc import Mapping, Sequence
 
 from polyshape.bucketing import survey
-from polyshape.bucketing.grouping import work
 from polyshape.bucketing.policies import Policy, power_of_two, two_bit
 from polyshape.compiler.grouping import typical_sizes, work_of
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant
+from polyshape.kernels.grouping import work
 from polyshape.lowering.dims import evaluate
 
 # Multiply-adds at the example's sizes, each raised to a typical size: milliseconds of a CPU.

@@ -9,13 +9,13 @@ import jax
 
 from polyshape.bucketing import survey
 from polyshape.bucketing.extents import Capacities
-from polyshape.bucketing.grouping import work
-from polyshape.bucketing.grouping.schedule import Call, Nested, Schedule
 from polyshape.compiler.job import Job
 from polyshape.compiler.masking import large_constants
 from polyshape.ir.steps import MAX_BATCH
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant
+from polyshape.kernels.grouping import work
+from polyshape.kernels.grouping.schedule import Call, Nested, Schedule
 
 
 def _capacities(trace: Trace, padded: Collection[str]) -> Capacities:

@@ -12,7 +12,6 @@ import numpy as np
 
 from polyshape.bucketing import survey
 from polyshape.bucketing.extents import Capacities, Extents, to_jax
-from polyshape.bucketing.grouping.schedule import Schedule
 from polyshape.bucketing.interpreter import Interpreter
 from polyshape.compiler.job import Job, symbolic_limits
 from polyshape.frontend.symbolic.observer import make_scope
@@ -23,6 +22,7 @@ from polyshape.ir.program import IS_LIVE, Layout, Program
 from polyshape.ir.sizes import BY_POLICY
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant
+from polyshape.kernels.grouping.schedule import Schedule
 from polyshape.lowering import compat
 from polyshape.lowering.dims import INT32_MAX, Ranges, Size
 

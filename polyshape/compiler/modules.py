@@ -19,11 +19,11 @@ from polyshape.ir.module import Module
 from polyshape.ir.package import Package
 from polyshape.ir.program import Program
 from polyshape.ir.variant import Variant
+from polyshape.kernels import library
+from polyshape.kernels.calls import OFFER
 from polyshape.logs import logger
 from polyshape.lowering import compat, fourier, portable
 from polyshape.lowering.errors import RefinementError, ShapeError
-from polyshape.lowering.kernels import library
-from polyshape.lowering.kernels.calls import OFFER
 
 
 def symbolic_form(program: Program) -> Symbolic:

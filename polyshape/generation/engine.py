@@ -20,12 +20,12 @@ from polyshape.ir.steps import state_positions
 from polyshape.ir.variant import Variant
 from polyshape.lowering import backend
 from polyshape.lowering.errors import BusyError, Error, ShapeError, Suggestion
-from polyshape.runtime.launch import Launch
-from polyshape.runtime.method import Method
-from polyshape.runtime.padded import Padded, aval_of, own_copy
-from polyshape.runtime.steps import AtLimit, Rooms, Steps
-from polyshape.runtime.store import OverBudget
-from polyshape.runtime.usage import Usage
+from polyshape.runtime.arrays.padded import Padded, aval_of, own_copy
+from polyshape.runtime.batching.steps import AtLimit, Rooms, Steps
+from polyshape.runtime.calling.launch import Launch
+from polyshape.runtime.calling.method import Method
+from polyshape.runtime.calling.usage import Usage
+from polyshape.runtime.executables.store import OverBudget
 
 # What may go wrong for some requests alone. Anything else is a bug, and stops the engine.
 _FAILURES = (Error, jax.errors.JaxRuntimeError, MemoryError)

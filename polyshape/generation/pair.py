@@ -16,8 +16,8 @@ from polyshape.ir.steps import is_logits_and_state, is_step, state_positions
 from polyshape.ir.variant import Variant
 from polyshape.lowering.dims import names
 from polyshape.lowering.errors import ShapeError, SpecError, Suggestion
-from polyshape.runtime.method import Method
-from polyshape.runtime.steps import AtLimit, Deformed, Shapes, Steps, has_slots
+from polyshape.runtime.batching.steps import AtLimit, Deformed, Shapes, Steps, has_slots
+from polyshape.runtime.calling.method import Method
 
 _SAME_STATE = Suggestion("have prefill and decode return the state in the form that decode takes.")
 

@@ -14,10 +14,10 @@ from polyshape.generation.sampling import Sampler, Sampling
 from polyshape.generation.stream import Outbox
 from polyshape.lowering import backend
 from polyshape.lowering.errors import Suggestion
-from polyshape.runtime.padded import Padded
-from polyshape.runtime.steps import Plan, Rooms, Shapes, StepInstance, Steps
-from polyshape.runtime.store import OverBudget
-from polyshape.runtime.weights import Weights
+from polyshape.runtime.arrays.padded import Padded
+from polyshape.runtime.arrays.weights import Weights
+from polyshape.runtime.batching.steps import Plan, Rooms, Shapes, StepInstance, Steps
+from polyshape.runtime.executables.store import OverBudget
 
 # Without the kernels a step pays for all the room, so stacks this much too big shrink.
 _SHRINK = 4

@@ -17,7 +17,7 @@ import numpy as np
 
 from polyshape.bucketing import arrays, host
 from polyshape.lowering import compat
-from polyshape.runtime.padded import Padded
+from polyshape.runtime.arrays.padded import Padded
 
 
 def is_in_reach(device: Any, dtype: Any) -> bool:

@@ -10,9 +10,9 @@ from polyshape.generation import stacks
 from polyshape.ir.steps import state_positions
 from polyshape.lowering import backend
 from polyshape.runtime import warmup
-from polyshape.runtime.instance import Instance
-from polyshape.runtime.runner import Runner
-from polyshape.runtime.steps import StepInstance, Steps
+from polyshape.runtime.batching.steps import StepInstance, Steps
+from polyshape.runtime.calling.runner import Runner
+from polyshape.runtime.executables.instance import Instance
 
 
 def compile_all(

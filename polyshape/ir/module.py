@@ -12,10 +12,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from polyshape.ir.program import Layout
+from polyshape.kernels.calls import decline_offers
 from polyshape.lowering import backend
 from polyshape.lowering.dims import Ranges, Shape, substitute, var
 from polyshape.lowering.errors import ArtifactError, Suggestion
-from polyshape.lowering.kernels.calls import decline_offers
 from polyshape.lowering.lifted import Lifted, read_module
 
 # MLIR keeps every type that it has seen, so the module moves to a fresh context this often.

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 from polyshape.bucketing.arrays import is_differentiable
 from polyshape.bucketing.extents import to_jax
-from polyshape.bucketing.grouping.schedule import Schedule
 from polyshape.inputs.metadata import Sized
 from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import Tree
@@ -16,9 +15,10 @@ from polyshape.ir.checks import Check
 from polyshape.ir.lookup import Filling, Lookup
 from polyshape.ir.program import Program
 from polyshape.ir.sizes import Guard, Report, Variable, capacities_at
+from polyshape.kernels.grouping.schedule import Schedule
+from polyshape.kernels.packing import Form
 from polyshape.lowering.dims import INT32_MAX, Condition, Size, evaluate
 from polyshape.lowering.errors import ShapeError
-from polyshape.lowering.kernels.packing import Form
 from polyshape.lowering.lifted import format_sizes, past_int32
 
 # For each leading axis of an array, the mesh axes that it is split over.

@@ -27,8 +27,8 @@ from polyshape.jitting.structure import Structure
 from polyshape.jitting.variants import Findings
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Shape, var
+from polyshape.runtime.executables.store import Store
 from polyshape.runtime.explain import Explanation, announce, explain
-from polyshape.runtime.store import Store
 from polyshape.tables import Table
 
 _T = TypeVar("_T")

@@ -14,7 +14,7 @@ from jax.extend import core
 
 from polyshape.compiler.masking import LARGE_CONSTANT
 from polyshape.lowering import compat
-from polyshape.runtime.weights import on_device
+from polyshape.runtime.arrays.weights import on_device
 
 
 def with_own_constants(jaxpr: Any, place: Callable[[Any], Any] = on_device) -> Any:

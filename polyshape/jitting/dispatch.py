@@ -21,10 +21,10 @@ from polyshape.jitting.settings import Settings
 from polyshape.jitting.structure import Structure
 from polyshape.lowering import compat
 from polyshape.lowering.errors import Error, ShapeError, SpecError
+from polyshape.runtime.arrays.padded import Padded, cropped
+from polyshape.runtime.calling.usage import kinds
+from polyshape.runtime.executables.store import Store
 from polyshape.runtime.explain import Explanation
-from polyshape.runtime.padded import Padded, cropped
-from polyshape.runtime.store import Store
-from polyshape.runtime.usage import kinds
 
 # Why this version of JAX leaves all calls to `jax.jit`, or those under a transformation.
 _LOST = compat.lacking(compat.Feature.PADDED_JIT)

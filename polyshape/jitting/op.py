@@ -26,11 +26,11 @@ from polyshape.jitting.runner import Shared, TracingRunner
 from polyshape.jitting.splitting import Charge
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Condition, Shape, names
-from polyshape.runtime.kernels import why_no_kernels
-from polyshape.runtime.padded import Padded, aval_of
-from polyshape.runtime.resizing import Resizer
-from polyshape.runtime.usage import Usage, kinds
-from polyshape.runtime.weights import Weights
+from polyshape.runtime.arrays.padded import Padded, aval_of
+from polyshape.runtime.arrays.resizing import Resizer
+from polyshape.runtime.arrays.weights import Weights
+from polyshape.runtime.calling.kernels import why_no_kernels
+from polyshape.runtime.calling.usage import Usage, kinds
 from polyshape.tables import Table
 
 NO_WEIGHTS = Weights()

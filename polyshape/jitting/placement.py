@@ -16,8 +16,8 @@ from polyshape.inputs.trees import Path
 from polyshape.ir import package
 from polyshape.ir.variant import Variant, spec_of
 from polyshape.lowering import compat
-from polyshape.runtime import padded
-from polyshape.runtime.padded import Padded
+from polyshape.runtime.arrays import padded
+from polyshape.runtime.arrays.padded import Padded
 
 PASSED_ON = ("keep_unused", "device", "backend", "inline", "compiler_options")
 SHARDINGS = ("in_shardings", "out_shardings")

@@ -26,7 +26,7 @@ from polyshape.ir.sizes import Report, Symbols
 from polyshape.jitting.constants import with_own_constants
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
-from polyshape.runtime.weights import on_device
+from polyshape.runtime.arrays.weights import on_device
 from polyshape.tables import Table
 
 

@@ -23,8 +23,8 @@ from polyshape.ir.corners import Corners
 from polyshape.ir.lookup import Filling, Lookup, Point
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant
-from polyshape.runtime.store import MAX_EXECUTABLES
-from polyshape.runtime.weights import moved
+from polyshape.runtime.arrays.weights import moved
+from polyshape.runtime.executables.store import MAX_EXECUTABLES
 from polyshape.tables import Table
 
 # Both parities, other remainders, and the strides at which a skeleton tends to come back.

@@ -33,13 +33,13 @@ from polyshape.jitting.splitting import Charge, Splitter
 from polyshape.jitting.variants import Findings, VariantMaker
 from polyshape.logs import log_compile
 from polyshape.lowering.lifted import format_sizes
-from polyshape.runtime.instance import Executable, Instance
-from polyshape.runtime.kernels import with_coarse_buckets
-from polyshape.runtime.launch import Launch
-from polyshape.runtime.placement import Placement
-from polyshape.runtime.rows import Split
-from polyshape.runtime.runner import Runner
-from polyshape.runtime.store import MAX_EXECUTABLES, Store
+from polyshape.runtime.arrays.placement import Placement
+from polyshape.runtime.calling.kernels import with_coarse_buckets
+from polyshape.runtime.calling.launch import Launch
+from polyshape.runtime.calling.rows import Split
+from polyshape.runtime.calling.runner import Runner
+from polyshape.runtime.executables.instance import Executable, Instance
+from polyshape.runtime.executables.store import MAX_EXECUTABLES, Store
 from polyshape.tables import Table
 
 

@@ -19,7 +19,7 @@ from polyshape.inputs.reads import KEPT_AS, is_library
 from polyshape.inputs.statics import static_key
 from polyshape.jitting.dispatch import Dispatcher
 from polyshape.jitting.settings import Settings
-from polyshape.runtime.store import Store
+from polyshape.runtime.executables.store import Store
 from polyshape.tables import Table
 
 _MAX_OPTIONS = 32

@@ -11,8 +11,8 @@ import dataclasses
 from collections.abc import Collection, Hashable, Mapping
 from typing import TypeAlias
 
-from polyshape.bucketing.grouping.work import Work
 from polyshape.bucketing.policies import three_bit
+from polyshape.kernels.grouping.work import Work
 from polyshape.tables import Table
 
 # XLA's CPU compiler takes about as long as this many multiply-adds: in all, and for each op.

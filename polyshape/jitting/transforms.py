@@ -25,8 +25,8 @@ from polyshape.jitting.op import Op, Route
 from polyshape.jitting.recording import Playback
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Bounds, Condition, Shape, Size, evaluate, names, var
-from polyshape.runtime.launch import Launch
-from polyshape.runtime.padded import Padded
+from polyshape.runtime.arrays.padded import Padded
+from polyshape.runtime.calling.launch import Launch
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ import jax
 from polyshape.jitting.op import Op
 from polyshape.jitting.runner import TracingRunner
 from polyshape.runtime import warmup
-from polyshape.runtime.instance import Instance
+from polyshape.runtime.executables.instance import Instance
 
 
 def compile_buckets(op: Op, examples: Sequence[Any]) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from polyshape.ir.nesting import telling
 from polyshape.ir.variant import Group, Variant
 from polyshape.lowering.errors import NotSelective
-from polyshape.runtime.runner import Runner
+from polyshape.runtime.calling.runner import Runner
 
 # Without a selective program, and of more float results than this, only the first is stored alone.
 MAX_STORED_SINGLY = 4

@@ -11,8 +11,8 @@ from polyshape.bucketing.policies import Policy
 from polyshape.inputs.dim import Dim
 from polyshape.ir.package import Package
 from polyshape.ir.sizes import BY_POLICY, BY_REQUEST, STRATEGIES, Report
+from polyshape.kernels import library
 from polyshape.lowering.errors import ExportError, FallbackWarning, Suggestion
-from polyshape.lowering.kernels import library
 
 _SHOWN = 8
 _NO_WORK = (

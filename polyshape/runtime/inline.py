@@ -36,11 +36,11 @@ from polyshape.ir.variant import Group, Variant
 from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import INT32_MAX, Condition, names, substitute, var
 from polyshape.lowering.errors import Error, ShapeError, Suggestion
+from polyshape.runtime.arrays.weights import Weights
 from polyshape.runtime.backward import Backward, Part, Pullback
-from polyshape.runtime.launch import Launch
+from polyshape.runtime.calling.launch import Launch
+from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.raising import checked
-from polyshape.runtime.runner import Runner
-from polyshape.runtime.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,11 +20,11 @@ from polyshape.ir.package import Package
 from polyshape.logs import logger
 from polyshape.lowering.dims import Condition, var
 from polyshape.lowering.errors import FallbackWarning, ShapeError, SpecError, Suggestion
-from polyshape.runtime import ragged
-from polyshape.runtime.instance import Executable, Instance
-from polyshape.runtime.launch import Launch
-from polyshape.runtime.runner import Runner
-from polyshape.runtime.store import OverBudget
+from polyshape.runtime.batching import ragged
+from polyshape.runtime.calling.launch import Launch
+from polyshape.runtime.calling.runner import Runner
+from polyshape.runtime.executables.instance import Executable, Instance
+from polyshape.runtime.executables.store import OverBudget
 
 MAX_POINTS = 100_000
 _FEWER = Suggestion("lower a max, use fewer or joint buckets, or call the shapes that matter.")

@@ -23,7 +23,8 @@ from polyshape.inputs.options import check_positive
 from polyshape.ir import steps
 from polyshape.logs import logger
 from polyshape.lowering.errors import SpecError, Suggestion
-from polyshape.runtime import ragged, warmup
+from polyshape.runtime import warmup
+from polyshape.runtime.batching import ragged
 from polyshape.serving import bodies
 from polyshape.serving.batcher import Batcher, QueueFull
 from polyshape.serving.completions import Completions

@@ -11,7 +11,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from polyshape.generation.engine import GeneratorStats
-from polyshape.runtime.store import Stats
+from polyshape.runtime.executables.store import Stats
 
 _WINDOW = 10
 _COUNTERS = {

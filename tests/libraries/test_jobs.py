@@ -62,5 +62,5 @@ def test_the_page_is_current():
 
 
 def test_listing_the_jobs_imports_no_library():
-    code = "import sys, tests.libraries.test_jobs, tests.test_keras; print(*sys.modules)"
+    code = "import sys, tests.libraries.test_jobs, tests.jitting.test_keras; print(*sys.modules)"
     assert set(run_python("-c", code).split()).isdisjoint(page.MODULES)

@@ -1,0 +1,188 @@
+"""Writes a group as a plan of the kernel, and chooses how its results are laid out."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from polyshape.kernels import plan
+from polyshape.kernels.grouping import programs
+from polyshape.kernels.grouping.graph import Graph, Kind
+from polyshape.kernels.grouping.groups import Group, Label, Member, Read, flat
+from polyshape.kernels.grouping.programs import Builder, Value
+from polyshape.kernels.grouping.views import Part, Parts, View, cut
+from polyshape.kernels.packing import PANEL, Form
+from polyshape.kernels.plan import Plan, Role
+from polyshape.lowering.dims import Shape, Size
+
+
+class Written(NamedTuple):
+    """A plan whose views name axes in the arrays' own order, and no buffer yet.
+
+    Attributes:
+        bases: The variable or the literal behind each view.
+        orders: For each result, the order in which its buffer has its axes.
+        form: How the right operand can be packed, if it can.
+    """
+
+    plan: Plan
+    bases: Sequence[Any]
+    orders: Mapping[Any, Sequence[int]]
+    form: Form | None
+
+
+def write(graph: Graph, group: Group) -> Written:
+    return _Writer(graph, group).write()
+
+
+class _Writer:
+    def __init__(self, graph: Graph, group: Group) -> None:
+        self._graph, self._group = graph, group
+        self._columns = group.columns or group.labels[-1:]
+        rows = (label for label in group.labels if label not in self._columns)
+        labels = (*rows, *self._columns, *group.depth, *group.width)
+        self._sizes = {label: self._divided(label) for label in labels}
+        self._builder = Builder()
+        self._views: list[plan.View] = []
+        self._bases: list[Any] = []
+        self._values: dict[Any, Value] = {}
+        self._orders: dict[Any, Sequence[int]] = {}
+
+    def _divided(self, label: Label) -> Shape:
+        points: list[Size] = [1, *sorted(self._group.cuts.get(label, ())), label.size]
+        return tuple(b // a for a, b in itertools.pairwise(points))[::-1]
+
+    def write(self) -> Written:
+        group = self._group
+        views: dict[str, int] = {}
+        first = scores = None
+        for member in reversed(group.members):
+            var, reads = member.node.var, member.reads
+            if member.node.kind is Kind.JOIN:
+                for i, read in enumerate(reads):
+                    self._store(self._read(read, True), self._piece(member, i))
+            elif group.mixing and var is group.mixing.node.var:
+                scores = self._read(reads[0], True)
+                views |= {"values": self._view(reads[1]), "mixed": self._result(member)}
+            else:
+                if member.node.kind is Kind.PRODUCT:
+                    views |= {"left": self._view(reads[0]), "right": self._view(reads[1])}
+                    first = self._values[var] = self._builder.add("product", True)
+                else:
+                    self._values[var] = self._compute(member)
+                if var in group.outputs:
+                    self._store(self._values[var], self._result(member))
+        matrices = [self._views[views[name]] for name in ("right", "values") if name in views]
+        made = Plan(
+            self._axes(matrices), self._views, self._builder.instructions(first, scores), **views
+        )
+        return Written(made, self._bases, self._orders, self._form(made))
+
+    def _axes(self, matrices: Sequence[plan.View]) -> list[tuple[Role, Size]]:
+        roles = dict.fromkeys(self._columns, Role.COLUMN)
+        roles |= dict.fromkeys(self._group.depth, Role.DEPTH)
+        roles |= dict.fromkeys(self._group.width, Role.WIDTH)
+        axes: list[tuple[Role, Size]] = []
+        for label, sizes in self._sizes.items():
+            for size in sizes:
+                is_batch = any(view.moves[len(axes)][0] >= 0 for view in matrices)
+                axes.append((roles.get(label, Role.BATCH if is_batch else Role.ROW), size))
+        return axes
+
+    def _compute(self, member: Member) -> Value:
+        eqn = member.node.eqn
+        if member.node.kind is Kind.REDUCTION:
+            return self._builder.add(eqn.primitive.name, False, self._read(member.reads[0], True))
+        is_wide = set(self._columns) <= set(flat(member.labels))
+        operands = [self._read(read, is_wide) for read in member.reads]
+        if (mask := member.node.mask) is not None:
+            return self._builder.op("select_n", operands[mask], 0, operands[1 - mask])
+        return programs.elementwise(self._builder, eqn, operands)
+
+    def _read(self, read: Read, is_wide: bool) -> Value:
+        base, builder = read.view.base, self._builder
+        if (literal := self._graph.literal(base)) is not None:
+            return builder.constant(literal, is_wide)
+        value = self._values.get(base) if self._graph.node(base) else None
+        if value is None:
+            return builder.add("load", is_wide, number=self._view(read))
+        return value if value.is_wide == is_wide else builder.add("spread", True, value)
+
+    def _store(self, value: Value, view: int) -> None:
+        self._builder.add("store", value.is_wide, value, number=view)
+
+    def _view(self, read: Read) -> int:
+        moves = []
+        for label, sizes in self._sizes.items():
+            dealt = cut(read.parts.get(label, (Part(label.size),)), sizes)
+            assert dealt is not None
+            moves += [(-1 if part.axis is None else part.axis, part.step) for (part,) in dealt]
+        view = plan.View(0, read.view.starts, moves)
+        for i, (known, base) in enumerate(zip(self._views, self._bases, strict=True)):
+            if base is read.view.base and known == view:
+                return i
+        self._views.append(view)
+        self._bases.append(read.view.base)
+        return len(self._views) - 1
+
+    def _result(self, member: Member) -> int:
+        parts: dict[Label, Parts] = {}
+        for axis, labels in enumerate(member.labels):
+            step: Any = 1
+            for label in reversed(labels):
+                parts[label] = (Part(label.size, axis, step),)
+                step = step * label.size
+        return self._written(member.node.var, (0,) * len(member.labels), parts)
+
+    def _piece(self, member: Member, i: int) -> int:
+        """Where an operand of a concatenation or a stack goes."""
+        eqn, graph = member.node.eqn, self._graph
+        is_stack = eqn.primitive.name == "stack"
+        axis = eqn.params["axis" if is_stack else "dimension"]
+        size: Any = 1 if is_stack else graph.shape(eqn.invars[0])[axis]
+        view = View.whole(eqn.outvars[0], graph.factors(eqn.outvars[0])).sliced(
+            axis, i * size, size
+        )
+        assert view is not None
+        pairs = zip(flat(member.labels), flat(view.axes), strict=True)
+        return self._written(view.base, view.starts, {label: (part,) for label, part in pairs})
+
+    def _written(self, var: Any, starts: tuple[int, ...], parts: Mapping[Label, Parts]) -> int:
+        """Lays a result out as its users read it, but with the axes along a row innermost."""
+        group = self._group
+        is_mixed = group.mixing is not None and var is group.mixing.node.var
+        along = group.width if is_mixed else self._columns
+        inner = list(dict.fromkeys(parts[label][0].axis for label in along if label in parts))
+        order = self._graph.orders.get(var, range(len(starts)))
+        if group.product or is_mixed:
+            order = [*(axis for axis in order if axis not in inner), *inner]  # type: ignore[list-item]
+        else:
+            order = range(len(starts))
+        self._orders[var] = list(order)
+        return self._view(Read(View(var, starts, ()), parts))
+
+    def _form(self, made: Plan) -> Form | None:
+        """The right operand must be whole matrices of an array, each dense."""
+        if made.right < 0 or not self._graph.is_given(self._bases[made.right]):
+            return None
+        view = made.views[made.right]
+        dims: Any = self._graph.dims(self._bases[made.right])
+        strides = [math.prod(dims[axis + 1 :]) for axis in range(len(dims))]
+        along: dict[Role, list[Part]] = {role: [] for role in Role}
+        for (role, size), (axis, step) in zip(made.axes, view.moves, strict=True):
+            along[role].append(Part(size, 0, step * strides[axis] if axis >= 0 else 0))  # type: ignore[arg-type]
+        depth, columns = (math.prod(p.size for p in along[r]) for r in (Role.DEPTH, Role.COLUMN))
+        if not isinstance(depth, int) or not isinstance(columns, int) or columns < PANEL:
+            return None
+        start = sum(map(math.prod, zip(view.starts, strides, strict=True)))  # type: ignore[arg-type]
+        offsets = (start, math.prod(dims), *(part.step for part in along[Role.BATCH]))
+        if any(offset % (depth * columns) for offset in offsets):
+            return None
+        orders = {False: (Role.DEPTH, Role.COLUMN), True: (Role.COLUMN, Role.DEPTH)}
+        for is_transposed, (outer, inner) in orders.items():
+            dense = [(Part(depth * columns, 0, 1),)]
+            if cut(along[outer] + along[inner], (depth * columns,)) == dense:
+                return Form(depth, columns, is_transposed)
+        return None

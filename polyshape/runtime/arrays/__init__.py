@@ -1,0 +1,1 @@
+"""Arrays on devices: where they are, their padding, and the weights."""

@@ -1,0 +1,1 @@
+"""Several requests in one run: `map`, and a decoder's slots."""

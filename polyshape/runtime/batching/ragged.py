@@ -1,0 +1,302 @@
+"""`model.map`: runs requests of different sizes together, each with its own true sizes.
+
+A batch has *lanes*. A lane holds one request or, where rows are independent, one row.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from polyshape.bucketing import host
+from polyshape.inputs.matching import Match
+from polyshape.inputs.trees import Path
+from polyshape.ir.variant import Variant
+from polyshape.lowering import backend
+from polyshape.lowering.dims import names
+from polyshape.lowering.errors import CheckError, Error, ShapeError, Suggestion
+from polyshape.runtime.arrays.padded import own_copy
+from polyshape.runtime.calling.launch import Launch, run_lanes
+from polyshape.runtime.calling.method import Method
+from polyshape.runtime.calling.rows import Split, joined, most_rows, row_axis, rows_of
+from polyshape.runtime.calling.runner import Runner
+from polyshape.runtime.calling.usage import Usage
+from polyshape.runtime.executables.instance import Instance
+from polyshape.runtime.executables.store import OverBudget
+
+MAX_BATCH = 32
+# The capacities of all lanes together, with coarse buckets. More costs memory, and is no faster.
+_MAX_COARSE_BATCH = 2048
+_T = TypeVar("_T")
+
+
+@dataclasses.dataclass
+class _Request:
+    """A request on its way. `lane` launches one of its lanes; `parts` collects their results."""
+
+    arrays: list[Any]
+    usage: Usage
+    lanes: int
+    lane: Launch | None = None
+    done: int = 0
+    parts: list[list[Any]] = dataclasses.field(default_factory=list)
+    error: Error | None = None
+
+
+class _Run(NamedTuple):
+    """Consecutive lanes of a request, and their place in a batch."""
+
+    request: _Request
+    lane: Launch
+    rows: range
+    place: slice
+
+
+def _lanes_are_rows(variant: Variant) -> bool:
+    return bool(variant.batched and variant.batched.baked)
+
+
+def lane_count(decision: Launch | Split) -> int:
+    """How many lanes a request takes."""
+    return decision.sizes[decision.variant.row_dim] if _lanes_are_rows(decision.variant) else 1
+
+
+def _lane_launch(runner: Runner, decision: Launch | Split) -> Launch | None:
+    """The launch of each of a request's lanes, or None if it cannot join a batch."""
+    variant = decision.variant
+    is_exact = isinstance(decision, Launch) and decision.instance.program is variant.exact
+    if variant.batched is None or (is_exact and variant.padded):
+        return None
+    if _lanes_are_rows(variant):
+        decision = runner.decide({**decision.sizes, variant.row_dim: 1})
+    return decision if isinstance(decision, Launch) else None
+
+
+def batched(runner: Runner, lane: Instance, count: int) -> Instance:
+    """The instance for `count` lanes that each fit `lane`."""
+    program = lane.variant.batched
+    assert program is not None and program.layout.lanes is not None
+    capacities = {**lane.capacities, **program.baked, program.layout.lanes: count}
+    return runner.instance(lane.variant, program, capacities)
+
+
+def batches(runner: Runner, decision: Launch | Split, max_batch: int) -> dict[int, Instance]:
+    """The batches that a request can join, by their number of lanes.
+
+    They have 1, 2, 4, ... lanes. Any number of lanes is a sum of these, so no lane is padding.
+    """
+    lane, variant = _lane_launch(runner, decision), decision.variant
+    if lane is None:
+        return {}
+    least, most = 2, max_batch  # A request by itself needs no batch.
+    if _lanes_are_rows(variant):
+        too_many = {**decision.sizes, variant.row_dim: max_batch + 1}
+        least, most = 1, most_rows(runner.package, variant, too_many)
+    if lane.instance.uses_kernels and runner.package.coarse:
+        room = {**lane.instance.capacities, **variant.programs()["batched"].baked}
+        most = min(most, max(_MAX_COARSE_BATCH // math.prod(room.values()), 1))
+    counts = (1 << bit for bit in range(most.bit_length()))
+    return {count: batched(runner, lane.instance, count) for count in counts if count >= least}
+
+
+class Mapper:
+    """Runs flat requests as batches.
+
+    With `warm`, a large request is split into lanes rather than given a compile of its own.
+    `between` is called before each batch or plain call, and may raise to give up the rest.
+    """
+
+    def __init__(
+        self,
+        method: Method,
+        max_batch: int,
+        warm: bool = False,
+        between: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._between = between
+        self._runner = method.runner
+        self._store = method.runner.store
+        self._weights = method.weights
+        self._max_batch = max_batch
+        self._warm = warm or not self._store.options.may_compile
+
+    def run(self, requests: Sequence[list[Any]]) -> list[tuple[Launch | Split, list[Any]] | Error]:
+        """For each request's arrays, its decision and its results, or else its error."""
+        with backend.precision(self._runner.package.x64), host.own_transfers():
+            accepted = [caught(self._accept, arrays) for arrays in requests]
+            groups: dict[Hashable, collections.deque[_Request]] = {}
+            for request in accepted:
+                if not isinstance(request, Error) and request.lane is not None:
+                    group = batched(self._runner, request.lane.instance, 1)
+                    groups.setdefault(group, collections.deque()).append(request)
+            for waiting in groups.values():
+                self._run_group(waiting)
+            return [r if isinstance(r, Error) else caught(self._finish, r) for r in accepted]
+
+    def _accept(self, arrays: list[Any]) -> _Request:
+        if self._weights.traced or any(isinstance(x, jax.core.Tracer) for x in arrays):
+            raise Error("model.map runs on arrays, not tracers.", Suggestion("call the model."))
+        usage = self._runner.find(arrays)
+        decision = usage.decision
+        request = _Request(list(arrays), usage, lane_count(decision))
+        joins = 0 < request.lanes < self._max_batch
+        if request.lanes and not joins and self._warm:
+            joins = isinstance(decision, Split) or not self._store.is_ready(decision.instance)
+        if joins:
+            request.lane = _lane_launch(self._runner, decision)
+        return request
+
+    def _run_group(self, waiting: collections.deque[_Request]) -> None:
+        """Runs the largest batches that the lanes fill. What is left runs as plain calls."""
+        options = batches(self._runner, waiting[0].usage.decision, self._max_batch)
+        left = sum(request.lanes for request in waiting)
+        for count, instance in reversed(options.items()):
+            if not (self._store.options.may_compile or self._store.is_ready(instance)):
+                continue
+            with contextlib.suppress(OverBudget):
+                while count <= left:
+                    self._between()
+                    self._run_batch(instance, list(_runs(waiting, count)))
+                    left -= count
+                    while waiting and waiting[0].done == waiting[0].lanes:
+                        waiting.popleft()
+
+    def _run_batch(self, instance: Instance, runs: Sequence[_Run]) -> None:
+        variant, specs = instance.variant, self._runner.package.signature.arrays.values()
+        dtypes = (spec.dtype for spec in instance.program.layout.arguments)
+        dim, variable = (variant.row_dim, variant.rows) if instance.program.baked else (None, None)
+        taken = [row_axis(spec, dim) for spec in specs]
+        returned = [row_axis(spec, variable) for spec in variant.outputs]
+        stacks = [*map(host.blank, instance.targets, dtypes)]
+        for request, lane, rows, place in runs:
+            arrays = zip(request.arrays, taken, strict=True)
+            laid_out = [_to_lanes(rows_of(np.asarray(x), axis, rows), axis) for x, axis in arrays]
+            lane.pad_into([stack[place] for stack in stacks], [*laid_out, *lane.filled])
+        vectors = np.repeat([run.lane.vector for run in runs], [len(run.rows) for run in runs], 0)
+        real = sum(run.lane.real * len(run.rows) for run in runs)
+        padded = sum(x.size for x, s in zip(stacks, specs, strict=False) if names(*s.shape))
+        executable = self._store.for_call(instance, real, padded)
+        outputs = run_lanes(executable, vectors, self._weights.taken_by(instance), stacks)
+        for request, lane, rows, place in runs:
+            request.done = rows.stop
+            try:
+                results = lane.crop([x[place] for x in outputs], on_device=False)
+            except (ShapeError, CheckError) as error:
+                request.error = request.error or error
+            else:
+                request.parts.append([*map(_from_lanes, results, returned)])
+
+    def _finish(self, request: _Request) -> tuple[Launch | Split, list[Any]]:
+        if request.error is not None:
+            raise request.error
+        usage, variant = request.usage, request.usage.decision.variant
+        if request.lane is None or request.done < request.lanes:
+            self._between()
+            return usage.decision, self._runner.run(usage, self._weights, request.arrays)
+        usage.calls += 1
+        results = joined(variant, request.parts)
+        if usage.on_device:
+            results = self._runner.placement.results(results, variant)
+        return usage.decision, results
+
+
+def _to_lanes(x: Any, row_axis: int | None) -> Any:
+    """`x` with a leading axis of lanes: its rows, if it has any."""
+    return x[None] if row_axis is None else x[None].swapaxes(0, row_axis + 1)
+
+
+def _from_lanes(x: Any, row_axis: int | None) -> Any:
+    result = (x if row_axis is None else x.swapaxes(0, row_axis + 1))[0, ...]
+    return np.asarray(result, order="C")
+
+
+def _runs(waiting: Iterable[_Request], count: int) -> Iterator[_Run]:
+    """The next `count` lanes."""
+    start = 0
+    for request in waiting:
+        rows = range(request.done, request.lanes)[: count - start]
+        if not rows or request.lane is None:
+            return
+        yield _Run(request, request.lane, rows, slice(start, start + len(rows)))
+        start += len(rows)
+
+
+def arguments_of(request: Any) -> tuple[Any, Any]:
+    if isinstance(request, tuple | list):
+        return tuple(request), {}
+    if isinstance(request, Mapping):
+        return (), dict(request)
+    raise ShapeError(
+        f"A request is a tuple of arguments or a dict of them by name; got a "
+        f"{type(request).__name__}.",
+        Suggestion("write the requests as [(x,) for x in xs]."),
+    )
+
+
+def caught(fn: Callable[..., _T], *args: Any) -> _T | Error:
+    try:
+        return fn(*args)
+    except Error as error:
+        return error
+
+
+def naming_request(i: int, error: Error) -> Error:
+    return type(error)(f"Request {i}: {error.reason}", *error.suggestions, location=error.location)
+
+
+def _has_same_bits(x: Any, copy: Any) -> bool:
+    if type(x) is not np.ndarray:
+        is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+        return is_concrete and not x.is_deleted()
+    return (x.shape, x.dtype) == (copy.shape, copy.dtype) and x.tobytes() == copy.tobytes()
+
+
+def _read(
+    method: Method, requests: Iterable[Any], may_change: bool
+) -> list[tuple[Match, list[Any]] | Error]:
+    """Each request's arrays, as they are when it is yielded."""
+    latest: dict[Path, tuple[Any, Any]] = {}
+
+    def kept(x: Any, path: Path) -> Any:
+        """An array that all requests share, such as a table, is copied once."""
+        if path not in latest or latest[path][0] is not x or not _has_same_bits(x, latest[path][1]):
+            latest[path] = x, own_copy(x, path)
+        return latest[path][1]
+
+    def read(request: Any) -> tuple[Match, list[Any]]:
+        match, arrays = method.flatten(*arguments_of(request))
+        if may_change:
+            arrays = [*map(kept, arrays, method.package.signature.arrays)]
+        return match, arrays
+
+    return [caught(read, request) for request in requests]
+
+
+def map_calls(
+    method: Method,
+    requests: Iterable[Any],
+    may_change: bool,
+    max_batch: int,
+    return_exceptions: bool,
+) -> list[Any]:
+    """`may_change`: whether making one request runs code, which may reuse the last one's arrays."""
+    calls = _read(method, requests, may_change)
+    valid = [call[1] for call in calls if not isinstance(call, Error)]
+    answers, results = iter(Mapper(method, max_batch).run(valid)), []
+    for i, call in enumerate(calls):
+        answer = call if isinstance(call, Error) else next(answers)
+        if not isinstance(answer, Error):
+            assert not isinstance(call, Error)
+            results.append(answer[0].result.unflatten(answer[1], call[0].originals))
+        elif return_exceptions:
+            results.append(answer)
+        else:
+            raise naming_request(i, answer)
+    return results

@@ -1,0 +1,295 @@
+"""How a decoder's step runs for each shape of its state: in which slots, by which executable.
+
+Sequences of one variant share a stack for each array of the state, with a lane each. A stack has
+*room* along each dimension: the bucket that holds its sequences before and after a step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from polyshape.bucketing.policies import Policy, power_of_two
+from polyshape.inputs.dim import Dim
+from polyshape.inputs.signature import Signature
+from polyshape.ir.sizes import in_dimensions
+from polyshape.ir.steps import state_positions
+from polyshape.ir.variant import Variant
+from polyshape.lowering.dims import evaluate, names
+from polyshape.lowering.errors import ShapeError, SpecError
+from polyshape.runtime import warmup
+from polyshape.runtime.calling import growing
+from polyshape.runtime.calling.launch import Launch
+from polyshape.runtime.calling.runner import Runner
+from polyshape.runtime.executables.instance import Instance, ModuleInstance
+from polyshape.tables import Table
+
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+Rooms: TypeAlias = Mapping[str, int]
+
+# A state that grows unevenly is followed for so many steps. The rest are taken to be like the last.
+_MAX_FORESIGHT = 8192
+
+
+class AtLimit(ShapeError):
+    """The state has the right form, but sizes that the step does not take."""
+
+
+class Deformed(ShapeError):
+    """The step returns a state of another form than it takes."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """One step of a sequence whose state has certain shapes.
+
+    Attributes:
+        launch: That of a plain call.
+        positions: For each array of the state, its position among the results.
+        logits: Their true shape.
+        after: The state's shapes after the step.
+        rooms: What it needs of a stack. None if it has to run by itself.
+        growth: By how much the dimensions grow that the program has room for.
+    """
+
+    launch: Launch
+    positions: Sequence[int]
+    logits: tuple[int, ...]
+    after: Shapes
+    rooms: Rooms | None
+    growth: Mapping[str, int]
+
+
+class StepInstance(ModuleInstance):
+    """It takes the stacks as donations, and returns them first, so each is updated in place."""
+
+    @functools.cached_property
+    def positions(self) -> list[int]:
+        return state_positions(self._package.signature, self.variant.result)
+
+    @property
+    def stacks(self) -> Sequence[Any]:
+        """Their types."""
+        return self._types[1][: len(self.positions)]
+
+    def _arranged(self, outputs: Sequence[Any]) -> list[Any]:
+        # With an axis of size 1 in them, XLA would copy the logits of all lanes to reorder it.
+        logits = outputs[0].reshape(len(outputs[0]), -1)
+        return [*(outputs[i] for i in self.positions), logits, *outputs[1 + len(self.positions) :]]
+
+    @functools.cached_property
+    def _types(self) -> tuple[list[Any], list[Any]]:
+        layout, count = self.program.layout, len(self.positions)
+        inputs, outputs = self.placement.types(self.variant, layout, self.capacities)
+        stacks = inputs[layout.position(1) :][:count]
+        logits = outputs[0].update(shape=(len(outputs[0]), math.prod(outputs[0].shape[1:])))
+        return inputs, [*stacks, logits, *outputs[1 + count :]]
+
+    def _donated(self) -> Sequence[int]:
+        return range(1, 1 + len(self.positions))
+
+
+class Steps:
+    """The plans of one model.
+
+    Args:
+        max_batch: The most lanes in a stack.
+        budget: The most bytes in all stacks together.
+    """
+
+    def __init__(self, runner: Runner, max_batch: int, budget: float | None = None) -> None:
+        self.runner = runner
+        self._package = package = runner.package
+        self._max_batch = max_batch
+        token, *self._state = package.signature.arrays.values()
+        self._of_token = names(*token.shape)
+        self._any_sizes = Signature(
+            package.signature.arrays, {name: Dim(name, min=0) for name in package.signature.dims}
+        )
+        self._with_slots = [v for v in package.variants if not _is_for_empty_state(v)]
+        self._budget = budget and budget / max(len(self._with_slots), 1)
+        self._plans: Table[Shapes, Plan] = Table()
+        self._instances: Table[Hashable, StepInstance] = Table()
+
+    def plan(self, shapes: Shapes) -> Plan:
+        """It raises `AtLimit`, or another `ShapeError` if the state has the wrong form."""
+        found = self._plans.get(shapes)
+        if found is None:
+            sizes = self._any_sizes.bind([(1, 1), *shapes])
+            try:
+                found = self._plan(sizes)
+            except Deformed:
+                raise
+            except ShapeError as error:
+                raise AtLimit(error.reason, *error.suggestions, location=error.location) from None
+            self._plans.put(shapes, found, found.launch.bytes)
+        return found
+
+    def _plan(self, sizes: dict[str, int]) -> Plan:
+        package = self._package
+        launch = self.runner.decide(package.check_pinned(package.signature.check(sizes)))
+        if not isinstance(launch, Launch):
+            raise ShapeError("The state is past the model's last bucket.")
+        variant = launch.variant
+        values = variant.largest(variant.values(sizes))
+        positions = state_positions(package.signature, variant.result)
+        after = tuple(variant.outputs[i].at(values) for i in positions)
+        plan = Plan(launch, positions, variant.outputs[0].at(values), after, None, {})
+        if not has_slots(variant) or _is_for_empty_state(variant):
+            return plan
+        assert variant.stepping is not None
+        growth = {
+            variant.variables[name].dim: evaluate(amount, values)
+            for name, amount in variant.stepping.grown.items()
+            if {variant.variables[other].dim for other in names(amount)} <= self._of_token
+        }
+        plan = dataclasses.replace(plan, growth=growth)
+        try:
+            following = self._any_sizes.bind([(1, 1), *after])
+        except ShapeError as error:
+            raise Deformed(error.reason, *error.suggestions) from None
+        rooms = self.rooms(plan, {name: max(sizes[name], following[name]) for name in sizes})
+        stacks = self.instance(plan, rooms).stacks
+        fits = all(
+            all(map(operator.le, a, s.shape[1:])) for a, s in zip(after, stacks, strict=True)
+        )
+        is_last = not package.signature.admits(following)
+        return dataclasses.replace(plan, rooms=rooms) if fits or is_last else plan
+
+    def _policy(self, name: str) -> Policy:
+        is_free = growing.is_free(self._package, name)
+        return self._package.policies[name] if is_free else power_of_two()
+
+    def rooms(self, plan: Plan, sizes: Mapping[str, int]) -> Rooms:
+        """For a state of these sizes, or else of the largest that the model has."""
+        rooms = {}
+        for name, dim in self._package.signature.dims.items():
+            high = 1 if name in self._of_token else dim.high + plan.growth.get(name, 0)
+            rooms[name] = self._policy(name).capped(min(sizes[name], high), high)
+        return rooms
+
+    def last_rooms(self, plan: Plan, count: int) -> Rooms:
+        """The most that a sequence will need in `count` steps, of which this is the first."""
+        before, now = plan.launch.sizes, self._any_sizes.bind([(1, 1), *plan.after])
+        largest, left = {name: max(before[name], now[name]) for name in now}, count - 1
+        if self._budget and not self._grows_evenly(plan):
+            seen = {tuple(before.values())}
+            while left and len(seen) < _MAX_FORESIGHT:
+                following = None if tuple(now.values()) in seen else self._following(now)
+                if following is None:
+                    return self.rooms(plan, largest)
+                seen.add(tuple(now.values()))
+                before, now, left = now, following, left - 1
+                largest = {name: max(largest[name], now[name]) for name in now}
+        last = {name: now[name] + left * (now[name] - before[name]) for name in now}
+        return self.rooms(plan, {name: max(largest[name], last[name]) for name in now})
+
+    def _grows_evenly(self, plan: Plan) -> bool:
+        """Whether every step adds the same to each dimension. A sliding window's do not."""
+        variant = plan.launch.variant
+        if variant.lookup or self._with_slots != [variant]:
+            return False
+        return all(
+            names(in_dimensions(after, variant.variables) - before) <= self._of_token
+            for spec, i in zip(self._state, plan.positions, strict=True)
+            for before, after in zip(spec.shape, variant.outputs[i].shape, strict=True)
+        )
+
+    def _following(self, sizes: dict[str, int]) -> dict[str, int] | None:
+        """The sizes after a step from these, unless a sequence ends here."""
+        package = self._package
+        try:
+            variant = package.variant(package.signature.check(sizes))
+            values = variant.values(sizes)
+            positions = state_positions(package.signature, variant.result)
+            after = (variant.outputs[i].at(values) for i in positions)
+            return self._any_sizes.bind([(1, 1), *after])
+        except ShapeError:
+            return None
+
+    def slot_bytes(self, rooms: Rooms) -> int:
+        return sum(math.prod(spec.at(rooms)) * spec.dtype.itemsize for spec in self._state)
+
+    def lanes(self, rooms: Rooms) -> int:
+        """How many sequences the budget holds in such stacks. It may be none."""
+        most = int(self._budget // max(self.slot_bytes(rooms), 1)) if self._budget else math.inf
+        return self._max_batch if most >= self._max_batch else (1 << int(most).bit_length()) // 2
+
+    def instance(self, plan: Plan, rooms: Rooms) -> StepInstance:
+        variant = plan.launch.variant
+        key = variant, *rooms.values()
+        found = self._instances.get(key)
+        if found is None:
+            program = variant.stepping
+            assert program is not None and program.layout.lanes is not None
+            buckets = {name: room - plan.growth.get(name, 0) for name, room in rooms.items()}
+            capacities = variant.capacities(plan.launch.sizes, program.layout.padded, buckets)
+            capacities[program.layout.lanes] = max(self.lanes(rooms), 1)
+            found = StepInstance(self._package, self.runner.placement, variant, program, capacities)
+            self._instances.put(key, found)
+        return found
+
+    def instances(self) -> list[Instance]:
+        """All executables that sequences can need."""
+        dims = self._package.signature.dims
+        options = [[1] if name in self._of_token else self._sizes(dims[name]) for name in dims]
+        if math.prod(map(len, options)) > warmup.MAX_POINTS:
+            raise SpecError(f"warmup would go through more than {warmup.MAX_POINTS} shapes.")
+        found: dict[Hashable, Instance] = {}
+        pooled: dict[Variant, list[Plan]] = {}
+        for point in itertools.product(*options):
+            with contextlib.suppress(ShapeError):  # Sizes that the function does not take.
+                plan = self._plan(dict(zip(dims, point, strict=True)))
+                if plan.rooms is None:
+                    found[plan.launch.instance.key] = plan.launch.instance
+                else:
+                    pooled.setdefault(plan.launch.variant, []).append(plan)
+        for plans in pooled.values():
+            # Sequences share stacks, so any room along one dimension can meet any along another.
+            for point in itertools.product(*(self._rooms_along(name, plans) for name in dims)):
+                if self.lanes(rooms := dict(zip(dims, point, strict=True))):
+                    instance = self.instance(plans[-1], rooms)
+                    found[instance.key] = instance
+        return list(found.values())
+
+    def _rooms_along(self, name: str, plans: Sequence[Plan]) -> list[int]:
+        """Those of the plans. A step of several elements can also end in any bucket between."""
+        rooms = {plan.rooms[name] for plan in plans if plan.rooms is not None}
+        if plans[0].growth.get(name, 0) > self._package.signature.dims[name].multiple_of:
+            rooms.update(self._policy(name).between(min(rooms), max(rooms)))
+        return sorted(rooms)
+
+    def _sizes(self, dim: Dim) -> list[int]:
+        """Both ends of each bucket, as a step may leave it."""
+        sizes = {dim.low, *warmup.sizes_to_try(self._package, dim.name)}
+        policy = self._package.policies[dim.name]
+        high = min(dim.high, policy.values[0]) if policy.kind == "budget" else max(sizes)
+        tops = self._policy(dim.name).between(dim.low, high)
+        sizes.update(top - top % dim.multiple_of for top in tops)
+        return sorted(sizes | {size + dim.multiple_of for size in sizes})
+
+
+def has_slots(variant: Variant) -> bool:
+    """Whether sequences of any of its sizes can share a stack."""
+    if variant.stepping is None or names(*_result_sizes(variant)) & variant.computed.keys():
+        return False
+    padded = variant.stepping.layout.padded
+    return all(name in padded or v.low == v.high for name, v in variant.variables.items())
+
+
+def _result_sizes(variant: Variant) -> list[Any]:
+    return [size for spec in variant.outputs for size in spec.shape]
+
+
+def _is_for_empty_state(variant: Variant) -> bool:
+    """No sequence stays in such a variant, so it gets no stacks."""
+    arguments = (variant.exact or variant.padded[0]).layout.arguments
+    return any(0 in spec.shape for spec in arguments) and not any(
+        0 in spec.shape for spec in variant.outputs
+    )

@@ -1,0 +1,217 @@
+"""An instance: a program with a capacity for each variable, which is what gets compiled."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import hashlib
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from polyshape.bucketing import arrays, host
+from polyshape.ir.package import Package
+from polyshape.ir.program import Program
+from polyshape.ir.variant import Variant
+from polyshape.logs import log_compile
+from polyshape.lowering import backend, compat
+from polyshape.lowering.errors import ArtifactError, Suggestion
+from polyshape.lowering.lifted import format_sizes
+from polyshape.runtime.arrays.placement import Placement
+from polyshape.runtime.executables import storage
+
+# The name of an executable in a file: its program's `label`, and its capacities.
+Address: TypeAlias = tuple[str, tuple[tuple[str, int], ...]]
+REGISTER = Suggestion("register it, with jax.ffi.register_ffi_target, before ps.load.")
+
+
+class Executable(NamedTuple):
+    """Compiled code.
+
+    Attributes:
+        call: From the inputs of a layout to its outputs.
+        compiled: JAX's object behind it. For a rolled program, that of one step.
+        waiting: The bytes of the weights that only the other steps take.
+    """
+
+    call: Callable[..., list[Any]]
+    compiled: Any = None
+    waiting: int = 0
+
+    def peak_bytes(self) -> int:
+        """XLA's count of one device's arguments, weights, results and scratch space."""
+        m = self.compiled.memory_analysis()
+        held = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes
+        return int(held + m.temp_size_in_bytes + self.waiting)
+
+
+class Instance(abc.ABC):
+    """A program at given capacities.
+
+    Attributes:
+        key: Equal for two instances only if one executable serves both.
+        targets: The shapes that the executable takes the arguments in.
+        constants: Weights that the program itself holds.
+        is_placed: Whether it runs anywhere but on JAX's default device.
+        uses_kernels: Whether it calls the CPU kernels, and takes its variant's weights packed.
+    """
+
+    key: Hashable
+    constants: Sequence[Any] = ()
+    is_placed = False
+    uses_kernels = False
+
+    def __init__(self, variant: Variant, program: Program, capacities: Mapping[str, int]) -> None:
+        self.variant = variant
+        self.program = program
+        self.capacities = capacities
+        self.targets = [spec.at(capacities) for spec in program.layout.arguments]
+
+    def sizes(self) -> dict[str, int]:
+        """The capacities, in terms of the user's dimensions."""
+        sizes = {}
+        for name, capacity in self.capacities.items():
+            if variable := self.variant.variables.get(name):
+                sizes[variable.dim] = variable.size(capacity)
+            else:
+                sizes[name] = capacity
+        return sizes
+
+    def __str__(self) -> str:
+        return format_sizes(self.sizes()) or "its only shape"
+
+    def place(self, arguments: list[Any]) -> list[Any]:
+        """Moves padded arguments to where the executable takes them."""
+        return arguments
+
+    def place_own(self, x: Any) -> Any:
+        """An input that many calls share, on the device where that saves each a transfer."""
+        return x if self.is_placed else compat.to_default_device(x)
+
+    @abc.abstractmethod
+    def compile(self) -> Executable: ...
+
+
+def _built(package: Package, placement: Placement, program: Program) -> Program:
+    """What is compiled for a program: itself, or its step."""
+    one_cpu = placement.mesh is None and placement.platform == "cpu"
+    return program.rolled.step if program.rolled and one_cpu and not package.donated else program
+
+
+def _uses_kernels(package: Package, variant: Variant, program: Program) -> bool:
+    return (
+        bool(variant.kernel_share) and not package.why_no_kernels and program is not variant.exact
+    )
+
+
+def label(package: Package, placement: Placement, variant: Variant, program: Program) -> str:
+    """A digest of what is compiled. Files name their executables by it, so it must not change."""
+    split = package.partition
+    mesh = split and (dict(split.axes), [*split.params, *split.arguments])
+    module = _built(package, placement, program).body
+    facts = (module.digest, list(package.donated), mesh, list(variant.shardings))
+    kernels = ", with kernels" if _uses_kernels(package, variant, program) else ""
+    return hashlib.sha256(f"{facts!r}{kernels}".encode()).hexdigest()[:32]
+
+
+class ModuleInstance(Instance):
+    """An instance of a lowered program. Its executable can be saved."""
+
+    def __init__(
+        self,
+        package: Package,
+        placement: Placement,
+        variant: Variant,
+        program: Program,
+        capacities: Mapping[str, int],
+    ) -> None:
+        super().__init__(variant, program, capacities)
+        self.placement = placement
+        self.is_placed = placement.explicit
+        self.uses_kernels = _uses_kernels(package, variant, program)
+        self._package = package
+        self._built = _built(package, placement, program)
+        self.address: Address = (
+            label(package, placement, variant, program),
+            tuple(capacities.items()),
+        )
+        facts = self.address, program.layout, program.rolled and program.rolled.positions
+        self.key = hashlib.sha256(repr(facts).encode()).digest()
+        if placement.mesh is not None:
+            self.targets = [struct.shape for struct in program.layout.split(self._types[0])[2]]
+
+    @functools.cached_property
+    def _types(self) -> tuple[list[Any], list[Any]]:
+        """What is compiled takes and returns these."""
+        return self.placement.types(self.variant, self._built.layout, self.capacities)
+
+    def place(self, arguments: list[Any]) -> list[Any]:
+        return self.placement.place(arguments)
+
+    def compile(self) -> Executable:
+        log_compile(self._package.name, f"first use of {self}")
+        return self._executable(self._compile("polyshape"))
+
+    def _arranged(self, outputs: Sequence[Any]) -> list[Any]:
+        """The program's outputs, in the order in which the executable returns them."""
+        return list(outputs)
+
+    def _donated(self) -> Sequence[int]:
+        return self._package.donated
+
+    def _compile(self, name: str) -> Any:
+        program, capacities, (inputs, outputs) = self._built, self.capacities, self._types
+        shapes = [spec.at(capacities) for spec in program.layout.inputs]
+
+        def run(*given: Any) -> list[Any]:
+            fitted = map(arrays.fit, given, shapes)
+            results = self._arranged(program.body(capacities, *fitted, kernels=self.uses_kernels))
+            return [arrays.fit(x, kind.shape) for x, kind in zip(results, outputs, strict=True)]
+
+        run.__name__ = name
+        # JAX warns of a donation that no result can use, and a bucket is not the user's doing.
+        spare, donated = [(kind.shape, kind.dtype) for kind in outputs], []
+        for i in map(program.layout.position, self._donated()):
+            if (kind := (inputs[i].shape, inputs[i].dtype)) in spare:
+                spare.remove(kind)
+                donated.append(i)
+        try:
+            with backend.precision(self._package.x64):
+                return backend.compile_function(run, inputs, outputs, donated)
+        except jax.errors.JaxRuntimeError as error:
+            if re.search(r"No (FFI handler|registered implementation)", str(error)):
+                raise ArtifactError(f"A custom-call target is missing: {error}", REGISTER) from None
+            raise
+
+    def serialize(self, executable: Executable) -> bytes:
+        data = storage.serialize(executable.compiled, *self._types)
+        if storage.is_whole(data, self.placement):
+            return data
+        # It came from JAX's persistent cache, which does not know it under another name.
+        with compat.no_persistent_cache_writes():
+            return storage.serialize(self._compile("polyshape_to_save"), *self._types)
+
+    def deserialize(self, data: bytes) -> Executable:
+        """Raises `storage.Unusable`."""
+        with backend.precision(self._package.x64):
+            return self._executable(storage.deserialize(data, self.placement, *self._types))
+
+    def _executable(self, compiled: Any) -> Executable:
+        call, rolled = compat.dispatcher_of(compiled), self.program.rolled
+        if rolled is None or self._built is self.program:
+            return Executable(call, compiled)
+        carried = [(spec.at(self.capacities), spec.dtype) for spec in rolled.carried]
+        steps = [(np.array(i, np.int32), row) for i, row in enumerate(rolled.positions)]
+
+        def call_steps(*inputs: Any) -> list[Any]:
+            state = [host.blank(*kind) for kind in carried]
+            for number, row in steps:
+                state = call(number, *[inputs[i] for i in row], *state[: len(carried)])
+            return state[len(carried) :]
+
+        whole = enumerate(self.program.layout.inputs)
+        others = (s.struct(self.capacities) for i, s in whole if i not in rolled.positions[0])
+        return Executable(call_steps, compiled, sum(s.size * s.dtype.itemsize for s in others))

@@ -1,0 +1,91 @@
+"""Executables as bytes: which machine they suit, and a cache of them on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from polyshape.ir.variant import spec_of
+from polyshape.lowering import compat, cpu_executable, cpu_features
+from polyshape.runtime.arrays.placement import Placement, Structs
+from polyshape.version import VERSION
+
+
+class Unusable(Exception):
+    """A saved executable cannot be run here."""
+
+
+def machine(devices: Sequence[Any], kernels: bool) -> dict[str, str]:
+    """All that must be equal for an executable to run."""
+    first = devices[0]
+    return {
+        "kernels": "on" if kernels else "off",
+        "jaxlib": compat.JAXLIB_VERSION,
+        "platform": f"{first.platform} ({first.client.platform_version})",
+        "hardware": cpu_features.description() if first.platform == "cpu" else first.device_kind,
+        "devices": str([device.id for device in devices]),
+    }
+
+
+def as_described_today(saved: Mapping[str, str]) -> dict[str, str]:
+    """A file's record of a machine, to compare with `machine`."""
+    found = {"kernels": "off", **saved}
+    if found.get("hardware") == cpu_features.older_description():
+        found["hardware"] = cpu_features.description()
+    return found
+
+
+def file_name(label: str, capacities: Any, devices: Sequence[Any]) -> str:
+    """An executable's name in the disk cache. Its `label` says whether it calls the kernels."""
+    facts = (label, capacities, machine(devices, False), os.environ.get("XLA_FLAGS", ""), VERSION)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _types(arguments: Structs, results: Structs) -> list[str]:
+    return [f"{s.dtype}{list(s.shape)}" for s in (*arguments, *results)]
+
+
+def serialize(compiled: Any, arguments: Structs, results: Structs) -> bytes:
+    """A line of JSON, with the types and the shardings that XLA chose, then the executable."""
+    head = {
+        "types": _types(arguments, results),
+        "shardings": [*map(spec_of, compiled.output_shardings)],
+    }
+    executable = compiled.runtime_executable()
+    return f"{json.dumps(head)}\n".encode() + bytes(
+        executable.client.serialize_executable(executable)
+    )
+
+
+def is_whole(data: bytes, placement: Placement) -> bool:
+    return placement.platform != "cpu" or not cpu_executable.lacks_kernels(data.partition(b"\n")[2])
+
+
+def deserialize(data: bytes, placement: Placement, arguments: Structs, results: Structs) -> Any:
+    if not is_whole(data, placement):
+        raise Unusable("it was saved without its kernels, from JAX's persistent cache")
+    try:
+        return _deserialize(data, placement, arguments, results)
+    except (jax.errors.JaxRuntimeError, ValueError, compat.MissingName) as error:
+        raise Unusable(str(error)) from error
+
+
+def _deserialize(data: bytes, placement: Placement, arguments: Structs, results: Structs) -> Any:
+    line, _, executable = data.partition(b"\n")
+    head = json.loads(line)
+    if head["types"] != _types(arguments, results):
+        raise ValueError("it takes or returns other types than the model does")
+    default = jax.sharding.make_single_device_sharding(placement.devices[0])
+    results = [
+        result.update(sharding=placement.sharding(tuple(map(tuple, spec))) or default)
+        for result, spec in zip(results, head["shardings"], strict=True)
+    ]
+    arguments = [a if a.sharding else a.update(sharding=default) for a in arguments]
+    return compat.load_executable(
+        executable, placement.devices, arguments, results, placement.explicit
+    )

@@ -1,0 +1,458 @@
+"""Models that run in the CPU kernels: what is taken, packed weights, files, buckets."""
+
+import dataclasses
+import functools
+import gc
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import polyshape as ps
+from polyshape._model import method_of
+from polyshape.kernels import library
+from polyshape.kernels.grouping.schedule import Call, Nested
+from polyshape.kernels.packing import Form
+from polyshape.runtime.arrays.weights import Packed
+from tests.harness import assert_same, check, floats, ids, kernels_for_anything
+from tests.lowering.test_refinement import assert_static
+from tests.programs import fuzz, fuzz_kernels
+
+H = 48
+CALLS = [(floats(1, 1, H),), (floats(3, 7, H),)]
+AXES = {"dynamic_axes": ("b, s, _",), "buckets": {"b": [4], "s": [8]}}
+
+
+def weight(*shape, seed=0):
+    return (floats(*shape, seed=seed) - 0.5) / np.float32(max(shape) ** 0.5)
+
+
+def heads(x, count):
+    return x.reshape(*x.shape[:2], count, -1)
+
+
+def rotated(x, style):
+    angles = jnp.arange(x.shape[1])[:, None, None] * 0.3 ** jnp.arange(x.shape[3] // 2)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    if style == "interleaved":
+        a, b = x[..., ::2], x[..., 1::2]
+        return jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(x.shape)
+    a, b = jnp.split(x, 2, -1)
+    return x * jnp.tile(cos, 2) + jnp.concatenate([-b, a], -1) * jnp.tile(sin, 2)
+
+
+def llama(style, p, x):
+    normed = x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5)
+    q, k, v = (heads(normed @ p[name].T, n) for name, n in (("q", 6), ("k", 2), ("v", 2)))
+    q, k, v = rotated(q, style), *(jnp.repeat(y, 3, 2) for y in (rotated(k, style), v))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / 8
+    scores = jnp.where(jnp.tri(x.shape[1], dtype=bool), scores, -jnp.inf)
+    x = x + jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v).reshape(x.shape)
+    return (jax.nn.silu(x @ p["gate"]) * (x @ p["up"])) @ p["down"]
+
+
+LLAMA = {"q": weight(H, H), "k": weight(16, H), "v": weight(16, H, seed=1)}
+LLAMA |= {"gate": weight(H, 70), "up": weight(H, 70, seed=1), "down": weight(70, H)}
+
+
+def merged(p, x):
+    return jax.nn.gelu(x.reshape(-1, H) @ p[0]).dot(p[1]).reshape(*x.shape[:2], -1)
+
+
+def scanned(p, x):
+    return lax.scan(lambda x, w: (jax.nn.standardize(x + x @ w[0] + w[1]), None), x, p)[0]
+
+
+class FlaxBlock(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x += nn.MultiHeadAttention(3)(nn.LayerNorm()(x), mask=nn.make_causal_mask(x[..., 0]))
+        return nn.Dense(H)(nn.gelu(nn.Dense(33)(nn.RMSNorm()(x))))
+
+
+def flax_block():
+    return FlaxBlock().apply, jax.jit(FlaxBlock().init)(jax.random.key(0), *CALLS[0])
+
+
+def equinox_block():
+    key = jax.random.key(0)
+    layers = (
+        eqx.nn.MultiheadAttention(3, H, key=key),
+        eqx.nn.LayerNorm(H),
+        eqx.nn.Linear(H, 20, key=key),
+    )
+    arrays, rest = eqx.partition(layers, eqx.is_array)
+
+    def one(arrays, x):
+        attend, norm, linear = eqx.combine(arrays, rest)
+        return jax.vmap(linear)(jax.vmap(norm)(x + attend(x, x, x)))
+
+    return lambda p, x: jax.vmap(one, (None, 0))(p, x), arrays
+
+
+# How to make a function and its weights; how many kernel calls it takes; how many are packed.
+MODELS = {
+    "rotary halves": (lambda: (functools.partial(llama, "halves"), LLAMA), 12, 6),
+    "rotary interleaved": (lambda: (functools.partial(llama, "interleaved"), LLAMA), 10, 6),
+    "merged rows": (lambda: (merged, [weight(H, 17), weight(17, 100)]), 2, 2),
+    "stacked for a scan": (lambda: (scanned, (weight(3, H, H), weight(3, H))), 2, 1),
+    "stacked for a loop": (lambda: (lambda p, x: jnp.tanh(x @ p[0]) @ p[1], weight(2, H, H)), 2, 1),
+    "tied in both orientations": (lambda: (lambda p, x: x @ p @ p.T, weight(H, 32)), 2, 0),
+    "also read plainly": (lambda: (lambda p, x: x @ p + p[0], weight(H, 32)), 1, 0),
+    "flax": (flax_block, 9, 6),
+    "equinox": (equinox_block, 5, 5),
+}
+
+
+def variant_of(model):
+    return method_of(model).package.variants[0]
+
+
+def steps_of(schedule):
+    for step in schedule.steps:
+        if isinstance(step, Nested):
+            yield from (inner for body in step.bodies for inner in steps_of(body))
+        else:
+            yield step
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_what_the_kernels_take(name, reloaded):
+    make, calls, packed = MODELS[name]
+    fn, params = make()
+    with kernels_for_anything():
+        model = ps.export(fn, *CALLS[0], params=params, **AXES)
+    variant = variant_of(model)
+    steps = list(steps_of(variant.schedule))
+    left = [step.primitive.name for step in steps if not isinstance(step, Call)]
+    assert set(left).isdisjoint({"dot_general", "reduce_sum", "reduce_max", "exp", "tanh", "stack"})
+    assert model.explain().kernel_share == 1
+    assert (len(steps) - len(left), len(variant.packed)) == (calls, packed), str(variant.schedule)
+    model = reloaded(model)
+    check(model, functools.partial(fn, params), CALLS, compiles=1)
+    assert_same(model.map(CALLS), [model(*call) for call in CALLS])
+
+
+@pytest.mark.long
+def test_keras_layers(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    import keras
+
+    x = keras.Input((None, H))
+    y = keras.layers.LayerNormalization()(x + keras.layers.MultiHeadAttention(3, 16)(x, x))
+    layers = keras.Model(x, keras.layers.Dense(40, "gelu")(y))
+
+    def fn(x):
+        return layers(x)
+
+    with kernels_for_anything():
+        model = ps.export(fn, *CALLS[1], **AXES)
+    assert model.explain().kernel_share == 1 and len(variant_of(model).packed) == 5
+    check(model, fn, CALLS, compiles=1)
+
+
+def encoder(params, tokens):
+    x = jnp.asarray(params["words"])[tokens]
+    q, k, v = (heads(x @ w, 4) for w in params["qkv"])
+    x = jax.nn.standardize(x + jax.nn.dot_product_attention(q, k, v).reshape(x.shape))
+    return (jax.nn.gelu(x @ params["up"]) @ params["down"]).mean(1)
+
+
+def encoder_params(seed=0, width=256):
+    return {
+        "words": floats(50, width, seed=seed),
+        "qkv": [weight(width, width, seed=seed + i) for i in range(3)],
+        "up": weight(width, 4 * width, seed=seed),
+        "down": weight(4 * width, width, seed=seed),
+    }
+
+
+PARAMS = encoder_params()
+encode = functools.partial(encoder, PARAMS)
+TOKENS = [(ids(1, 9),), (ids(2, 20),), (ids(2, 32),)]
+LIMITS = ([ps.Dim("b", max=2), ps.Dim("s", min=9, max=32)],)
+
+
+@pytest.fixture(scope="module")
+def exported():
+    options = {"params": PARAMS, "platforms": ["cuda", "cpu"]}
+    return ps.export(encoder, *TOKENS[0], dynamic_axes=LIMITS, **options)
+
+
+@pytest.fixture(scope="module")
+def path(exported, tmp_path_factory):
+    path = tmp_path_factory.mktemp("kernels") / "encoder.polyshape"
+    exported.save(path, precompile=True, vjp=True)
+    return path
+
+
+@pytest.fixture
+def unbuilt(monkeypatch):
+    """As after an install with no compiler."""
+    monkeypatch.setattr(library, "load", functools.cache(library.load.__wrapped__))
+    monkeypatch.setattr(library, "__package__", "polyshape.lowering")
+
+
+def test_a_heavy_model_gets_the_kernels_and_coarse_buckets_by_default(exported, path):
+    isa = ps.capabilities()["cpu"]["kernels"]
+    assert f"kernels: 100.0% of the arithmetic runs at true size ({isa})" in str(exported.explain())
+    model = ps.load(path, on_miss="error")
+    assert model.buckets() == [{"b": 2, "s": 32}]
+    check(model, encode, TOKENS, compiles=0)
+    chosen = ps.load(path, buckets={"s": [16, 32]}).explain().dims
+    assert (str(chosen["s"].buckets), chosen["b"].buckets) == (
+        "[16, 32]",
+        ps.buckets.power_of_four(),
+    )
+
+
+@pytest.mark.parametrize("why", ["kernels=False", "they were not built"])
+def test_the_same_file_runs_without_kernels_in_finer_buckets(why, path, request, tmp_path):
+    if why != "kernels=False":
+        request.getfixturevalue("unbuilt")
+        assert ps.capabilities()["cpu"]["kernels"] is None
+        assert why in ps.capabilities()["cpu"]["why_no_kernels"]
+    with pytest.warns(ps.FallbackWarning, match="kernels 'on', not 'off'"):
+        model = ps.load(path, promote=False, kernels=why != "kernels=False")
+    assert f"kernels: not in use, as {why}" in str(model.explain())
+    assert model.explain().kernel_share == 0 and len(model.buckets()) > 3
+    check(model, encode, TOKENS[1:2], compiles=1)
+    model.save(tmp_path / "again")
+    request.getfixturevalue("monkeypatch").undo()
+    assert ps.load(tmp_path / "again").buckets() == [{"b": 2, "s": 32}]
+
+
+def test_modules_for_a_gpu_and_for_readers_are_plain(exported):
+    for text in (
+        variant_of(exported).padded[0].body.text({"b": 2, "s": 32}, "cuda"),
+        exported.specialize(b=2, s=20).stablehlo("cpu"),
+    ):
+        assert_static(text)
+        assert "custom_call" not in text and text.count("dot_general") == 7
+
+
+def held_bytes():
+    gc.collect()
+    return sum(x.nbytes for x in jax.live_arrays())
+
+
+def test_weights_are_packed_once_and_held_once(exported, tmp_path):
+    size = sum(x.nbytes for x in jax.tree.leaves(PARAMS))
+    other = ps.export(lambda p, x: -encoder(p, x), *TOKENS[0], dynamic_axes=LIMITS, params=PARAMS)
+    before = held_bytes()
+    ps.save(tmp_path / "m", {"a": exported, "b": other})
+    models = [ps.load(tmp_path / "m", method=name, promote=False) for name in "ab"]
+    results = [[model(*TOKENS[0]), *model.map(TOKENS)] for model in models]
+    assert_same(results[0], [-x for x in results[1]])
+    assert size <= held_bytes() - before < 1.01 * size
+    assert sum(isinstance(x, Packed) for x in method_of(models[0]).weights.params) == 5
+
+    params = jax.device_put(encoder_params(seed=7))
+    first, second = (model.with_params(params) for model in models)
+    check(first, functools.partial(encoder, params), TOKENS[:1], compiles=0)
+    assert method_of(first).weights.params[0] is method_of(second).weights.params[0]
+
+
+def test_all_that_needs_plain_weights_gets_them(path):
+    model, (tokens,) = ps.load(path), TOKENS[1]
+    expected = jax.jit(encode)(tokens)
+    exact = model.specialize(b=2, s=20)
+    assert_same(exact.weights, jax.tree.leaves(PARAMS), 0)
+    assert_same([exact(tokens), jax.jit(model)(tokens), model(tokens)], [expected] * 3)
+    outer = ps.export(lambda x: model(x) @ PARAMS["up"], tokens, dynamic_axes=LIMITS)
+    assert_same(outer(tokens), expected @ PARAMS["up"])
+    gradients = [
+        jax.grad(lambda p: jnp.sin(f(p)).sum())(PARAMS)  # noqa: B023
+        for f in (lambda p: model.with_params(p)(tokens), jax.jit(lambda p: encoder(p, tokens)))
+    ]
+    assert_same(*gradients)
+
+
+def test_variants_that_take_a_weight_in_different_forms(reloaded):
+    def fn(w, x):
+        return x @ w if x.shape[0] > 4 else x @ w.T if x.shape[0] > 2 else x + w[0]
+
+    w = weight(H, H)
+    with kernels_for_anything():
+        model = ps.export(fn, floats(5, H), dynamic_axes=([0],), params=w, buckets=[8])
+    forms = {variant.packed.get(0) for variant in method_of(model).package.variants}
+    assert forms == {Form(H, H, False), Form(H, H, True), None}
+    check(reloaded(model), functools.partial(fn, w), [(floats(n, H),) for n in (1, 3, 6)], 3)
+
+
+def test_a_constant_that_a_loop_also_holds_is_not_packed():
+    w = weight(H, H)
+    inner = jax.jit(lambda x: jnp.sort(x * w, axis=0).sum(0))
+
+    def fn(x):
+        return x @ w + inner(jnp.ones(H))
+
+    with kernels_for_anything():
+        model = ps.export(fn, floats(5, H), dynamic_axes=([0],))
+    assert model.explain().kernel_share == 1 and not variant_of(model).packed
+    check(model, fn, [(floats(5, H),)], compiles=1)
+
+
+def test_a_file_that_is_wrong_about_packing_is_refused(exported, tmp_path):
+    method = method_of(exported)
+    variant = dataclasses.replace(variant_of(exported), packed={0: Form(7, 16, False)})
+    method.runner.package, kept = (
+        dataclasses.replace(method.package, variants=[variant]),
+        method.package,
+    )
+    exported.save(tmp_path / "m")
+    method.runner.package = kept
+    with pytest.raises(ps.ArtifactError, match="the packed weights"):
+        ps.load(tmp_path / "m")
+
+
+@pytest.mark.parametrize(
+    ("options", "share"),
+    [
+        ({"precision": "highest"}, 1),
+        ({"precision": lax.DotAlgorithmPreset.BF16_BF16_F32}, 0),
+        ({"preferred_element_type": jnp.bfloat16}, 0),
+    ],
+)
+def test_a_product_that_asks_for_less_precision_stays_with_xla(options, share):
+    def fn(x):
+        return jnp.matmul(x, PARAMS["up"], **options)
+
+    jitted = ps.jit(fn, dynamic_axes=([0],))
+    check(jitted, fn, [(floats(3, 256),)], compiles=1)
+    assert jitted.explain().kernel_share == share
+
+
+REWRITTEN = {
+    "a causal mask": lambda y: (
+        jax.nn.softmax(y @ y.T + ~jnp.tri(len(y), dtype=bool) * -jnp.inf) @ y
+    ),
+    "a mask on NaN": lambda y: (y > 0) * jnp.log(y) + jnp.argmax(y + (y > 1) * -jnp.inf),
+    "a transposed mask": lambda y: (y > 0).astype(float).T * jnp.log(y.T),
+    "a broadcast mask": lambda y: jnp.log(y) * (y[:, :1] > 0).astype(float),
+    "a mask cast by a factor": lambda y: jnp.log(y) * ((y > 0) * 1.0),
+    "a mask broadcast first": lambda y: jnp.log(y) * jnp.broadcast_to(y[:, :1] > 0, y.shape),
+    "log of a squared exp": lambda y: jnp.log(jnp.exp(100 * y) ** 2),
+    "the gradient of log of exp": jax.grad(lambda y: jnp.log(jnp.exp(200 * y)).sum()),
+    "log of exp": lambda y: jnp.log(jnp.exp(200 * y)),
+    "a quotient of exps": lambda y: jnp.exp(200 * y) / jnp.exp(200 * y + 1),
+    "a product of exps": lambda y: jnp.exp(200 * y) * jnp.exp(1 - 200 * y),
+    "the root of a square": lambda y: jnp.sqrt((1e25 * y) ** 2),
+    "a sum of halves": lambda y: jnp.maximum(y, 3e38) * 0.5 + 0.5 * jnp.maximum(-y, 2e38),
+    "a huge divisor": lambda y: jnp.maximum(y, 3e38) / 1e38,
+}
+
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_nan_and_overflow_are_where_xlas_algebra_puts_them(name):
+    def fn(x):
+        return REWRITTEN[name](x @ np.eye(H, dtype="f"))
+
+    jitted = ps.jit(fn, dynamic_axes=([0],))
+    with kernels_for_anything():
+        check(jitted, fn, [(floats(5, H),)], compiles=1, tolerance=1e-4)
+    assert jitted.explain().kernel_share == 1
+
+
+def test_coarse_buckets_give_way_where_they_would_cost_memory_or_xlas_time():
+    axes = ([ps.Dim("b", min=9, max=32), ps.Dim("s", min=100, max=192)],)
+    model = ps.export(encoder, ids(9, 100), dynamic_axes=axes, params=PARAMS)
+    listed = {tuple(sizes.values()) for sizes in model.buckets()}
+    assert listed == {(32, 128), (12, 192), (16, 192), (24, 192), (32, 192)}
+
+    axes = ([ps.Dim("b", max=2), ps.Dim("s", min=100, max=128)],)
+    model = ps.export(encoder, ids(2, 100), dynamic_axes=axes, params=PARAMS)
+    assert max(sizes.get("lanes", 0) for sizes in model.buckets(max_batch=32)) == 16
+
+    def sorts(x):
+        return jnp.argsort((x @ PARAMS["up"]) @ (x @ PARAMS["up"]).T)
+
+    explanation = ps.export(sorts, floats(3, 256), dynamic_axes=("n, _",)).explain()
+    assert explanation.kernel_share and explanation.dims["n"].buckets == ps.buckets.power_of_two()
+
+
+def test_a_budget_takes_the_same_calls_as_without_kernels():
+    options = {"dynamic_axes": ("b, s",), "buckets": {"b": ps.buckets.budget(64, per="s")}}
+    for model in (ps.jit(encode, **options), ps.export(encode, *TOKENS[0], **options)):
+        check(model, encode, [(ids(1, 40),)], compiles=1)
+        assert model.explain().kernel_share == 1
+
+
+def test_an_empty_stack_of_weights():
+    params = np.zeros((0, H, H), "f"), np.zeros((0, H), "f")
+    with kernels_for_anything():
+        model = ps.export(scanned, *CALLS[0], params=params, **AXES)
+    check(model, functools.partial(scanned, params), CALLS, compiles=1)
+
+
+def test_light_models_and_convolutions_stay_with_xla():
+    def convolved(x):
+        return lax.conv(x, floats(256, 256, 3), (1,), "SAME").mT @ PARAMS["qkv"][0]
+
+    for fn, x in ((convolved, floats(1, 256, 5)), (lambda x: x.mT @ floats(4, 4), floats(1, 4, 5))):
+        explanation = ps.export(fn, x, dynamic_axes=([2],)).explain()
+        assert explanation.kernel_share == 0 and "too little" in explanation.kernels
+
+
+def test_jit_trains_in_the_kernels_unless_told_not_to():
+    step = jax.value_and_grad(lambda p, x: jnp.sin(encoder(p, x)).mean())
+    calls = [(PARAMS, ids(2, 17)), (PARAMS, ids(2, 30))]
+    for kernels in (True, False):
+        jitted = ps.jit(step, dynamic_axes=(None, [1]), kernels=kernels)
+        check(jitted, step, calls, compiles=1)
+        assert jitted.explain().kernel_share == kernels
+
+
+def test_a_gradient_stores_the_input_of_an_activation_and_recomputes_the_rest():
+    def loss(w, x):
+        return (jnp.tanh(jax.nn.gelu(x @ w[0]) @ w[1]) @ w[2]).sum()
+
+    w, x = [weight(H, 70), weight(70, H), weight(H, H)], floats(5, H)
+    with kernels_for_anything():
+        model = ps.export(jax.grad(loss), x, dynamic_axes=([0],), params=w)
+    first = next(step for step in variant_of(model).schedule.steps if isinstance(step, Call))
+    assert len(first.outputs) == 2
+    check(model, functools.partial(jax.grad(loss), w), [(x,)], compiles=1)
+
+
+@pytest.mark.parametrize("trace", ["auto", "concrete"])
+def test_retraced_dimensions_run_in_the_kernels(trace):
+    def fn(x):
+        table = np.sin(np.arange(len(x)))[:, None].astype("f")
+        return jax.nn.softmax((x * table + int(1.5 * len(x))) @ PARAMS["up"] / len(x))
+
+    jitted = ps.jit(fn, dynamic_axes=([0],), trace=trace)
+    check(jitted, fn, [(floats(n, 256),) for n in (9, 12, 15)], compiles=1)
+    assert jitted.explain().kernel_share == 1
+
+
+def test_sharded_arguments_stay_with_xla():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("rows",))
+    x = jax.device_put(floats(4, 256), jax.NamedSharding(mesh, jax.P("rows")))
+    jitted = ps.jit(lambda x: x @ PARAMS["up"], dynamic_axes=([0],))
+    assert_same(jitted(x), x @ PARAMS["up"])
+    assert "one CPU device" in jitted.explain().kernels
+
+
+def test_the_option_is_a_flag_and_a_function_may_have_an_argument_of_its_name():
+    with pytest.raises(ps.SpecError, match="kernels must be True or False"):
+        ps.jit(encode, kernels="no")
+    model = ps.export(
+        lambda x, kernels: x * kernels, floats(3), kernels=floats(), dynamic_axes=([0],)
+    )
+    assert_same(model(floats(5), kernels=np.float32(2)), floats(5) * 2)
+    options = {"dynamic_axes": ([0],), "static_argnames": "kernels", "kernels": True}
+    model = ps.export(lambda x, kernels=False: x * kernels, floats(3), **options)
+    assert_same(model(floats(5), kernels=True), floats(5))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(16))
+def test_random_programs(seed):
+    fuzz_kernels.check_groups(2 * seed)
+    if seed < 8:
+        fuzz.check_with_kernels(100 + seed)

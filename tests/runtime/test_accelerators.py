@@ -1,0 +1,174 @@
+"""What differs on an accelerator, as far as virtual CPU devices can stand in for one."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.layout import Format, Layout
+
+import polyshape as ps
+from polyshape.bucketing import host
+from polyshape.lowering import backend
+from polyshape.runtime.arrays import resizing
+from polyshape.runtime.calling.promotion import Promoter
+from tests.harness import assert_same, count_compiles, floats
+
+ROWS = {"dynamic_axes": ([0],), "buckets": [8]}
+
+
+def centre(x):
+    return x - x.mean(0)
+
+
+@pytest.fixture
+def trips(monkeypatch):
+    """Makes every device array count as remote, and lists those that go to the host."""
+    fetched, fetch = [], host.fetch
+    monkeypatch.setattr(resizing, "is_remote", lambda x: isinstance(x, jax.Array))
+    monkeypatch.setattr(resizing, "COMPILE_COST", 3 * resizing.TRIP_COST)
+    monkeypatch.setattr(host, "fetch", lambda x: fetched.append(x.shape) or fetch(x))
+    return fetched
+
+
+def on_mesh(x):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "data")
+    return jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
+
+
+@pytest.mark.parametrize("place", [jnp.asarray, on_mesh])
+@pytest.mark.parametrize("is_model", [False, True])
+def test_a_shape_that_keeps_coming_stays_on_the_device(trips, place, is_model):
+    x = place(floats(6, 2))
+    f, seen = ps.export(centre, x, **ROWS) if is_model else ps.jit(centre, **ROWS), []
+    for _ in range(4):
+        trips.clear()
+        with count_compiles() as compiles, jax.transfer_guard("disallow"):
+            result = f(x)
+        seen.append((len(trips), len(compiles) > 0))
+        assert_same(result, centre(floats(6, 2)))
+        assert result.sharding.is_equivalent_to(x.sharding, 2)
+    assert [count for count, _ in seen] == [2, 2, 0, 0] and not seen[1][1] and not seen[3][1]
+
+
+def test_a_gradient_that_keeps_coming_stays_on_the_device(trips):
+    f, x = ps.jit(centre, **ROWS), jnp.asarray(floats(6, 2))
+    for _ in range(4):
+        trips.clear()
+        result, pull = jax.vjp(f, x)
+        assert_same((result, *pull(x)), (centre(x), *jax.vjp(centre, x)[1](x)))
+    assert not trips
+
+
+def test_a_large_array_never_goes_to_the_host_unless_compiles_are_forbidden(trips, reloaded):
+    x = jnp.asarray(floats(5, 2**16))
+    model = ps.export(centre, x, **ROWS)
+    assert_same(model(x), centre(x))
+    assert not trips
+    strict = reloaded(model, on_miss="error")
+    strict.warmup()
+    assert_same(strict(x), centre(x))
+    assert len(trips) == 2 and strict.stats.compiles == 1
+
+
+def test_batches_gradients_and_growth_work_under_a_transfer_guard():
+    def grow(x, row):
+        return jnp.concatenate([x, row])
+
+    def selected(x):
+        return x[x[:, 0] > 0]
+
+    x, short, row = (jnp.asarray(floats(n, 2)) for n in (6, 3, 1))
+    model, cache = ps.export(centre, x, **ROWS), x
+    step = ps.export(grow, x, row, dynamic_axes=([0], None), buckets=[8, 16])
+    with jax.transfer_guard("disallow"):
+        batch = model.map([(x,), (short,)])
+        pulled = jax.vjp(ps.jit(centre, **ROWS), x)[1](x)
+        rows, pull = jax.vjp(ps.jit(selected, **ROWS), x)
+        scattered = pull(rows)
+        for _ in range(4):
+            cache = step.padded(cache, row)
+    assert_same(batch, [centre(x), centre(short)])
+    assert_same(pulled, jax.vjp(centre, x)[1](x))
+    assert_same(scattered, jax.vjp(selected, x)[1](selected(x)))
+    assert_same(np.asarray(cache), jnp.concatenate([x, *[row] * 4]))
+
+
+def test_jit_takes_a_padded_as_it_is(trips):
+    jitted, data = ps.jit(centre, **ROWS), jnp.asarray(floats(8, 2)).at[6:].set(np.nan)
+    total = ps.jit(lambda x: x.sum(0), **ROWS)
+    for n in 6, 5:
+        assert_same(total(ps.Padded(data, (n, 2))), floats(8, 2)[:n].sum(0))
+    assert not trips and total.stats.compiles == 1
+    assert_same(jitted(ps.Padded(data, (5, 2))), centre(floats(8, 2)[:5]))
+
+
+def test_jit_keeps_memory_kinds_and_layouts_and_an_export_refuses_them():
+    device, x = jax.sharding.SingleDeviceSharding(jax.devices()[0]), floats(5, 4)
+    pinned = device.with_memory_kind("pinned_host")
+    assert ps.jit(centre, **ROWS, out_shardings=pinned)(x).sharding == pinned
+    with pytest.warns(ps.FallbackWarning, match="host's memory"):
+        result = ps.jit(centre, **ROWS)(jax.device_put(x, pinned))
+    assert result.sharding == jax.jit(centre)(jax.device_put(x, pinned)).sharding
+    columns = Format(Layout((1, 0)), device)
+    with pytest.warns(ps.FallbackWarning, match="layouts"):
+        jitted = ps.jit(centre, **ROWS, in_shardings=columns, out_shardings=columns)
+        result = jitted(jax.device_put(x, columns))
+    assert_same(result, centre(x))
+    assert result.format.layout.major_to_minor == (1, 0)
+
+    sharded = on_mesh(floats(2)).sharding.with_memory_kind("pinned_host")
+    with pytest.raises(ps.SpecError, match="a result is to be in the host's"):
+        ps.export(centre, x, **ROWS, out_shardings=sharded)
+    with pytest.raises(ps.SpecError, match="a result is to be in the host's"):
+        ps.export(lambda x: jax.device_put(x, jax.memory.Space.Host), x, **ROWS)
+
+
+def test_promotion_waits_for_the_results_that_it_times(reloaded, monkeypatch):
+    """The clock moves only while somebody waits for an array."""
+    now, timed = [0.0], []
+
+    def wait(arrays):
+        now[0] += 1
+
+    model, x = reloaded(ps.export(centre, floats(5), **ROWS), promote=True), jnp.ones(5)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(jax, "block_until_ready", wait)
+    monkeypatch.setattr(Promoter, "has_wasted_a_compile", lambda *given: timed.append(given[-1]))
+    for _ in range(5):
+        model(x)
+    assert timed == [1] * 5 and now == [4]  # Twice for the arguments, twice for the results.
+
+
+def test_default_buckets_follow_the_platform_that_loads(reloaded, monkeypatch):
+    def heavy(x):
+        return jnp.einsum("ni,ij,mj->nm", x, jnp.ones((4096, 4096)), x)
+
+    x = jax.ShapeDtypeStruct((40, 4096), "float32")
+    axes = ({0: ps.Dim("n", min=17, max=64)},)
+    model = ps.export(heavy, x, dynamic_axes=axes, platforms=["cpu", "cuda"], kernels=False)
+    assert [b["n"] for b in reloaded(model).buckets()] == [24, 32, 48, 64]
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "platform_of", lambda _: "cuda")
+        elsewhere = reloaded(model)
+        assert [b["n"] for b in elsewhere.buckets()] == [32, 64]
+        assert [b["n"] for b in reloaded(model, buckets=[20, 64]).buckets()] == [20, 64]
+    assert [b["n"] for b in reloaded(elsewhere).buckets()] == [24, 32, 48, 64]
+
+
+def test_a_file_for_the_cpu_alone_warns_on_a_gpu_host(reloaded, monkeypatch):
+    model = ps.export(centre, floats(5), **ROWS)
+    monkeypatch.setattr(backend, "platform", lambda: "cuda")
+    with pytest.warns(ps.FallbackWarning, match="no program for cuda"):
+        reloaded(model)
+    assert_same(reloaded(model, device="cpu")(floats(5)), centre(floats(5)))
+
+
+def test_a_loaded_mesh_has_the_device_order_of_make_mesh(reloaded, monkeypatch):
+    make_mesh, model = jax.make_mesh, ps.export(centre, on_mesh(floats(4)), **ROWS)
+    monkeypatch.setattr(
+        jax, "make_mesh", lambda *given, devices: make_mesh(*given, devices=devices[::-1])
+    )
+    result = reloaded(model)(jnp.ones(4))
+    assert list(result.sharding.mesh.devices) == jax.devices()[1::-1]
