@@ -15,6 +15,7 @@ import re
 import resource
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -79,9 +80,10 @@ def cold(name: str, folder: str) -> dict[str, Any]:
     results, times = _timed(0, len(_peer["requests"]))
     row = {"cold": time.perf_counter() - start, "first": times, "results": np.concatenate(results)}
     row["during"] = None if compiles is None else len(compiles)
-    if library == "polyshape":
-        importlib.import_module("polyshape.runtime.executables.background").wait()
     _timed(0, len(_peer["requests"]))
+    for thread in threading.enumerate():
+        if thread.name == "polyshape-compile":
+            thread.join()
     return row
 
 

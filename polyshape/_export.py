@@ -22,25 +22,23 @@ from polyshape.compiler.partition import automatic, context_mesh, explicit_mesh,
 from polyshape.compiler.weak_types import weak_matters
 from polyshape.frontend.function import Function, function_name
 from polyshape.frontend.search import typical
-from polyshape.inputs import integers, leaves, options, trees
+from polyshape.inputs import integers, leaves, trees
 from polyshape.inputs.arguments import Parameters, type_of
 from polyshape.inputs.axes import Axes, by_path, names_a_size
+from polyshape.inputs.options import Options
 from polyshape.inputs.signature import ArraySpec, Signature
 from polyshape.inputs.trees import Node, Path
 from polyshape.ir.package import Package, Vouched
-from polyshape.ir.sizes import BY_REQUEST
 from polyshape.ir.trace import Trace
 from polyshape.lowering import backend, compat
-from polyshape.lowering.dims import Condition
 from polyshape.lowering.errors import ExportError, ShapeError, SpecError, Suggestion
 from polyshape.runtime.arrays.padded import cropped
 from polyshape.runtime.arrays.placement import Placement
-from polyshape.runtime.backward import Backward, Part, Pullback
-from polyshape.runtime.calling.kernels import with_kernels
-from polyshape.runtime.calling.method import Method
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.executables.store import Store
 from polyshape.runtime.explain import announce
+from polyshape.runtime.method import Method
+from polyshape.runtime.transformed.backward import Backward, Part, Pullback, runner_beside
 
 
 class _NotGiven:
@@ -84,7 +82,8 @@ def export(
         params: A pytree of weights. `fn` is called as `fn(params, *args)`, the model as
             `model(*args)`, and positions in other options do not count `params`.
         buckets: A policy or a list of sizes, or a dict of these by dimension.
-            Default: `power_of_two()`, or a finer one for a function heavy in arithmetic.
+            Default: `power_of_four()` if the CPU kernels do nearly all the work, `two_bit()` for
+            other heavy functions on a CPU, and else `power_of_two()`.
         constraints: Comparisons that all sizes meet, such as `"seq >= 2"`.
         platforms: Where the model will run. Default: the current platform.
         static_argnums: As in `jax.jit`. A call must pass the same values.
@@ -108,37 +107,30 @@ def export(
         kernels = True
     elif _is_example(fn, "kernels", kernels):
         example_kwargs["kernels"], kernels = kernels, True
-    options.check_flag("kernels", kernels)
     for name in example_kwargs:
         parameters.check_name(name, "ps.export has no such option, and a keyword")
-    listed = (
-        (platforms,) if isinstance(platforms, str) else tuple(platforms or [backend.platform()])
-    )
-    if not set(listed) <= set(backend.PLATFORMS):
-        raise SpecError(
-            f"platforms must be among {', '.join(backend.PLATFORMS)}; got {list(listed)}."
-        )
+    listed = [platforms] if isinstance(platforms, str) else platforms or [backend.platform()]
     static = parameters.select("static_argnums or static_argnames", static_argnums, static_argnames)
     entries = by_path(dynamic_axes, parameters)
     sized = [name for name, entry in entries.items() if names_a_size(entry)]
-    job = _Export(
-        fn=fn,
-        parameters=dataclasses.replace(parameters, static=static).with_size_defaults(fn, sized),
-        entries=entries,
-        params=params,
-        buckets=options.read_buckets(buckets),
-        constraints=options.read_constraints(constraints),
-        platforms=tuple(dict.fromkeys(listed)),
+    shardings = {"in_shardings": in_shardings, "out_shardings": out_shardings}
+    options = Options.read(
+        dynamic_axes=entries,
+        buckets=buckets,
+        constraints=constraints,
+        strict=strict,
+        trace=trace,
+        kernels=kernels,
         donated=parameters.select(
             "donate_argnums or donate_argnames", donate_argnums, donate_argnames
         ),
+        jit_options={name: given for name, given in shardings.items() if given is not None},
+        platforms=tuple(dict.fromkeys(listed)),
         pad_values=by_path(pad_values or {}, parameters, "pad_values"),
-        shardings=(in_shardings, out_shardings),
-        strict=strict,
         strip_debug=strip_debug,
-        concrete=options.is_concrete(trace),
-        kernels=kernels,
     )
+    parameters = dataclasses.replace(parameters, static=static).with_size_defaults(fn, sized)
+    job = _Export(fn, parameters, params, options)
     return Model(
         job.run(example_args, example_kwargs) if example_args or example_kwargs else job.run
     )
@@ -169,18 +161,8 @@ class _Export:
 
     fn: Callable[..., Any]
     parameters: Parameters
-    entries: Mapping[str, Any]
     params: Any
-    buckets: Policy | Mapping[str, Policy]
-    constraints: tuple[Condition, ...]
-    platforms: tuple[str, ...]
-    donated: frozenset[str]
-    pad_values: Mapping[str, Any]
-    shardings: tuple[Any, Any]
-    strict: bool
-    strip_debug: bool
-    concrete: bool
-    kernels: bool
+    options: Options
 
     def run(self, args: Any, kwargs: Any) -> Method:
         wrapped = jax.tree.map(cropped, self.parameters.wrap(args, kwargs))
@@ -205,7 +187,7 @@ class _Export:
         return method
 
     def _under_a_mesh(self, wrapped: tuple[Any, Any], weights: Node, call: Node) -> Method:
-        explicit = explicit_mesh((wrapped, self.params, self.shardings))
+        explicit = explicit_mesh((wrapped, self.params, [*self.options.jit_options.values()]))
         try:
             with automatic(context_mesh()):
                 return self._run(wrapped, weights, call, None)
@@ -218,10 +200,10 @@ class _Export:
 
     def _run(self, wrapped: tuple[Any, Any], held: Node, call: Node, explicit: Any) -> Method:
         """With an `explicit` mesh, the function sees shardings in its arguments' types."""
-        values, treedef = jax.tree.flatten(wrapped)
+        options, (values, treedef) = self.options, jax.tree.flatten(wrapped)
         pairs = zip(call.leaves(), values, strict=True)
         given = {path: x for (path, node), x in pairs if node.kind == "array"}
-        sized = integers.find(self.entries, call, [*given.values()])
+        sized = integers.find(self.options.dynamic_axes or {}, call, [*given.values()])
         given = dict(zip(given, integers.carried(sized, [*given.values()]), strict=True))
         avals = {path: type_of(x, path) for path, x in given.items()}
         signature, policies = self._signature(call, avals, frozenset(sized))
@@ -235,23 +217,23 @@ class _Export:
             ArraySpec(a.shape, a.dtype, a.weak_type)
             for a in (type_of(x, ("params",)) for x in arrays)
         ]
-        function = Function(self.fn, signature, call, treedef, params, weights, self.concrete)
+        function = Function(
+            self.fn, signature, call, treedef, params, weights, options.trace == "concrete"
+        )
         examples = [*arrays, *given.values()]
         if explicit is not None:
-            function = on_mesh(function, explicit, wrapped, examples, self.shardings[0])
-        fills = vouch.read_fills(self.pad_values, call, signature)
+            function = on_mesh(
+                function, explicit, wrapped, examples, options.jit_options.get("in_shardings")
+            )
+        fills = vouch.read_fills(self.options.pad_values, call, signature)
         vouchable = vouch.vouchable(signature, policies, fills)
-        explorer = self._explorer(function, policies, pipeline.EXPORT, example, vouchable)
+        explorer = Explorer(function, policies, self.options, pipeline.EXPORT, example, vouchable)
         package, constants, traces = self._package(explorer)
-        package, mesh = partition(function, wrapped, examples, package, traces, *self.shardings)
-        coarse = defaults = {}
-        if isinstance(self.buckets, Mapping):
-            chosen = self.buckets.keys() | package.built_in
-            default = default_policy(traces, example)
-            policies = {name: p if name in chosen else default for name, p in policies.items()}
-            defaults = dict.fromkeys(sorted(policies.keys() - chosen), default)
-            if all(map(suits_coarse_buckets, traces, package.variants)):
-                coarse = defaults
+        package, mesh = partition(function, wrapped, examples, package, traces, options)
+        defaults = options.left_to_us(policies) - package.built_in
+        if defaults:
+            policies = policies | dict.fromkeys(defaults, default_policy(traces, example))
+        is_coarse = all(map(suits_coarse_buckets, traces, package.variants))
         matters = weak_matters(explorer.checker.runs, traces)
         explorer.checker.runs.end()
         # The function has run for the last time, and may have filled a cache in a static value.
@@ -262,15 +244,14 @@ class _Export:
             call=call,
             params=params and params.as_it_is_now(),
             policies=policies,
-            coarse=coarse,
+            coarse=defaults if is_coarse else frozenset(),
             defaults=defaults,
             parameters=parameters.exported_with(self.fn, call),
             positional=len(wrapped[0]),
             weak_matters=matters,
-            donated=[i for i, path in enumerate(signature.arrays) if path[0] in self.donated],
+            donated=[i for i, path in enumerate(signature.arrays) if path[0] in options.donated],
         )
-        package = with_kernels(package, mesh, self.kernels)
-        runner = Runner(package, Placement(package, mesh), Store())
+        runner = Runner(package, Placement(package, mesh, options.kernels), Store(options))
         method = Method.of(runner, runner.placement.weights(constants, arrays))
         vouched = [name for name, report in explorer.fixed.items() if report.strategy == "vouched"]
         if vouched:  # The padded function has other gradients, so the model has none.
@@ -281,14 +262,6 @@ class _Export:
         )
         pullbacks = Backward(functools.partial(self._pullback, forward))
         return dataclasses.replace(method, backward=pullbacks)
-
-    def _explorer(self, function: Function, policies: Mapping[str, Policy], *more: Any) -> Explorer:
-        kernels = self.kernels and "cpu" in self.platforms and self.shardings == (None, None)
-        explorer = Explorer(function, policies, self.platforms, self.strip_debug, kernels, *more)
-        explorer.donated = self.donated
-        if self.concrete:
-            explorer.fixed |= dict.fromkeys(function.signature.dims, BY_REQUEST)
-        return explorer
 
     def _package(self, explorer: Explorer) -> tuple[Package, list[Any], list[Trace]]:
         """The programs of a function of flat arrays, its closed-over constants, and its traces."""
@@ -317,7 +290,7 @@ class _Export:
         reports = {name: report for v in variants for name, report in v.reports.items()}
         for dim, report in reports.items():
             is_meant = dim in explorer.fixed and bool(function.signature.dims[dim].sizes)
-            announce(package.name, dim, report, strict=self.strict, warn=not is_meant)
+            announce(package.name, dim, report, strict=self.options.strict, warn=not is_meant)
         return package, list(constants.values()), traces
 
     def _pullback(self, forward: _Forward, part: Part) -> Pullback:
@@ -329,9 +302,9 @@ class _Export:
             backward.check_unchanged(
                 forward.function, forward.traces[index], forward.checksums[index]
             )
-            signature, policies = function.signature, runner.package.policies
+            signature, policies = function.signature, runner.plan.policies
             example = typical(signature.dims, signature.constraints)
-            explorer = self._explorer(function, policies, pipeline.PLAIN_EXPORT, example)
+            explorer = Explorer(function, policies, self.options, pipeline.PLAIN_EXPORT, example)
             explorer.only = lookup = variant.lookup
             if lookup is not None:
                 explorer.fixed |= {name: forward.traces[index].fixed[name] for name in lookup.dims}
@@ -340,25 +313,20 @@ class _Export:
             if layout is not None:
                 extra = [()] * (len(signature.arrays) - len(layout.arguments))
                 layout = dataclasses.replace(layout, arguments=[*layout.arguments, *extra])
-            why, coarse = runner.package.why_no_kernels, runner.package.coarse
-            package = dataclasses.replace(
-                package, partition=layout, why_no_kernels=why, coarse=coarse
-            )
-            placement = Placement(package, runner.placement.mesh or runner.placement.devices[0])
-            held = list(placement.weights(constants).constants)
-            return Pullback(Runner(package, placement, runner.store), held)
+            made = runner_beside(runner, dataclasses.replace(package, partition=layout))
+            return Pullback(made, list(made.placement.weights(constants).constants))
 
     def _signature(
         self, call: Node, avals: Mapping[Any, Any], sized: frozenset[Path]
     ) -> tuple[Signature, dict[str, Policy]]:
         shapes = {path: aval.shape for path, aval in avals.items()}
-        axes = Axes(self.entries, call, shapes, integers=sized)
-        options.check_dimensions(self.buckets, self.constraints, axes.dims)
-        policies, dims = options.assign_policies(self.buckets, axes.dims)
+        axes = Axes(self.options.dynamic_axes or {}, call, shapes, integers=sized)
+        self.options.check_dimensions(axes.dims)
+        policies, dims = self.options.policies(axes.dims)
         specs = {
             path: ArraySpec(axes.shapes[path], a.dtype, a.weak_type) for path, a in avals.items()
         }
-        return Signature(specs, dims, self.constraints, sized), policies
+        return Signature(specs, dims, self.options.constraints, sized), policies
 
     @staticmethod
     def _example(signature: Signature, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
@@ -386,12 +354,13 @@ class _Export:
         package = dataclasses.replace(package, vouched=vouched)
 
         def fresh() -> Method:
-            return Method.of(Runner(package, placement, Store()), method.weights)
+            return Method.of(Runner(package, placement, Store(self.options)), method.weights)
 
         report = compare(Model(fresh()), self.fn, sizes=points)
         if not report.ok:
             raise ExportError(
-                f"Padding with {dict(self.pad_values)} changes the result: {report.failures[0]}",
+                f"Padding with {dict(self.options.pad_values)} changes the result: "
+                f"{report.failures[0]}",
                 Suggestion(
                     "mask the padding in the function, or list sizes with ps.Dim(sizes=...)."
                 ),

@@ -12,10 +12,12 @@ from polyshape.bucketing.policies import exact
 from polyshape.inputs import trees
 from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.dim import Dim
+from polyshape.inputs.options import Options
 from polyshape.inputs.signature import ArraySpec, Signature
+from polyshape.ir.layout import Layout
 from polyshape.ir.module import Module
 from polyshape.ir.package import Package, Partition
-from polyshape.ir.program import Layout, Program
+from polyshape.ir.program import Program
 from polyshape.ir.sizes import Report, Variable
 from polyshape.ir.variant import Variant
 from polyshape.lowering import compat, portable
@@ -23,9 +25,9 @@ from polyshape.lowering.dims import names, parse_condition
 from polyshape.lowering.errors import ArtifactError, Suggestion
 from polyshape.runtime.arrays.placement import Placement
 from polyshape.runtime.arrays.weights import Weights
-from polyshape.runtime.calling.method import Method
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.executables.store import Store
+from polyshape.runtime.method import Method
 
 _X64_DTYPES = ("int64", "uint64", "float64", "complex128")
 
@@ -82,7 +84,12 @@ def from_exported(exported: jax.export.Exported | bytes | bytearray) -> Model:
     result, _ = trees.split(jax.tree.unflatten(exported.out_tree, exported.out_avals))
     report = Report("exact", "a jax.export artifact has no jaxpr to mask")
     variant = Variant(
-        (), variables, result, outputs, reports=dict.fromkeys(dims, report), exact=program
+        (),
+        variables,
+        result,
+        outputs,
+        reports=dict.fromkeys(dims, report),
+        programs={"exact": [program]},
     )
     package = Package(
         name=exported.fun_name,
@@ -98,4 +105,4 @@ def from_exported(exported: jax.export.Exported | bytes | bytearray) -> Model:
         if module.devices > 1
         else None,
     )
-    return Model(Method.of(Runner(package, Placement(package), Store()), Weights()))
+    return Model(Method.of(Runner(package, Placement(package), Store(Options())), Weights()))

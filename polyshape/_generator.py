@@ -17,7 +17,7 @@ from polyshape.inputs import options
 from polyshape.ir.steps import MAX_BATCH
 from polyshape.lowering import backend
 from polyshape.lowering.errors import Error, SpecError, Suggestion
-from polyshape.runtime.batching import ragged
+from polyshape.runtime.batching import mapping
 from polyshape.runtime.batching.steps import Steps
 
 
@@ -85,24 +85,24 @@ class Generator:
         sampling = Sampling.of(max_tokens, temperature, top_k, top_p, seed, stop_tokens)
 
         def accept(request: Any) -> Any:
-            return self._engine.accept(*ragged.arguments_of(request), sampling)
+            return self._engine.accept(*mapping.arguments_of(request), sampling)
 
         def read(stream: Stream) -> Tokens:
             return Tokens(list(stream), stream.finish_reason or "", stream.detail)
 
         def unless_failed(i: int, result: Any) -> Any:
             if isinstance(result, Error) and not return_exceptions:
-                raise ragged.naming_request(i, result)
+                raise mapping.naming_request(i, result)
             return result
 
-        listed = [unless_failed(i, ragged.caught(accept, r)) for i, r in enumerate(requests)]
+        listed = [unless_failed(i, mapping.caught(accept, r)) for i, r in enumerate(requests)]
         with contextlib.ExitStack() as stack:
             for i, sequence in enumerate(listed):
                 if not isinstance(sequence, Error):
                     listed[i] = stack.enter_context(Stream(sequence.outbox, self))
                     self._engine.submit(sequence, may_wait=True)
             return [
-                x if isinstance(x, Error) else unless_failed(i, ragged.caught(read, x))
+                x if isinstance(x, Error) else unless_failed(i, mapping.caught(read, x))
                 for i, x in enumerate(listed)
             ]
 

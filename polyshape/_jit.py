@@ -11,9 +11,9 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 import jax
 
 from polyshape.frontend.function import call_unchanged
-from polyshape.inputs import options
 from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.axes import by_path, names_a_size
+from polyshape.inputs.options import Options
 from polyshape.inputs.reads import KEPT_AS
 from polyshape.jitting import nnx, placement, sharing
 from polyshape.jitting.nested import by_name, integers_in
@@ -90,25 +90,23 @@ def jit(
             pair = f"{kind}_argnums", f"{kind}_argnames"
             return parameters.select(" or ".join(pair), *(passed_on.pop(key, None) for key in pair))
 
-        options.check_flag("kernels", kernels)
         static, donated = select("static"), select("donate")
         for name in passed_on.keys() - {*placement.PASSED_ON, *placement.SHARDINGS}:
             raise SpecError(f"Neither ps.jit nor jax.jit has the option {name!r}.")
         entries = None if dynamic_axes is None else _own(by_path(dynamic_axes, parameters))
         sizes = [name for name, entry in (entries or {}).items() if names_a_size(entry)]
-        settings = Settings(
-            fn=fn,
-            parameters=dataclasses.replace(parameters, static=static).with_size_defaults(fn, sizes),
-            entries=entries,
-            buckets=options.read_buckets(buckets),
-            constraints=options.read_constraints(constraints),
+        options = Options.read(
+            dynamic_axes=entries,
+            buckets=buckets,
+            constraints=constraints,
             strict=strict,
-            concrete=options.is_concrete(trace),
+            trace=trace,
             kernels=kernels,
             donated=donated,
             jit_options=_own(passed_on),
         )
-        return Jitted(settings, jit_options)
+        parameters = dataclasses.replace(parameters, static=static).with_size_defaults(fn, sizes)
+        return Jitted(Settings(fn, parameters, options), jit_options)
 
     return make if fn is None else make(fn)
 

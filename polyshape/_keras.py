@@ -50,7 +50,7 @@ def use_in_keras(
             "The axes of Keras's batches have no names, so buckets cannot be a dict.",
             Suggestion("give one policy, or one list of sizes."),
         )
-    options.read_buckets(buckets)
+    options.Options.read(buckets=buckets)
     trainer: Any = _trainer()
     original = trainer.jit.original if isinstance(trainer.jit, _Hook) else trainer.jit
     chosen = {"buckets": buckets, "strict": strict, "kernels": kernels}

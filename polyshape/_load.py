@@ -8,11 +8,8 @@ from typing import Any
 
 from polyshape._model import Model
 from polyshape.artifact.reading import Artifact
-from polyshape.bucketing.policies import checked_int
-from polyshape.inputs import options
+from polyshape.inputs.options import MAX_CACHE_BYTES, MAX_EXECUTABLES, Options
 from polyshape.lowering.errors import SpecError, Suggestion
-from polyshape.runtime.executables.disk import MAX_CACHE_BYTES, DiskCache
-from polyshape.runtime.executables.store import MAX_EXECUTABLES, Options
 
 
 def load(
@@ -36,8 +33,8 @@ def load(
         method: Which of its methods, if it has several.
         buckets: Policies in place of the saved ones, as in `ps.export`.
         on_miss: "error" forbids every compile but those of `warmup`.
-        promote: Let a larger ready bucket answer while the right one compiles in the background,
-            and compile a shape exactly once padding it has wasted more time than that takes.
+        promote: Let a larger ready bucket answer for a missing one, and compile a tighter bucket or
+            an exact shape once padding has cost as much as that. False keeps to the policies.
         device: A `jax.Device` or a platform's name. For a sharded model, a `Mesh` or its devices.
         cache_dir: A folder in which processes share executables. They run what they find there.
         max_cache_bytes: The most that `cache_dir` holds. The least recently used goes first.
@@ -45,25 +42,23 @@ def load(
         memory_budget: Refuse a bucket whose peak, as in `memory_plan`, is past this many bytes.
         kernels: False runs plain XLA, without the CPU kernels that compute only true sizes.
     """
-    if on_miss not in ("compile", "error"):
-        raise SpecError(f"on_miss must be 'compile' or 'error'; got {on_miss!r}.")
-    options.check_flag("kernels", kernels)
-    chosen = options.read_buckets(buckets)
-    if memory_budget is not None:
-        options.check_positive("memory_budget", memory_budget, "bytes")
-    options.check_positive("max_cache_bytes", max_cache_bytes, "bytes")
-    settings = Options(
-        on_miss == "compile",
-        None if cache_dir is None else DiskCache(cache_dir, max_cache_bytes),
-        checked_int(max_executables, "max_executables", 1),
-        memory_budget,
+    options = Options.read(
+        buckets=buckets,
+        on_miss=on_miss,
+        promote=bool(promote),
+        device=device,
+        cache_dir=cache_dir,
+        max_cache_bytes=max_cache_bytes,
+        max_executables=max_executables,
+        memory_budget=memory_budget,
+        kernels=kernels,
     )
     artifact = Artifact(path)
     name = artifact.choose(method)
     package = artifact.packages[name]
     signature = package.signature
-    options.check_dimensions(chosen, (), signature.dims)
-    policies, dims = options.assign_policies(chosen, signature.dims, package.policies)
+    options.check_dimensions(signature.dims)
+    policies, dims = options.policies(signature.dims, package.policies)
     for dim in sorted(package.built_in):
         if policies[dim] != package.policies[dim]:
             raise SpecError(
@@ -71,12 +66,8 @@ def load(
                 Suggestion("leave that dimension out of buckets=, or export again."),
             )
     signature = dataclasses.replace(signature, dims=dims)
-    kept = package.defaults.keys() - chosen.keys() if isinstance(chosen, dict) else set()
+    kept = options.left_to_us(package.defaults)
     package = dataclasses.replace(
-        package,
-        signature=signature,
-        policies=policies,
-        coarse={dim: policy for dim, policy in package.coarse.items() if dim in kept},
-        defaults={dim: policy for dim, policy in package.defaults.items() if dim in kept},
+        package, signature=signature, policies=policies, defaults=kept, coarse=package.coarse & kept
     )
-    return Model(artifact.load(name, package, device, settings, bool(promote), kernels))
+    return Model(artifact.load(name, package, options))

@@ -31,12 +31,12 @@ from polyshape.lowering.errors import (
 from polyshape.runtime import warmup
 from polyshape.runtime.arrays.padded import aval_of
 from polyshape.runtime.arrays.weights import Weights, plain
-from polyshape.runtime.batching import ragged
+from polyshape.runtime.batching import mapping
 from polyshape.runtime.calling.launch import Launch
-from polyshape.runtime.calling.method import Method
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.executables.store import Stats, Store
 from polyshape.runtime.explain import Explanation, explain
+from polyshape.runtime.method import Method
 from polyshape.runtime.view import View
 
 _ONLY_PARAMS = Parameters(("params",), empty_defaults={})
@@ -77,7 +77,7 @@ class Model:
         self,
         requests: Iterable[Any],
         *,
-        max_batch: int = ragged.MAX_BATCH,
+        max_batch: int = mapping.MAX_BATCH,
         return_exceptions: bool = False,
     ) -> list[Any]:
         """`[model(*request) for request in requests]`, run as ragged batches.
@@ -94,9 +94,9 @@ class Model:
             return []
         method = self._source
         if not isinstance(method, Method):
-            method = method_of(self, ragged.arguments_of(first[0]))
+            method = method_of(self, mapping.arguments_of(first[0]))
         requests = itertools.chain(first, rest)
-        return ragged.map_calls(method, requests, may_change, max_batch, return_exceptions)
+        return mapping.map_calls(method, requests, may_change, max_batch, return_exceptions)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> dict[str, int]:
         """The size of each dimension in a call with these arguments.
@@ -148,7 +148,6 @@ class Model:
             dataclasses.replace(method.package, pinned=chosen),
             runner.placement,
             Store(runner.store.options, runner.store.embedded),
-            promote=runner.promoter is not None,
         )
         return Model(dataclasses.replace(method, runner=pinned))
 
@@ -199,12 +198,12 @@ class Model:
 
     def explain(self) -> Explanation:
         """Each dimension's strategy, and what decided it. It prints well."""
-        return explain(self._package)
+        return explain(self._package, self._runner)
 
     def lifted(self, platform: str | None = None) -> View:
         """The unpadded module, with each value's symbolic shape. Of several variants, the first."""
         variant = self._package.variants[0]
-        module = variant.padded[0].body if variant.lookup else _exact_module(variant)
+        module = variant.main.module if variant.lookup else _exact_module(variant)
         return View(module.lifted(platform), variant.variables)
 
     @property
@@ -312,7 +311,7 @@ class Specialized:
         launch, package = self._method.runner.decide(self.sizes), self._method.package
         assert isinstance(launch, Launch)
         program, capacities = launch.instance.program, launch.instance.capacities
-        platform = program.body.choose(platform)
+        platform = program.module.choose(platform)
 
         def main(*inputs: Any) -> Any:
             return program.body(capacities, launch.vector, *inputs, *launch.filled)
@@ -327,10 +326,9 @@ class Specialized:
 
 
 def _exact_module(variant: Variant) -> Module:
-    if variant.exact is None:
+    if "exact" not in variant.programs:
         raise RefinementError(f"The model has no unpadded module: {variant.why_no_exact}")
-    module: Module = variant.exact.body
-    return module
+    return variant.programs["exact"][0].module
 
 
 def _as_params(root: trees.Node) -> trees.Node:

@@ -1,4 +1,3 @@
-import contextlib
 import gc
 import os
 import weakref
@@ -9,8 +8,6 @@ import pytest
 import polyshape as ps
 from polyshape.bucketing import host
 from polyshape.jitting import sharing
-from polyshape.runtime.calling.promotion import Promoter
-from polyshape.runtime.executables.background import Worker
 from tests import harness
 
 # Most of the suite's time is LLVM optimising tiny programs. XLA's own passes all still run.
@@ -76,25 +73,8 @@ def text_files(tmp_path_factory):
 
 
 @pytest.fixture
-def reloaded(tmp_path, monkeypatch):
-    """Saves a model and loads it with the defaults, so a larger bucket answers for a missing one.
-
-    Only the timing is fixed, for compile counts to be exact: each call waits for the background
-    work that it started, and is never so slow that its shape is compiled without padding.
-    """
-    under_way, weigh = Worker.call_under_way, Promoter.has_wasted_a_compile
-
-    @contextlib.contextmanager
-    def then_wait(worker):
-        with under_way(worker):
-            yield
-        worker.wait()
-
-    def in_no_time(promoter, usage, launch, seconds):
-        return weigh(promoter, usage, launch, 0.0)
-
-    monkeypatch.setattr(Worker, "call_under_way", then_wait)
-    monkeypatch.setattr(Promoter, "has_wasted_a_compile", in_no_time)
+def reloaded(tmp_path):
+    """Saves a model and loads it with the defaults, so a larger bucket may answer for another."""
 
     def save_and_load(model, **options):
         model.save(tmp_path / "model.polyshape")

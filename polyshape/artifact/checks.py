@@ -5,7 +5,7 @@ Checksums catch damage. This catches a file that was written wrongly, before nat
 
 from __future__ import annotations
 
-import dataclasses
+import itertools
 import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -19,9 +19,10 @@ from polyshape.bucketing.arrays import is_key
 from polyshape.inputs.metadata import Sized, reachable
 from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import Tree
+from polyshape.ir.layout import IS_LIVE
 from polyshape.ir.lookup import Lookup
 from polyshape.ir.package import Package
-from polyshape.ir.program import IS_LIVE, STEP_NUMBER, Layout, Program, Rolled
+from polyshape.ir.program import Program
 from polyshape.ir.sizes import STRATEGIES
 from polyshape.ir.steps import is_step
 from polyshape.ir.variant import Spec, Variant
@@ -75,7 +76,7 @@ def check_consistent(
     _require(set(b.donated) <= set(range(len(arguments))), "donation")
     _require(len(b.vouched.fills) in (0, len(arguments)), "pad values")
     conditions = [*b.signature.constraints, *(g.condition for r in b.refusals for g in r.guards)]
-    used = [*b.pinned, *b.vouched.dims, *(p.per for p in b.policies.values() if p.per)]
+    used = [*b.pinned, *b.defaults, *b.vouched.dims, *(p.per for p in b.policies.values() if p.per)]
     used += [name for c in conditions for name in c.names]
     used += names(*(size for crop in b.vouched.crops for size in crop if size is not None))
     _require(_names(arguments) == dims and set(used) <= dims, "the dimensions")
@@ -88,7 +89,7 @@ def check_consistent(
         _check_variant(b, v)
         _require(set(v.constants) <= set(range(len(fixed))), "the constants")
         _check_packed(v, [*(fixed[i] for i in v.constants), *weights])
-        for program in v.programs().values():
+        for program in itertools.chain(*v.programs.values()):
             _check_program(b, v, program, [*(fixed[i] for i in v.constants), *weights])
 
 
@@ -130,9 +131,9 @@ def _check_variant(b: Package, v: Variant) -> None:
     ranks = [len(spec.shape) for spec in v.outputs]
     _require(not b.vouched.crops or [*map(len, b.vouched.crops)] == ranks, "the crops")
     _require(all(n in dims and r.strategy in STRATEGIES for n, r in v.reports.items()), "fallbacks")
-    _require(v.padded or v.exact, "the programs")
+    _require(v.programs.keys() & {"padded", "exact"}, "the programs")
     _require(v.rows is None or v.rows in v.variables, "the rows")
-    _require(v.batched is None or v.batched.baked.keys() <= {v.rows}, "the rows")
+    _require(all(p.baked.keys() <= {v.rows} for p in v.programs.get("batched", ())), "the rows")
     _check_result(v, v.result)
     if v.lookup is not None:
         _check_lookup(b, v, v.lookup, free)
@@ -149,8 +150,8 @@ def _check_result(v: Variant, result: Tree) -> None:
 
 def _check_lookup(b: Package, v: Variant, lookup: Lookup, free: Collection[str]) -> None:
     dims = b.signature.dims.keys()
-    _require(v.padded and not v.exact and set(lookup.dims) <= dims, "a lookup")
-    holes = v.padded[0].layout.arguments[len(b.signature.arrays) :]
+    _require("exact" not in v.programs and set(lookup.dims) <= dims, "a lookup")
+    holes = v.main.layout.arguments[len(b.signature.arrays) :]
     listed = [(point, f) for point, fillings in lookup.fillings.items() for f in fillings]
     for result in {filling.result for _, filling in listed}:
         _check_result(v, result)
@@ -169,7 +170,11 @@ def _check_lookup(b: Package, v: Variant, lookup: Lookup, free: Collection[str])
 
 
 def _check_program(b: Package, v: Variant, p: Program, shared: Sequence[ArraySpec]) -> None:
-    layout, module, lanes = p.layout, p.body, int(p in (v.batched, v.stepping))
+    layout, module, lanes = (
+        p.layout,
+        p.module,
+        int(p in (v.program("batched"), v.program("stepping"))),
+    )
     platforms = module.platforms
     _require(platforms == b.platforms and set(platforms) <= set(backend.PLATFORMS), "platforms")
     _require(platforms and (layout.lanes is not None) == lanes, "the programs")
@@ -180,8 +185,8 @@ def _check_program(b: Package, v: Variant, p: Program, shared: Sequence[ArraySpe
     _require(_names([*layout.inputs, *layout.outputs]) <= known, "a program's sizes")
     arguments = _kinds(b.signature.arrays.values())
     if v.lookup is not None:
-        arguments += _kinds(v.padded[0].layout.arguments[len(arguments) :])
-    if p is v.stepping:
+        arguments += _kinds(v.main.layout.arguments[len(arguments) :])
+    if p is v.program("stepping"):
         _require(is_step(b.signature, v.result) and not p.baked, "the stepping program")
         arguments += _kinds([IS_LIVE])
     _require(_kinds(layout.arguments, lanes) == arguments, "a program's inputs")
@@ -195,18 +200,3 @@ def _check_program(b: Package, v: Variant, p: Program, shared: Sequence[ArraySpe
     _require(set(module.kept or ()) <= set(range(len(layout.inputs))), "a program's inputs")
     count = math.prod(b.partition.axes.values()) if b.partition else 1
     _require(module.devices in (1, count), "the devices")
-    if p.rolled is not None:
-        _check_rolled(p, p.rolled)
-
-
-def _check_rolled(p: Program, rolled: Rolled) -> None:
-    step, inputs = rolled.step, dict(enumerate(p.layout.inputs))
-    carried = step.layout.outputs[: len(step.layout.outputs) - len(p.layout.outputs)]
-    expected = dataclasses.replace(p.body, platforms=("cpu",), kept=None, devices=1)
-    for field in ("platforms", "ranges", "baked", "dims_argument", "kept", "devices"):
-        _require(getattr(step.body, field) == getattr(expected, field), f"a step's {field}")
-    _require(_names(carried) <= p.body.ranges.keys(), "the steps")
-    _require(rolled.positions and step.rolled is None, "the steps")
-    for row in rolled.positions:
-        taken = (STEP_NUMBER, *(inputs[i] for i in row), *carried)
-        _require(step.layout == Layout((), (), taken, (*carried, *p.layout.outputs)), "the steps")

@@ -18,6 +18,7 @@ from polyshape.artifact import checks, schema
 from polyshape.artifact.container import DAMAGED, Container
 from polyshape.artifact.dtypes import read_dtype
 from polyshape.bucketing.arrays import is_key
+from polyshape.inputs.options import Options
 from polyshape.ir.module import Module
 from polyshape.ir.package import Package
 from polyshape.kernels.packing import Form
@@ -26,13 +27,12 @@ from polyshape.lowering.errors import ArtifactError, FallbackWarning, Refinement
 from polyshape.lowering.lifted import read_module
 from polyshape.runtime.arrays.placement import Placement
 from polyshape.runtime.arrays.weights import Weights, held, moved
-from polyshape.runtime.backward import Backward, Part, Pullback
-from polyshape.runtime.calling.kernels import with_kernels
-from polyshape.runtime.calling.method import Method
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.executables import storage
 from polyshape.runtime.executables.instance import REGISTER
-from polyshape.runtime.executables.store import Embedded, Options, Store
+from polyshape.runtime.executables.store import Embedded, Store
+from polyshape.runtime.method import Method
+from polyshape.runtime.transformed.backward import Backward, Part, Pullback, runner_beside
 
 _MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError, RecursionError)
 # Methods of one file share their weights in memory too.
@@ -92,20 +92,14 @@ class Artifact:
             )
         return method
 
-    def load(
-        self,
-        name: str,
-        package: Package,
-        device: Any,
-        options: Options,
-        promote: bool,
-        kernels: bool,
-    ) -> Method:
+    def load(self, name: str, package: Package, options: Options) -> Method:
         """`package` is the method's own, perhaps with other buckets."""
-        package = with_kernels(package, device, kernels)
-        record, placement = self.manifest.methods[name], Placement(package, device)
+        record, placement = (
+            self.manifest.methods[name],
+            Placement(package, options.device, options.kernels),
+        )
         modules = package.modules()
-        if device is not None:
+        if options.device is not None:
             modules[0].require(placement.platform)
         elif backend.platform() not in ("cpu", *package.platforms) and placement.platform == "cpu":
             warnings.warn(
@@ -133,22 +127,17 @@ class Artifact:
                 return [self._array(x, shardings[i], forms.get(i)) for i, x in enumerate(listed)]
 
         here = (
-            storage.machine(placement.devices, package.uses_kernels) if record.executables else {}
+            storage.machine(placement.devices, placement.uses_kernels(*package.variants))
+            if record.executables
+            else {}
         )
         embedded, elsewhere = self._embedded(record.executables, here)
-        store, pullbacks = Store(options, embedded), {}
+        runner, pullbacks = Runner(package, placement, Store(options, embedded)), {}
         for backward, part in zip(self._backward[name], record.backward, strict=True):
-            if not backward.built_in:
-                backward = dataclasses.replace(
-                    backward, policies=package.policies, coarse=package.coarse
-                )
-            backward = dataclasses.replace(backward, why_no_kernels=package.why_no_kernels)
-            where = Placement(backward, placement.mesh or placement.devices[0])
-            runner = Runner(backward, where, store)
             key = Part(part.variant, part.results, part.selective)
-            pullbacks[key] = Pullback(runner, arrays(part.constants, {}))
+            pullbacks[key] = Pullback(runner_beside(runner, backward), arrays(part.constants, {}))
         method = Method.of(
-            Runner(package, placement, store, promote=promote),
+            runner,
             Weights(
                 arrays(record.constants, placement.forms[0]),
                 arrays(record.params, placement.forms[1], placement.params),

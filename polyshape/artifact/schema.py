@@ -32,11 +32,13 @@ from polyshape.inputs.dim import Dim
 from polyshape.inputs.signature import Signature
 from polyshape.inputs.trees import Tree
 from polyshape.ir.checks import Check
+from polyshape.ir.layout import Layout
 from polyshape.ir.module import Module
 from polyshape.ir.package import Package, Partition, Vouched
-from polyshape.ir.program import Layout, Program, Rolled
+from polyshape.ir.program import Kind, Program
 from polyshape.ir.sizes import Report, Variable
 from polyshape.ir.variant import Refusal, Spec, Variant
+from polyshape.kernels.grouping.work import Tally, Work
 from polyshape.kernels.packing import Form
 from polyshape.lowering.dims import parse_condition
 
@@ -64,31 +66,50 @@ class ProgramRecord(Record):
 
     @staticmethod
     def of(program: Program, put: Put) -> ProgramRecord:
-        layout, rolled = program.layout, None
-        if program.rolled is not None:
-            step = ProgramRecord.of(program.rolled.step, put)
-            rolled = converted(program.rolled, RolledRecord, step=step)
+        layout = program.layout
         return converted(
-            program.body,
+            program.module,
             ProgramRecord,
-            module=put("modules", program.body.data),
+            module=put("modules", program.module.data),
             padded=layout.padded,
             inputs=write_specs((*layout.weights, *layout.arguments)),
             outputs=write_specs(layout.outputs),
             lanes=layout.lanes,
             grown={name: write_size(amount) for name, amount in program.grown.items()},
-            rolled=rolled,
+            rolled=None,
         )
 
     def read(self, get: Get, weights: int) -> Program:
         """`weights`: how many of the inputs are."""
-        inputs, outputs, rolled = read_specs(self.inputs), read_specs(self.outputs), None
+        inputs, outputs = read_specs(self.inputs), read_specs(self.outputs)
         layout = Layout(self.padded, inputs[:weights], inputs[weights:], outputs, self.lanes)
-        if self.rolled is not None:
-            rolled = Rolled(self.rolled.step.read(get, 0), self.rolled.positions)
         module = converted(self, Module, data=get(self.module), layout=layout)
         grown = {name: read_size(amount) for name, amount in self.grown.items()}
-        return Program(module, layout, self.baked, grown, rolled)
+        return Program(module, layout, self.baked, grown)
+
+
+class WorkRecord(Record):
+    """Each term is a count, the lengths of the loops around an op, and its own sizes."""
+
+    in_kernels: list[tuple[int, list[SizeText], list[SizeText]]]
+    products: list[tuple[int, list[SizeText], list[SizeText]]]
+    elements: list[tuple[int, list[SizeText], list[SizeText]]]
+    ops: int
+
+    @staticmethod
+    def of(work: Work) -> WorkRecord:
+        tallies = [
+            [(n, [*map(write_size, a)], [*map(write_size, b)]) for (a, b), n in tally.items()]
+            for tally in (work.in_kernels, work.products, work.elements)
+        ]
+        return WorkRecord(tallies[0], tallies[1], tallies[2], work.ops)
+
+    def read(self) -> Work:
+        tallies = [
+            Tally({((*map(read_size, a),), (*map(read_size, b),)): n for n, a, b in terms})
+            for terms in (self.in_kernels, self.products, self.elements)
+        ]
+        return Work(tallies[0], tallies[1], tallies[2], self.ops)
 
 
 class VariantRecord(Record):
@@ -113,9 +134,14 @@ class VariantRecord(Record):
     packed: list[tuple[int, Form]] = []
     checks: tuple[Check, ...] = ()
     stepping: ProgramRecord | None = None
+    work: WorkRecord | None = None
 
     @staticmethod
     def of(v: Variant, put: Put) -> VariantRecord:
+        def one(kind: Kind) -> ProgramRecord | None:
+            program = v.program(kind)
+            return None if program is None else ProgramRecord.of(program, put)
+
         return converted(
             v,
             VariantRecord,
@@ -129,18 +155,25 @@ class VariantRecord(Record):
             intermediates=[*map(write_size, v.intermediates)],
             lookup=v.lookup and LookupRecord.of(v.lookup, put),
             packed=list(v.packed.items()),
-            padded=[ProgramRecord.of(program, put) for program in v.padded],
-            exact=ProgramRecord.of(v.exact, put) if v.exact else v.why_no_exact,
-            batched=v.batched and ProgramRecord.of(v.batched, put),
-            growing=v.growing and ProgramRecord.of(v.growing, put),
-            stepping=v.stepping and ProgramRecord.of(v.stepping, put),
+            padded=[ProgramRecord.of(program, put) for program in v.programs.get("padded", ())],
+            exact=one("exact") or v.why_no_exact,
+            batched=one("batched"),
+            growing=one("growing"),
+            stepping=one("stepping"),
+            work=WorkRecord.of(v.work),
         )
 
     def read(self, get: Get, params: int) -> Variant:
-        def program(record: ProgramRecord | str | None) -> Program | None:
-            is_there = isinstance(record, ProgramRecord)
-            return record.read(get, len(self.constants) + params) if is_there else None  # type: ignore[union-attr]
-
+        kinds = {
+            "exact": self.exact,
+            "batched": self.batched,
+            "growing": self.growing,
+            "stepping": self.stepping,
+        }
+        listed = {"padded": self.padded} | {
+            k: [p] for k, p in kinds.items() if isinstance(p, ProgramRecord)
+        }
+        count = len(self.constants) + params
         return converted(
             self,
             Variant,
@@ -154,12 +187,9 @@ class VariantRecord(Record):
             intermediates=[*map(read_size, self.intermediates)],
             lookup=self.lookup and self.lookup.read(get),
             packed=dict(self.packed),
-            padded=[*map(program, self.padded)],
-            exact=program(self.exact),
+            programs={k: [p.read(get, count) for p in each] for k, each in listed.items() if each},
             why_no_exact=self.exact if isinstance(self.exact, str) else "",
-            batched=program(self.batched),
-            growing=program(self.growing),
-            stepping=program(self.stepping),
+            work=self.work.read() if self.work else Work(),
         )
 
 
@@ -225,9 +255,9 @@ class ModelRecord(Record):
             arguments=write_specs(p.signature.arrays.values()),
             dims={name: converted(dim, DimRecord) for name, dim in p.signature.dims.items()},
             constraints=[*map(str, p.signature.constraints)],
-            buckets={n: (b.kind, b.values, b.per) for n, b in {**p.policies, **p.defaults}.items()},
-            coarse=list(p.coarse),
-            defaults=list(p.defaults),
+            buckets={n: (b.kind, b.values, b.per) for n, b in p.policies.items()},
+            coarse=sorted(p.coarse),
+            defaults=sorted(p.defaults),
             mesh=p.partition and converted(p.partition, MeshRecord),
             params=p.params and TreeRecord.of(p.params.root),
             weights=write_specs(p.weights),
@@ -259,8 +289,8 @@ class ModelRecord(Record):
                 frozenset(paths[i] for i in self.integers),
             ),
             policies=chosen,
-            coarse={name: chosen[name] for name in self.coarse},
-            defaults={name: chosen[name] for name in (*self.coarse, *self.defaults)},
+            coarse=frozenset(self.coarse),
+            defaults=frozenset([*self.coarse, *self.defaults]),
             partition=self.mesh and converted(self.mesh, Partition),
             params=self.params and Tree(self.params.read()),
             weights=read_specs(self.weights),

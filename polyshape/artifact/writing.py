@@ -23,10 +23,10 @@ from polyshape.lowering.errors import ExportError, Suggestion
 from polyshape.runtime import warmup
 from polyshape.runtime.arrays.weights import plain
 from polyshape.runtime.batching import steps
-from polyshape.runtime.calling.method import Method
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.executables import storage
 from polyshape.runtime.executables.instance import Address, ModuleInstance
+from polyshape.runtime.method import Method
 from polyshape.version import VERSION
 
 
@@ -85,7 +85,9 @@ def _executables(
     for instance in warmup.compile_all(runner, wanted, None):
         assert isinstance(instance, ModuleInstance)
         found[instance.address] = runner.store.serialized(instance)
-    machine = storage.machine(runner.placement.devices, runner.package.uses_kernels)
+    machine = storage.machine(
+        runner.placement.devices, runner.placement.uses_kernels(*runner.package.variants)
+    )
     return _machine(machine, found, entries)
 
 

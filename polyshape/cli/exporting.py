@@ -19,7 +19,7 @@ from polyshape.frontend.search import typical
 from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.axes import split_commas
 from polyshape.inputs.dim import Dim
-from polyshape.inputs.options import assign_policies, check_names, read_buckets, read_constraints
+from polyshape.inputs.options import Options, check_names
 from polyshape.lowering.dims import evaluate, names, parse
 from polyshape.lowering.errors import SpecError, Suggestion
 
@@ -74,10 +74,10 @@ def _export(fn: Any, f: Any) -> Model:
     for key, given in limits.items():
         check_names(f"--{key}", given, used)
     dims = {n: Dim(n, **{k: given[n] for k, given in limits.items() if n in given}) for n in used}  # type: ignore[arg-type]
-    buckets, constraints = options.buckets(f.buckets), read_constraints(f.constraint)
-    check_names("--constraint", (name for c in constraints for name in c.names), used)
-    _, limited = assign_policies(read_buckets(buckets), dims)
-    sizes = typical(limited, constraints)
+    buckets = options.buckets(f.buckets)
+    read = Options.read(buckets=buckets, constraints=f.constraint)
+    check_names("--constraint", (name for c in read.constraints for name in c.names), used)
+    sizes = typical(read.policies(dims)[1], read.constraints)
     params = _params(f.params)
     examples: dict[str, Any] = {}
     axes: dict[str, Any] = {}

@@ -61,7 +61,7 @@ def _method(artifact: Artifact, name: str) -> dict[str, Any]:
         "weight_bytes": sum(map(artifact.file.size, entries)),
         "custom_calls": sorted({target for listed in targets for target in listed}),
         "kernel_share": round(report.kernel_share, 3),
-        "batched": any(v.batched for v in b.variants),
+        "batched": any("batched" in v.programs for v in b.variants),
         "vjp": bool(part.backward),
         "executables": [{**g.machine, "count": len(g.listed)} for g in part.executables],
     }

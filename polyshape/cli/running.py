@@ -17,7 +17,7 @@ from polyshape.cli.options import command, flag
 from polyshape.inputs.options import check_names
 from polyshape.lowering import backend
 from polyshape.lowering.errors import Error, SpecError, Suggestion
-from polyshape.runtime.batching.ragged import caught
+from polyshape.runtime.batching.mapping import caught
 from polyshape.serving import tensors
 
 _METHOD = flag("string", "method", None, "Which of the file's methods.")

@@ -48,8 +48,8 @@ def slots(job: Job, variant: Variant) -> Variant:
     """For a decoder's step, adds the program that a `Generator` runs on its slots."""
     if not (is_step(job.signature, variant.result) and _can_have_lanes(job)):
         return variant
-    program = with_room(job, for_slots(job, variant), lanes=_lanes(job), may_idle=True)
-    return dataclasses.replace(variant, stepping=program)
+    program = with_room(for_slots(job, variant), lanes=_lanes(job), may_idle=True)
+    return variant.with_programs("stepping", program)
 
 
 def batch(job: Job, variant: Variant) -> Variant:
@@ -66,8 +66,8 @@ def batch(job: Job, variant: Variant) -> Variant:
         shared = [count for count in counts if trace.variables[rows].dim not in names(count)]
         if all(isinstance(count, int) and count <= _MAX_SHARED for count in shared):
             baked = {rows: trace.variables[rows].at(1)}
-    batched = masked(job, job.padded, baked, schedule=variant.schedule, lanes=_lanes(job))
-    return dataclasses.replace(variant, rows=rows, batched=batched)
+    batched = masked(job, job.padded, baked, schedule=job.schedule, lanes=_lanes(job))
+    return dataclasses.replace(variant, rows=rows).with_programs("batched", batched)
 
 
 def _has_independent_rows(job: Job, name: str) -> bool:

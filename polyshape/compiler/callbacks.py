@@ -39,7 +39,7 @@ _CLEAR = np.int32(0)
 
 def refuse_callbacks(job: Job, variant: Variant) -> Variant:
     """The pass that stops at a callback which `with_checks` has left."""
-    eqns = _find(job.trace.jaxpr, _kept(job.strip_debug), set())
+    eqns = _find(job.trace.jaxpr, _kept(job.options.strip_debug), set())
     if not eqns:
         return variant
     name, fixes = eqns[0].primitive.name, [Suggestion("use ps.jit, which runs callbacks.")]

@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 
 from polyshape.bucketing import survey
 from polyshape.bucketing.policies import Policy, power_of_two, two_bit
-from polyshape.compiler.grouping import typical_sizes, work_of
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant
 from polyshape.kernels.grouping import work
@@ -50,10 +49,10 @@ def suits_coarse_buckets(trace: Trace, variant: Variant) -> bool:
 
     A cache that grows is copied by XLA at every step, which counts for more the longer it is.
     """
-    if variant.schedule is None or variant.growing is not None:
+    if not variant.kernel_share or "growing" in variant.programs:
         return False
-    counted = work_of(trace, variant)
+    counted = variant.work
     return all(
         counted.with_xla(sizes) <= _MOST_WITH_XLA * counted.in_kernels.at(sizes)
-        for sizes in (typical_sizes(trace), typical_sizes(trace, _LARGE_SIZE))
+        for sizes in (trace.typical_sizes(), trace.typical_sizes(_LARGE_SIZE))
     )

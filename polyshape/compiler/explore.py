@@ -23,8 +23,9 @@ from polyshape.frontend.function import Function, function_name
 from polyshape.frontend.search import uncovered
 from polyshape.frontend.symbolic.tracing import Failure, fewest
 from polyshape.inputs.dim import Dim
+from polyshape.inputs.options import Options
 from polyshape.ir.lookup import Lookup
-from polyshape.ir.sizes import Report, retraced
+from polyshape.ir.sizes import BY_REQUEST, Report, retraced
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Refusal, Variant
 from polyshape.lowering.compat import own_lines
@@ -59,21 +60,20 @@ class Explorer:
 
     function: Function
     policies: Mapping[str, Policy]
-    platforms: tuple[str, ...]
-    strip_debug: bool
-    kernels: bool
+    options: Options
     passes: Sequence[pipeline.Pass]
     example: Mapping[str, int]
     vouchable: Mapping[str, Dim] = dataclasses.field(default_factory=dict)
     fixed: dict[str, Report] = dataclasses.field(default_factory=dict)
     only: Lookup | None = None
-    donated: frozenset[str] = frozenset()
 
     @functools.cached_property
     def checker(self) -> Checker:
         return Checker(self.function, self.example)
 
     def run(self) -> tuple[list[Trace], list[Variant], list[Refusal]]:
+        if self.function.concrete:
+            self.fixed = dict.fromkeys(self.function.signature.dims, BY_REQUEST) | self.fixed
         if unbounded := self._unbounded(self.fixed):
             raise advice.needs_max(self.function.signature, unbounded, self.example, None, None)
         for name, report in self.fixed.items():
@@ -112,9 +112,9 @@ class Explorer:
             policy, size = self.policies[name], trace.point[name]
             buckets[name] = size if policy.per else policy.capped(size, dim.high)
         name = function_name(self.function.fn)
-        options = self.platforms, self.strip_debug, self.kernels
-        job = Job(name, trace, signature, self.policies, buckets, *options)
-        return dataclasses.replace(job, example=self.example, donated=self.donated)
+        return Job(
+            name, trace, signature, self.policies, buckets, self.options, example=self.example
+        )
 
     def _fix(self, name: str, report: Report) -> None:
         strategy = "traced" if self.policies[name].kind == "exact" else "retraced"
@@ -246,7 +246,7 @@ class Explorer:
                 self._fix_all([name for name in trace.fixed if name not in self.fixed], cause)
             traces.append(trace)
             covered.append([guard.condition for guard in trace.guards])
-            yield with_checks(trace, self.strip_debug)
+            yield with_checks(trace, self.options.strip_debug)
 
     def _too_many(self, traces: list[Trace]) -> None:
         guards = traces[-1].guards if traces else ()
@@ -277,7 +277,7 @@ class Explorer:
                 concrete, _ = self.checker.trace_at(
                     point, self.fixed | dict.fromkeys(names, report)
                 )
-                job = self._job(with_checks(concrete, self.strip_debug))
+                job = self._job(with_checks(concrete, self.options.strip_debug))
                 return pipeline.run(job, pipeline.PLAIN_EXPORT)
             except (CannotLower, Failure):
                 return None

@@ -39,12 +39,12 @@ def without_padding(job: Job, error: Unpaddable) -> Job:
             Suggestion("return the array, and apply the op in a second call."),
             location=location,
         )
-    if not job.platforms or trace.generalised:
+    if not job.options.platforms or trace.generalised:
         blamed = {trace.variables[name].dim for name in error.variables}
         own = {*trace.generalised.dims, *trace.generalised.free} if trace.generalised else set()
         if trace.generalised and not blamed.isdisjoint(trace.generalised.free):
             blamed = {*blamed, *trace.generalised.dims} - set(trace.generalised.free)
-        if not job.platforms:
+        if not job.options.platforms:
             raise NeedsEachSize(
                 dict.fromkeys(blamed, Report(error.strategy, error.reason, location))
             )

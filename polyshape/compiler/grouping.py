@@ -3,61 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
-
-import jax
 
 from polyshape.bucketing import survey
-from polyshape.bucketing.extents import Capacities
 from polyshape.compiler.job import Job
 from polyshape.compiler.masking import large_constants
 from polyshape.ir.steps import MAX_BATCH
-from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant
 from polyshape.kernels.grouping import work
-from polyshape.kernels.grouping.schedule import Call, Nested, Schedule
-
-
-def _capacities(trace: Trace, padded: Collection[str]) -> Capacities:
-    return Capacities(trace.symbols.ranges, padded, trace.computed, trace.aliases)
-
-
-def typical_sizes(trace: Trace, size: int = work.TYPICAL_SIZE) -> dict[str, int]:
-    """Not the example's: what runs where should not depend on it.
-
-    A dimension with a `multiple_of` gets that many steps, as each is likely a patch or a frame.
-    """
-    sizes = {name: min(max(size, v.low), v.high) for name, v in trace.variables.items()}
-    return sizes | dict.fromkeys(trace.computed, size)
-
-
-def work_of(trace: Trace, variant: Variant) -> work.Work:
-    """That of the padded program, with the kernels if it has any."""
-    capacities = _capacities(trace, variant.padded[0].layout.padded)
-    return work.count(variant.schedule or trace.jaxpr, capacities)
-
-
-def _schedule(job: Job, lanes: int = 1) -> Schedule | None:
-    trace = job.trace
-    holes = set(map(id, trace.generalised.holes if trace.generalised else ()))
-    capacities = _capacities(trace, job.padded)
-    return work.worthwhile_schedule(trace.jaxpr, capacities, holes, typical_sizes(trace), lanes)
+from polyshape.kernels.grouping.schedule import Call, Nested
 
 
 def group(job: Job, variant: Variant) -> Variant:
-    has_mesh = not jax.sharding.get_abstract_mesh().empty
-    schedule = _schedule(job) if job.kernels and job.padded and not has_mesh else None
-    if schedule is None:
-        return variant
-    capacities, sizes = _capacities(job.trace, job.padded), typical_sizes(job.trace)
+    trace = job.trace
+    counted = work.count(job.schedule or trace.jaxpr, trace.capacities(job.padded))
     # A share of 0 would say that nothing is offered.
-    share = max(work.count(schedule, capacities).share(sizes), 1e-9)
-    return dataclasses.replace(variant, schedule=schedule, kernel_share=share)
+    share = 0.0 if job.schedule is None else max(counted.share(trace.typical_sizes()), 1e-9)
+    return dataclasses.replace(variant, work=counted, kernel_share=share)
 
 
 def pack(job: Job, variant: Variant) -> Variant:
     """A weight is packed if products alone use it, all in one form. They pack others as they go."""
-    schedule = variant.schedule
+    schedule = job.schedule
     if schedule is None:
         return variant
     eqns = [
@@ -76,9 +42,8 @@ def pack(job: Job, variant: Variant) -> Variant:
     return dataclasses.replace(variant, packed=packed)
 
 
-def for_slots(job: Job, variant: Variant) -> Variant:
-    """The variant with a schedule for many lanes, in which small ops too are worth a kernel."""
-    if variant.schedule is None:
-        return variant
-    other = pack(job, dataclasses.replace(variant, schedule=_schedule(job, MAX_BATCH)))
-    return other if other.schedule and other.packed == variant.packed else variant
+def for_slots(job: Job, variant: Variant) -> Job:
+    """The job with a schedule for many lanes, in which small ops too are worth a kernel."""
+    other = dataclasses.replace(job, lanes=MAX_BATCH)
+    fits = job.schedule and other.schedule and pack(other, variant).packed == variant.packed
+    return other if fits else job

@@ -22,17 +22,17 @@ def grow(job: Job, variant: Variant) -> Variant:
     """Adds the program in which such an axis comes back at the capacity that it went in with."""
     if any(job.baked) or not _growing_axes(job):
         return variant
-    return dataclasses.replace(variant, growing=with_room(job, variant))
+    return variant.with_programs("growing", with_room(job))
 
 
-def with_room(job: Job, variant: Variant, **options: Any) -> Program:
+def with_room(job: Job, **options: Any) -> Program:
     """The padded program, in which each axis that grows has room for that from the start."""
     axes = _growing_axes(job)
     grown: dict[Size, Size] = {}
     for size, more in axes.values():
         stages = more if isinstance(more, int) and more <= _MAX_STAGES else 1
         grown |= {size + stage: size + more for stage in range(stages)}
-    program = masked(job, job.padded, {}, schedule=variant.schedule, grown=grown, **options)
+    program = masked(job, job.padded, {}, schedule=job.schedule, grown=grown, **options)
     return dataclasses.replace(program, grown={name: more for name, (_, more) in axes.items()})
 
 
@@ -76,7 +76,7 @@ def _growing_axes(job: Job) -> dict[str, tuple[Size, Size]]:
     pairs = [(min(names(a)), a, b) for a, b in candidates if a in taken and len(names(a)) == 1]
     specs = job.signature.arrays.items()
     donated = names(
-        *(size for path, spec in specs if path[0] in job.donated for size in spec.shape)
+        *(size for path, spec in specs if path[0] in job.options.donated for size in spec.shape)
     )
 
     def likelihood(pair: tuple[str, Size, Size]) -> tuple[bool, int]:

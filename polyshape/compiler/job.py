@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,9 +14,12 @@ from jaxlib.mlir import ir
 
 from polyshape.bucketing.policies import Policy
 from polyshape.frontend import frames
+from polyshape.inputs.options import Options
 from polyshape.inputs.signature import Signature
 from polyshape.ir.sizes import Report, capacities_at
 from polyshape.ir.trace import Trace
+from polyshape.kernels.grouping import work
+from polyshape.kernels.grouping.schedule import Schedule
 from polyshape.lowering import compat
 from polyshape.lowering.errors import Error, RefinementError, Suggestion
 
@@ -39,14 +43,11 @@ class Job:
     Attributes:
         name: The function's.
         buckets: The bucket of each dimension at the trace's point. Programs are tried out there.
-        platforms: What to lower for. Empty under `ps.jit`, whose programs stay jaxprs.
-        strip_debug: Whether to leave out `jax.debug` callbacks.
-        kernels: Whether to look for work for the CPU kernels.
         fallbacks: By variable, those that are exact or baked.
         baked: For each padded program to make, the capacities to build into it.
         failure: Why the padded program could not be lowered, if it could not.
         example: The sizes of the user's example.
-        donated: The names of the arguments that are.
+        lanes: How many lanes its schedule is meant for.
     """
 
     name: str
@@ -54,14 +55,12 @@ class Job:
     signature: Signature
     policies: Mapping[str, Policy]
     buckets: Mapping[str, int]
-    platforms: tuple[str, ...] = ()
-    strip_debug: bool = False
-    kernels: bool = False
+    options: Options
     fallbacks: Mapping[str, Report] = dataclasses.field(default_factory=dict)
     baked: Sequence[Mapping[str, int]] = ({},)
     failure: NotSymbolic | None = None
     example: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    donated: frozenset[str] = frozenset()
+    lanes: int = 1
 
     @property
     def padded(self) -> list[str]:
@@ -85,6 +84,18 @@ class Job:
         """Those of the variables at the trace's point."""
         point = self.trace.point
         return capacities_at(self.trace.variables, point, padded, {**point, **self.buckets})
+
+    @functools.cached_property
+    def schedule(self) -> Schedule | None:
+        """What the mask transform runs in place of the jaxpr, if the kernels are worth it."""
+        trace, options = self.trace, self.options
+        is_for_cpu = "cpu" in options.platforms or not options.platforms
+        is_sharded = options.has_shardings or not jax.sharding.get_abstract_mesh().empty
+        if not (options.kernels and self.padded and is_for_cpu) or is_sharded:
+            return None
+        holes = set(map(id, trace.generalised.holes if trace.generalised else ()))
+        capacities, sizes = trace.capacities(self.padded), trace.typical_sizes()
+        return work.worthwhile_schedule(trace.jaxpr, capacities, holes, sizes, self.lanes)
 
 
 class NotSymbolic(Exception):

@@ -11,14 +11,15 @@ import jax
 import numpy as np
 
 from polyshape.bucketing import survey
-from polyshape.bucketing.extents import Capacities, Extents, to_jax
+from polyshape.bucketing.extents import Extents, to_jax
 from polyshape.bucketing.interpreter import Interpreter
 from polyshape.compiler.job import Job, symbolic_limits
 from polyshape.frontend.symbolic.observer import make_scope
 from polyshape.frontend.symbolic.tracing import resumed
 from polyshape.inputs.signature import ArraySpec
 from polyshape.ir import content
-from polyshape.ir.program import IS_LIVE, Layout, Program
+from polyshape.ir.layout import IS_LIVE, Layout
+from polyshape.ir.program import Program
 from polyshape.ir.sizes import BY_POLICY
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant
@@ -106,9 +107,7 @@ class Masked:
         self._trace = trace = job.trace
         self._last: tuple[dict[str, int], Callable[..., list[Any]]] | None = None
         self.constants = large_constants(trace)
-        self._capacities = Capacities(
-            trace.symbols.ranges, padded, trace.computed, trace.aliases, grown
-        )
+        self._capacities = trace.capacities(padded, grown)
         avals = [*map(jax.typeof, self.constants), *trace.jaxpr.in_avals]
         inputs, first = tuple(map(self._at_capacity, avals)), len(avals) - len(job.signature.arrays)
         self._holes = trace.generalised.holes if trace.generalised else ()
@@ -170,9 +169,9 @@ class Masked:
         interpreter = Interpreter(
             extents,
             {id(constant): x for constant, x in taken},
-            strip_debug=self._job.strip_debug,
+            strip_debug=self._job.options.strip_debug,
             same_scope=dims.get("") is trace.scope,
-            offers=bool(self._job.platforms),
+            offers=bool(self._job.options.platforms),
         )
         with resumed(trace):
             body = self._schedule or trace.jaxpr
@@ -236,10 +235,16 @@ def masked(job: Job, padded: Sequence[str], baked: Mapping[str, int], **options:
     return Program(body, body.layout, baked)
 
 
+def body_of(program: Program) -> Masked:
+    """That of a program which has not been lowered."""
+    assert isinstance(program.body, Masked)
+    return program.body
+
+
 def outline(job: Job) -> Variant:
     """All that a call needs to know of a trace, short of its programs."""
     trace = job.trace
-    shape = Capacities(trace.symbols.ranges, (), trace.computed, trace.aliases).shape
+    shape = trace.capacities(()).shape
     fallbacks = {trace.variables[name].dim: report for name, report in job.fallbacks.items()}
     for variable in trace.variables.values():
         if job.is_exact(variable.dim):
@@ -261,18 +266,19 @@ def outline(job: Job) -> Variant:
 
 def mask(job: Job, variant: Variant) -> Variant:
     """Adds the padded programs, and for an export the exact one. An op with no rule shows here."""
-    if not job.platforms:
-        program = masked(job, job.padded, {}, schedule=variant.schedule)
+    if not job.options.platforms:
+        program = masked(job, job.padded, {}, schedule=job.schedule)
         variant.check_int32(job.capacities(job.padded), job.sizes, are_true=False)
-        program.body.static_jaxpr()
-        return dataclasses.replace(variant, padded=[program])
+        body_of(program).static_jaxpr()
+        return variant.with_programs("padded", program)
     padded = (
-        [masked(job, job.padded, baked, schedule=variant.schedule) for baked in job.baked]
+        [masked(job, job.padded, baked, schedule=job.schedule) for baked in job.baked]
         if job.padded or job.trace.generalised
         else []
     )
     for program in padded:
-        program.body.symbolic.jaxpr()
+        body_of(program).symbolic.jaxpr()
+    variant = variant.with_programs("padded", *padded)
     if job.trace.generalised:  # JAX would check each op's sizes, and cannot follow guessed ones.
-        return dataclasses.replace(variant, padded=padded, why_no_exact="a dimension is retraced")
-    return dataclasses.replace(variant, padded=padded, exact=masked(job, [], {}))
+        return dataclasses.replace(variant, why_no_exact="a dimension is retraced")
+    return variant.with_programs("exact", masked(job, [], {}))

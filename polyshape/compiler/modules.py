@@ -13,7 +13,7 @@ import jax
 
 from polyshape.bucketing.site import Unpaddable
 from polyshape.compiler.job import CannotLower, Job, NotSymbolic, symbolic_limits
-from polyshape.compiler.masking import Masked, Symbolic
+from polyshape.compiler.masking import Symbolic, body_of
 from polyshape.frontend.symbolic.tracing import resumed
 from polyshape.ir.module import Module
 from polyshape.ir.package import Package
@@ -24,11 +24,6 @@ from polyshape.kernels.calls import OFFER
 from polyshape.logs import logger
 from polyshape.lowering import compat, fourier, portable
 from polyshape.lowering.errors import RefinementError, ShapeError
-
-
-def symbolic_form(program: Program) -> Symbolic:
-    body: Masked | Symbolic = program.body
-    return body.symbolic if isinstance(body, Masked) else body
 
 
 def _export(source: Symbolic, platforms: tuple[str, ...]) -> jax.export.Exported:
@@ -65,12 +60,12 @@ def warn_of_unstable_calls(package: Package) -> None:
 
 def lower_program(job: Job, program: Program) -> Program:
     """The program with a `Module` as its body. It raises `NotSymbolic` or `Unpaddable`."""
-    source, layout = symbolic_form(program), program.layout
+    source, layout = body_of(program).symbolic, program.layout
     with symbolic_limits(), resumed(job.trace), compat.short_locations():
-        exported = _export(source, job.platforms)
+        exported = _export(source, job.options.platforms)
     module = Module(
         portable.oldest(bytes(exported.mlir_module_serialized)),
-        job.platforms,
+        job.options.platforms,
         layout,
         source.ranges,
         program.baked,
@@ -84,7 +79,7 @@ def lower_program(job: Job, program: Program) -> Program:
     )
     try:
         module = module.with_custom_calls()
-        for platform in job.platforms:
+        for platform in job.options.platforms:
             module.lifted(platform).refine({**capacities, **program.baked})
     except RefinementError as error:
         raise NotSymbolic(error) from error
@@ -94,33 +89,22 @@ def lower_program(job: Job, program: Program) -> Program:
     return dataclasses.replace(program, body=module)
 
 
-def _optional(job: Job, kind: str, program: Program | None) -> Program | None:
-    """Lowers a program that calls can do without."""
-    try:
-        return None if program is None else lower_program(job, program)
-    except (NotSymbolic, Unpaddable) as error:
-        logger.info("There is no %s program: %r", kind, str(error))
-        return None
-
-
 def lower(job: Job, variant: Variant) -> Variant:
-    """Lowers each program. If only the exact one cannot be, the variant goes without it."""
-    padded = [lower_program(job, program) for program in variant.padded]
-    exact, why_no_exact = None, variant.why_no_exact
-    try:
-        exact = variant.exact and lower_program(job, variant.exact)
-    except NotSymbolic as error:
-        if not padded:
-            cause = job.failure or error
-            places = (cause.location, *(report.location for report in job.fallbacks.values()))
-            raise CannotLower(cause.error, next(filter(None, places), None), cause.fix) from None
-        why_no_exact = str(error)
-    return dataclasses.replace(
-        variant,
-        padded=padded,
-        exact=exact,
-        why_no_exact=why_no_exact,
-        growing=_optional(job, "growing", variant.growing),
-        batched=_optional(job, "batched", variant.batched),
-        stepping=_optional(job, "stepping", variant.stepping),
-    )
+    """Lowers each program. Given the padded ones, the variant can go without any other."""
+    for kind, programs in variant.programs.items():
+        try:
+            variant = variant.with_programs(kind, *(lower_program(job, p) for p in programs))
+        except (NotSymbolic, Unpaddable) as error:
+            if kind == "padded" or (kind == "exact" and isinstance(error, Unpaddable)):
+                raise
+            if kind == "exact" and "padded" not in variant.programs:
+                assert isinstance(error, NotSymbolic)
+                cause = job.failure or error
+                places = (cause.location, *(report.location for report in job.fallbacks.values()))
+                location = next(filter(None, places), None)
+                raise CannotLower(cause.error, location, cause.fix) from None
+            logger.info("There is no %s program: %r", kind, str(error))
+            variant = variant.with_programs(kind)
+            if kind == "exact":
+                variant = dataclasses.replace(variant, why_no_exact=str(error))
+    return variant

@@ -13,6 +13,7 @@ from polyshape.bucketing import survey
 from polyshape.frontend.function import Function
 from polyshape.frontend.meshes import OnMesh, is_explicit
 from polyshape.inputs import shardings
+from polyshape.inputs.options import Options
 from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import label
 from polyshape.ir.package import Package, Partition, pieces
@@ -126,8 +127,7 @@ def partition(
     arrays: Sequence[Any],
     package: Package,
     traces: Sequence[Trace],
-    in_shardings: Any,
-    out_shardings: Any,
+    options: Options,
 ) -> tuple[Package, Any]:
     """The package with its partition and its results' shardings, and the mesh, if there is one.
 
@@ -137,7 +137,8 @@ def partition(
     if jax.memory.Space.Host in spaces:
         raise _not_on_device("a result")
     count = len(function.weights)
-    given = _inputs(function, wrapped, arrays, in_shardings)
+    given = _inputs(function, wrapped, arrays, options.jit_options.get("in_shardings"))
+    out_shardings = options.jit_options.get("out_shardings")
     labels = [*("params" for _ in function.weights), *map(label, function.signature.arrays)]
     found = []
 
@@ -159,9 +160,8 @@ def partition(
             asked = shardings.of_tree("out_shardings", out_shardings, variant.result, len(outputs))
             results = [read(s, "a result", a) for s, a in zip(asked, outputs, strict=True)]
         # `map` runs a sharded model's requests one by one.
-        variants.append(
-            dataclasses.replace(variant, shardings=results, batched=None, stepping=None, rows=None)
-        )
+        alone = variant.with_programs("batched").with_programs("stepping")
+        variants.append(dataclasses.replace(alone, shardings=results, rows=None))
 
     def split_over(axes: Mapping[str, int]) -> Package:
         layout = Partition(dict(axes), inputs[:count], inputs[count:])

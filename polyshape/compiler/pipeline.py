@@ -23,8 +23,8 @@ from polyshape.compiler.callbacks import refuse_callbacks
 from polyshape.compiler.grouping import group, pack
 from polyshape.compiler.growth import grow
 from polyshape.compiler.job import CannotLower, Job, NotSymbolic
-from polyshape.compiler.masking import mask, outline
-from polyshape.compiler.modules import lower, symbolic_form
+from polyshape.compiler.masking import body_of, mask, outline
+from polyshape.compiler.modules import lower
 from polyshape.ir.module import Module
 from polyshape.ir.program import Program
 from polyshape.ir.variant import Variant
@@ -63,9 +63,13 @@ def _dump(job: Job, stage: str, variant: Variant) -> None:
     folder = os.environ.get("POLYSHAPE_DUMP")
     if not folder:
         return
-    sections = {kind: _text(job, program) for kind, program in variant.programs().items()}
-    if not sections and variant.schedule is not None:
-        sections["schedule"] = str(variant.schedule)
+    sections = {
+        f"{kind} {i}" if kind == "padded" else kind: _text(job, program)
+        for kind, programs in variant.programs.items()
+        for i, program in enumerate(programs)
+    }
+    if not sections and variant.kernel_share:
+        sections["schedule"] = str(job.schedule)
     lines = [f"// where {guard}" for guard in variant.guards]
     lines += [f"// {k}\n{text}" for k, text in (sections or {"trace": job.trace.jaxpr}).items()]
     name = re.sub(r"\W", "_", job.name, flags=re.ASCII)[:64]
@@ -83,9 +87,9 @@ def _dump(job: Job, stage: str, variant: Variant) -> None:
 def _text(job: Job, program: Program) -> str:
     if isinstance(program.body, Module):
         return str(read_module(program.body.data))
-    if not job.platforms:
-        return str(program.body.static_jaxpr())
+    if not job.options.platforms:
+        return str(body_of(program).static_jaxpr())
     try:
-        return str(symbolic_form(program).jaxpr())
+        return str(body_of(program).symbolic.jaxpr())
     except (NotSymbolic, Unpaddable) as error:  # The pass `lower` will meet it too.
         return f"// It cannot be traced: {str(error)!r}"

@@ -23,8 +23,8 @@ from jax.interpreters import ad
 
 from polyshape.bucketing import survey
 from polyshape.bucketing.arrays import is_differentiable
+from polyshape.call_op import linear_p
 from polyshape.frontend.replay import bind
-from polyshape.ir.nesting import MODEL_SCOPE, telling
 from polyshape.lowering import compat
 from polyshape.lowering.errors import NotSelective
 
@@ -32,7 +32,7 @@ _CALLS = ("jit", "closed_call", "remat2", "shard_map")
 # Each result of these comes from one operand.
 _PAIRWISE = ("device_put", "optimization_barrier", "psum", "psum_invariant", "pvary")
 # If one result of these is used, JAX too gives the others zero cotangents.
-_RULES = ("custom_lin", "linear_call", "custom_linear_solve")
+_RULES = ("custom_lin", "linear_call", "custom_linear_solve", linear_p.name)
 
 
 class _Reach(NamedTuple):
@@ -99,37 +99,10 @@ def _given_a_cotangent(eqn: Any) -> set[int]:
 
         jax.linear_transpose(linear, *operands[count:])(cotangents)
 
-    if _is_model(eqn):  # Its rule is known, and asking it would take an export.
-        return set(range(count, len(eqn.invars)))
     results = [v.aval for v in eqn.outvars if is_differentiable(v.aval.dtype)]
     with eqn.ctx.manager:
         jax.make_jaxpr(transpose)([v.aval for v in eqn.invars], results)
     return found
-
-
-def _is_model(eqn: Any) -> bool:
-    return eqn.primitive.name == "custom_lin" and MODEL_SCOPE in str(eqn.source_info.name_stack)
-
-
-def _transpose_model(cotangents: Sequence[Any], *inputs: Any, eqn: Any) -> list[Any]:
-    flags, operands = inputs[: len(cotangents)], inputs[len(cotangents) :]
-    given = [i for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)]
-    wanted = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
-
-    def linear(tangents: dict[int, Any]) -> list[Any]:
-        results = bind(eqn, [tangents.get(i, x) for i, x in enumerate(operands)], eqn.params)
-        return [results[i] for i in given]
-
-    with telling(flags):
-        (found,) = jax.linear_transpose(linear, wanted)([cotangents[i] for i in given])
-    return [*(None for _ in flags), *map(found.get, range(len(operands)))]
-
-
-# The linear part of another model's call. It takes first a bool for each result: is it used?
-_model_p = core.Primitive("polyshape_selective_model")
-_model_p.multiple_results = True
-_model_p.def_abstract_eval(lambda *_, eqn: [v.aval for v in eqn.outvars])
-ad.primitive_transposes[_model_p] = _transpose_model
 
 
 class _Analysis:
@@ -168,6 +141,8 @@ class _Analysis:
         if name in _PAIRWISE and len(outputs) == len(eqn.invars):
             return _Reach(outputs, outputs)
         inputs = [whole] * len(eqn.invars)
+        if eqn.primitive is linear_p:
+            return _Reach([whole * (i >= eqn.params["held"]) for i in range(len(inputs))], outputs)
         if name == "custom_lin":
             if eqn not in self._given:
                 self._given[eqn] = _given_a_cotangent(eqn)
@@ -261,8 +236,10 @@ class _Gates:
             # A rule may check its cotangents, or loop on them, so it gets no NaN while unused.
             triples = zip(results, reach.outputs, reached, strict=True)
             return [self._gate(x, r) if flag and r else x for x, r, flag in triples]
-        if _is_model(eqn):
-            results = _model_p.bind(*map(self._is_used, reach.outputs), *operands, eqn=eqn)
+        if eqn.primitive is linear_p:  # Another model is told which of its results are used.
+            told = {"derivative": params["derivative"].selecting(), "held": params["held"] + 1}
+            flags = jnp.stack([*map(self._is_used, reach.outputs)])
+            results = linear_p.bind(flags, *operands, **params | told)
             return [
                 self._gate(x, r) if r else x for x, r in zip(results, reach.outputs, strict=True)
             ]

@@ -23,9 +23,9 @@ from polyshape.lowering.errors import BusyError, Error, ShapeError, Suggestion
 from polyshape.runtime.arrays.padded import Padded, aval_of, own_copy
 from polyshape.runtime.batching.steps import AtLimit, Rooms, Steps
 from polyshape.runtime.calling.launch import Launch
-from polyshape.runtime.calling.method import Method
 from polyshape.runtime.calling.usage import Usage
 from polyshape.runtime.executables.store import OverBudget
+from polyshape.runtime.method import Method
 
 # What may go wrong for some requests alone. Anything else is a bug, and stops the engine.
 _FAILURES = (Error, jax.errors.JaxRuntimeError, MemoryError)
@@ -237,7 +237,7 @@ class Engine:
         self._run_alone(sequence, self._prefill, launch, arrays)
 
     def _run_alone(self, sequence: Sequence, method: Method, launch: Launch, arrays: Any) -> None:
-        usage = Usage(launch, on_device=True, has_padded=True, keeps_padding=True)
+        usage = Usage(launch, launch, on_device=True, has_padded=True, keeps_padding=True)
         results = method.runner.run(usage, method.weights, arrays)
         positions = state_positions(self._decode.package.signature, launch.variant.result)
         state = (results[i] for i in positions)

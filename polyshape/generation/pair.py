@@ -17,7 +17,7 @@ from polyshape.ir.variant import Variant
 from polyshape.lowering.dims import names
 from polyshape.lowering.errors import ShapeError, SpecError, Suggestion
 from polyshape.runtime.batching.steps import AtLimit, Deformed, Shapes, Steps, has_slots
-from polyshape.runtime.calling.method import Method
+from polyshape.runtime.method import Method
 
 _SAME_STATE = Suggestion("have prefill and decode return the state in the form that decode takes.")
 

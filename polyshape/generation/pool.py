@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from polyshape.bucketing import host
 from polyshape.generation import stacks
 from polyshape.generation.sampling import Sampler, Sampling
 from polyshape.generation.stream import Outbox
-from polyshape.lowering import backend
 from polyshape.lowering.errors import Suggestion
 from polyshape.runtime.arrays.padded import Padded
 from polyshape.runtime.arrays.weights import Weights
 from polyshape.runtime.batching.steps import Plan, Rooms, Shapes, StepInstance, Steps
+from polyshape.runtime.calling import lanes
 from polyshape.runtime.executables.store import OverBudget
 
 # Without the kernels a step pays for all the room, so stacks this much too big shrink.
@@ -125,24 +124,14 @@ class Pool:
 
     def step(self) -> Iterator[tuple[Sequence, Any, list[Any]]]:
         """Runs all members. Yields each with its logits, and the outputs after its results."""
-        instance, members, store = self._instance, self.members, self._steps.runner.store
-        assert instance is not None
-        layout, count = instance.program.layout, len(self._stacks)
-        token, *_ = layout.arguments
-        # An idle lane needs sizes that the program takes, and nothing else.
-        vectors = np.tile(members[0].plan.launch.vector, (len(self._lanes), 1))
-        tokens = np.zeros(instance.targets[0], token.dtype)
-        live = np.zeros(len(self._lanes), bool)
-        specs = zip(instance.targets[1 + count : -1], layout.arguments[1 + count : -1], strict=True)
-        filled = [host.blank(shape, spec.dtype) for shape, spec in specs]
-        for member in members:
-            launch, lane = member.plan.launch, member.lane
-            vectors[lane], tokens[lane], live[lane] = launch.vector, member.token, True
-            for stack, x in zip(filled, launch.filled, strict=True):
-                stack[lane, ...][host.corner(x.shape)] = x
-        leading = [*[vectors] * len(layout.vector), *self._weights.taken_by(instance)]
-        executable = store.for_call(instance, 0, 0)
-        outputs = backend.run(executable.call, *leading, tokens, *self._stacks, *filled, live)
+        members, count, store = self.members, len(self._stacks), self._steps.runner.store
+        assert self._instance is not None
+        filled = [
+            (member.plan.launch, [member.token, *self._stacks], range(member.lane, member.lane + 1))
+            for member in members
+        ]
+        kept = dict(enumerate(self._stacks, 1))
+        outputs = lanes.run(self._instance, store, self._weights, filled, kept=kept)
         self._stacks = outputs[:count]
         logits, *more = map(np.asarray, outputs[count:])
         for member in members:

@@ -66,6 +66,11 @@ class Signature:
     integers: frozenset[Path] = frozenset()
 
     @functools.cached_property
+    def dynamic_positions(self) -> tuple[int, ...]:
+        """Those of the arrays that have a dynamic axis."""
+        return tuple(i for i, spec in enumerate(self.arrays.values()) if names(*spec.shape))
+
+    @functools.cached_property
     def integer_positions(self) -> dict[Path, int]:
         return {path: i for i, path in enumerate(self.arrays) if path in self.integers}
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from polyshape.ir.program import Layout
+from polyshape.ir.layout import Layout
 from polyshape.kernels.calls import decline_offers
 from polyshape.lowering import backend
 from polyshape.lowering.dims import Ranges, Shape, substitute, var

@@ -20,9 +20,6 @@ from polyshape.lowering.dims import Size, evaluate
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes
 
-# Past this product of a call's coarse buckets, their memory counts for more than a compile.
-MAX_COARSE = 4096
-
 
 @dataclasses.dataclass(frozen=True)
 class Vouched:
@@ -70,10 +67,6 @@ def shard_counts(signature: Signature, split: Iterable[Sequence[int]]) -> dict[s
     return counts
 
 
-def round_to_shards(bucket: int, count: int, high: int) -> int:
-    return min(bucket + -bucket % count, high)
-
-
 @dataclasses.dataclass(frozen=True)
 class Package:
     """A function's signature and variants: what is saved.
@@ -86,11 +79,9 @@ class Package:
         donated: Positions among the array arguments.
         params: The structure of `params`, and `weights` its arrays.
         pinned: Dimensions that `specialize` has bound.
-        coarse: The dimensions whose default buckets are coarse if the kernels run, each with its
-            policy for where they do not, and for large calls.
-        defaults: The dimensions whose buckets the user left to us, each with its policy on a
+        defaults: The dimensions whose buckets the user left to us. `policies` has theirs for a
             CPU without the kernels.
-        why_no_kernels: Empty if they run. It is decided in each process.
+        coarse: Those of them whose buckets are coarse if the kernels run.
     """
 
     name: str
@@ -109,20 +100,15 @@ class Package:
     vouched: Vouched = dataclasses.field(default_factory=Vouched)
     pinned: Mapping[str, int] = dataclasses.field(default_factory=dict)
     partition: Partition | None = None
-    coarse: Mapping[str, Policy] = dataclasses.field(default_factory=dict)
-    defaults: Mapping[str, Policy] = dataclasses.field(default_factory=dict)
-    why_no_kernels: str = ""
+    defaults: frozenset[str] = frozenset()
+    coarse: frozenset[str] = frozenset()
 
     def modules(self) -> list[Module]:
-        return [p.body for variant in self.variants for p in variant.programs().values()]
+        return [p.module for v in self.variants for each in v.programs.values() for p in each]
 
     @property
     def platforms(self) -> tuple[str, ...]:
         return self.modules()[0].platforms if self.variants else ()
-
-    @property
-    def uses_kernels(self) -> bool:
-        return not self.why_no_kernels and any(variant.kernel_share for variant in self.variants)
 
     @functools.cached_property
     def built_in(self) -> frozenset[str]:
@@ -134,31 +120,12 @@ class Package:
             if report.strategy in ("baked", "vouched")
         )
 
-    def buckets(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        highs = {name: dim.high for name, dim in self.signature.dims.items()}
-        chosen = choose(self.policies, highs, sizes)
-        steps = (bucket // self.signature.dims[name].multiple_of for name, bucket in chosen.items())
-        if self.coarse and math.prod(steps) > MAX_COARSE:
-            chosen = choose({**self.policies, **self.coarse}, highs, sizes)
-        for name in sizes.keys() - self.built_in:
-            if name in self.pinned:
-                chosen[name] = sizes[name]
-            elif self.partition is not None and self.policies[name].kind != "exact":
-                chosen[name] = round_to_shards(chosen[name], self._shards[name], highs[name])
-        return chosen
-
-    @functools.cached_property
-    def _shards(self) -> dict[str, int]:
-        assert self.partition is not None
-        axes, specs = self.partition.axes, self.partition.arguments
-        return shard_counts(self.signature, (pieces(spec, axes) for spec in specs))
-
     def traced_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """The sizes that the function sees: a vouched dimension is at its bucket."""
-        traced = dict(sizes)
+        traced, dims = dict(sizes), self.signature.dims
         for name in self.vouched.dims:
-            bucket = self.buckets(sizes)[name]
-            traced[name] = bucket - bucket % self.signature.dims[name].multiple_of
+            bucket = choose(self.policies, {n: dim.high for n, dim in dims.items()}, sizes)[name]
+            traced[name] = bucket - bucket % dims[name].multiple_of
         return traced
 
     def variant(self, sizes: Mapping[str, int]) -> Variant:

@@ -3,71 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Literal, Protocol, TypeAlias
 
-import numpy as np
+import jax
 
-from polyshape.inputs.signature import ArraySpec
-from polyshape.lowering.dims import Size, var
+from polyshape.bucketing import arrays
+from polyshape.bucketing.extents import to_jax
+from polyshape.ir.layout import Layout
+from polyshape.ir.module import Module
+from polyshape.lowering.dims import Size
+from polyshape.lowering.types import Array, Extent
 
-STEP_NUMBER = ArraySpec((), np.dtype(np.int32))
-IS_LIVE = ArraySpec((), np.dtype(bool))
-_T = TypeVar("_T")
+# padded    It takes padded arrays. There is one, or one for each bucket of the baked variables.
+# exact     It takes unpadded arrays.
+# batched   The padded one over a ragged batch. If it has `rows` baked, a lane is a row.
+# growing   The padded one, in which an axis that grows keeps its capacity.
+# stepping  For a decoder's step, both at once. Its last argument says which lanes are live.
+Kind: TypeAlias = Literal["padded", "exact", "batched", "growing", "stepping"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """What an executable takes and returns. A padded variable's name stands for its capacity.
+class Body(Protocol):
+    """A jaxpr under the mask transform (`compiler.masking.Masked`), or the `Module` made of it."""
 
-    It takes one int32 vector of true sizes, if any variable is padded, then the weights, then
-    the arguments.
-
-    Attributes:
-        padded: The variables whose true sizes are in the vector.
-        weights: The closed-over constants, then the arrays of `params`.
-        arguments: The arrays of the call.
-        outputs: The results, the code of any checks, and the value of each data-dependent variable.
-        lanes: In a ragged batch, the variable that counts its lanes. The vector, the arguments
-            and the outputs then have a leading axis of that size.
-    """
-
-    padded: tuple[str, ...]
-    weights: tuple[ArraySpec, ...]
-    arguments: tuple[ArraySpec, ...]
-    outputs: tuple[ArraySpec, ...]
-    lanes: str | None = None
-
-    @property
-    def vector(self) -> tuple[ArraySpec, ...]:
-        """The vector of true sizes, or nothing."""
-        if not self.padded:
-            return ()
-        lanes = () if self.lanes is None else (var(self.lanes),)
-        return (ArraySpec((*lanes, len(self.padded)), np.dtype(np.int32)),)
-
-    @property
-    def inputs(self) -> tuple[ArraySpec, ...]:
-        return (*self.vector, *self.weights, *self.arguments)
-
-    def split(self, inputs: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T], Sequence[_T]]:
-        """One item for each input, as the vector, the weights and the arguments."""
-        first, second = len(self.vector), len(self.vector) + len(self.weights)
-        return inputs[:first], inputs[first:second], inputs[second:]
-
-    def position(self, argument: int) -> int:
-        """Where an argument is among the inputs."""
-        return len(self.vector) + len(self.weights) + argument
-
-    def batched(self, lanes: str) -> Layout:
-        """The layout under `vmap`. All lanes share the weights."""
-
-        def stacked(specs: Sequence[ArraySpec]) -> tuple[ArraySpec, ...]:
-            return tuple(dataclasses.replace(s, shape=(var(lanes), *s.shape)) for s in specs)
-
-        return Layout(
-            self.padded, self.weights, stacked(self.arguments), stacked(self.outputs), lanes
-        )
+    def __call__(self, capacities: Mapping[str, Extent], *inputs: Array) -> list[Array]:
+        """Runs under a JAX trace."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,34 +36,42 @@ class Program:
     """Code with a layout.
 
     Attributes:
-        body: A jaxpr under the mask transform (`compiler.masking.Masked`), or the `Module` that
-            it was lowered to. Under a JAX trace, `body(capacities, *inputs)` runs either.
         baked: The capacities that it has built in.
         grown: The variables whose axes the function extends, and by how much.
-        rolled: The same as a sequence of steps, which one CPU device runs instead.
     """
 
-    body: Any
+    body: Body
     layout: Layout
     baked: Mapping[str, int] = dataclasses.field(default_factory=dict)
     grown: Mapping[str, Size] = dataclasses.field(default_factory=dict)
-    rolled: Rolled | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Rolled:
-    """A stack of identical layers, as calls of a program that holds a single layer.
-
-    No pass makes these. Files of formats 1 and 2 have them, and their executables are of the step.
-
-    Attributes:
-        step: From `(number, *inputs, *carried)` to `(*carried, *outputs)`.
-        positions: For each step, which of the whole program's inputs it takes.
-    """
-
-    step: Program
-    positions: Sequence[Sequence[int]]
 
     @property
-    def carried(self) -> Sequence[ArraySpec]:
-        return self.step.layout.arguments[1 + len(self.positions[0]) :]
+    def module(self) -> Module:
+        """The body of a program that has been lowered, as a model's are."""
+        assert isinstance(self.body, Module)
+        return self.body
+
+    def inline(
+        self,
+        capacities: Mapping[str, Extent],
+        inputs: Sequence[Array],
+        shapes: Sequence[Sequence[Extent]],
+        fills: Sequence[float | None] = (),
+        shardings: Sequence[jax.sharding.Sharding] = (),
+        kernels: bool = False,
+    ) -> list[Array]:
+        """Runs the module as part of a JAX program, whose ops pad the inputs and crop the outputs.
+
+        Args:
+            shapes: Those that the first outputs are cut to. The others are left out.
+            fills: What to pad the first arguments with, where that matters.
+            shardings: Those to give the first arguments, once they are padded.
+        """
+        each = itertools.chain([None] * self.layout.position(0), fills, itertools.repeat(None))
+        padded = [
+            arrays.fit(x, [to_jax(size, capacities) for size in spec.shape], next(each))
+            for x, spec in zip(inputs, self.layout.inputs, strict=True)
+        ]
+        for i, sharding in enumerate(shardings, self.layout.position(0)):
+            padded[i] = jax.lax.with_sharding_constraint(padded[i], sharding)
+        return [*map(arrays.fit, self.module(capacities, *padded, kernels=kernels), shapes)]

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from collections.abc import Collection, Mapping
+from typing import TypeAlias
 
+import jax
+
+from polyshape.bucketing.extents import Capacities
 from polyshape.bucketing.survey import Hole
 from polyshape.inputs.trees import Tree
 from polyshape.ir.checks import Check
 from polyshape.ir.sizes import Guard, Report, Symbols, Variable
+from polyshape.kernels.grouping.work import TYPICAL_SIZE
 from polyshape.lowering.dims import Size
+from polyshape.lowering.types import Extent, Jaxpr
 
 # A call of a function of JAX, and the sizes for which polyshape's own version of it was used.
-Twin: TypeAlias = tuple[str, tuple[Any, ...]]
+Twin: TypeAlias = tuple[str, tuple[Extent, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,12 +64,12 @@ class Trace:
         original: The trace before its callbacks were replaced, or its unused ops dropped.
     """
 
-    jaxpr: Any
-    written: Any
+    jaxpr: Jaxpr
+    written: Jaxpr
     result: Tree
     symbols: Symbols
-    scope: Any
-    dims: Mapping[str, Any]
+    scope: jax.export.SymbolicScope
+    dims: Mapping[str, Extent]
     point: Mapping[str, int]
     facts: tuple[Guard, ...]
     guards: tuple[Guard, ...]
@@ -87,3 +92,16 @@ class Trace:
     @property
     def variables(self) -> Mapping[str, Variable]:
         return self.symbols.variables
+
+    def capacities(
+        self, padded: Collection[str], grown: Mapping[Size, Size] | None = None
+    ) -> Capacities:
+        return Capacities(self.symbols.ranges, padded, self.computed, self.aliases, grown)
+
+    def typical_sizes(self, size: int = TYPICAL_SIZE) -> dict[str, int]:
+        """Not the example's: what runs where should not depend on it.
+
+        A dimension with a `multiple_of` gets that many steps, as each is likely a patch or a frame.
+        """
+        sizes = {name: min(max(size, v.low), v.high) for name, v in self.variables.items()}
+        return sizes | dict.fromkeys(self.computed, size)

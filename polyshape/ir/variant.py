@@ -13,9 +13,9 @@ from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import Tree
 from polyshape.ir.checks import Check
 from polyshape.ir.lookup import Filling, Lookup
-from polyshape.ir.program import Program
+from polyshape.ir.program import Kind, Program
 from polyshape.ir.sizes import Guard, Report, Variable, capacities_at
-from polyshape.kernels.grouping.schedule import Schedule
+from polyshape.kernels.grouping.work import Work
 from polyshape.kernels.packing import Form
 from polyshape.lowering.dims import INT32_MAX, Condition, Size, evaluate
 from polyshape.lowering.errors import ShapeError
@@ -53,18 +53,14 @@ class Variant:
         intermediates: Parts of sizes that the program divides or compares, as int32 too.
         reports: The dimensions that fell back.
         constants: The closed-over arrays that it takes, as positions in the model's list.
-        padded: The programs that take padded arrays: one, or one per bucket of baked variables.
-        exact: The program that takes unpadded arrays.
-        why_no_exact: The reason, if there is none.
-        batched: The padded program over a ragged batch. If it has `rows` baked, a lane is a row.
-        growing: The padded program in which an axis that grows keeps its capacity.
-        stepping: For a decoder's step, both at once. Its last argument says which lanes are live.
+        programs: By kind. It has a padded or an exact one at least.
+        why_no_exact: The reason, if there is no exact one.
         rows: A variable whose rows are proven to be independent of each other.
         shardings: How each output is laid out on the mesh, where that was asked for.
         lookup: If it was made from a template, what fills that in for each size.
         kernel_share: The share of the multiply-adds that its padded programs offer to the kernels.
         packed: By position, the weights that they then take packed.
-        schedule: While it is being compiled, what the mask transform runs in place of the jaxpr.
+        work: What its padded program computes.
     """
 
     guards: Sequence[Guard]
@@ -78,25 +74,33 @@ class Variant:
     intermediates: Sequence[Size] = ()
     reports: Mapping[str, Report] = dataclasses.field(default_factory=dict)
     constants: Sequence[int] = ()
-    padded: Sequence[Program] = ()
-    exact: Program | None = None
+    programs: Mapping[Kind, Sequence[Program]] = dataclasses.field(default_factory=dict)
     why_no_exact: str = ""
-    batched: Program | None = None
-    growing: Program | None = None
-    stepping: Program | None = None
     rows: str | None = None
     shardings: Sequence[Spec | None] = ()
     lookup: Lookup | None = None
     kernel_share: float = 0.0
     packed: Mapping[int, Form] = dataclasses.field(default_factory=dict)
-    schedule: Schedule | None = None
+    work: Work = dataclasses.field(default_factory=Work)
 
-    def programs(self) -> dict[str, Program]:
-        """All of them, by kind."""
-        kinds = {f"padded {i}": program for i, program in enumerate(self.padded)}
-        others = {"exact": self.exact, "batched": self.batched, "growing": self.growing}
-        others["stepping"] = self.stepping
-        return kinds | {kind: program for kind, program in others.items() if program is not None}
+    def program(self, kind: Kind) -> Program | None:
+        """The first of a kind."""
+        return next(iter(self.programs.get(kind, ())), None)
+
+    @property
+    def main(self) -> Program:
+        """The first padded program, or else the exact one."""
+        return (self.programs.get("padded") or self.programs["exact"])[0]
+
+    def with_programs(self, kind: Kind, *programs: Program) -> Variant:
+        """The variant with these as its programs of that kind, which may be none."""
+        listed = {**self.programs, kind: programs}
+        return dataclasses.replace(self, programs={k: each for k, each in listed.items() if each})
+
+    @property
+    def lanes_are_rows(self) -> bool:
+        """Whether each lane of a ragged batch holds one row, and not a whole request."""
+        return any(program.baked for program in self.programs.get("batched", ()))
 
     @property
     def row_dim(self) -> str:

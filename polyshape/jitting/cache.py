@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from polyshape.frontend.function import Function, function_name
-from polyshape.inputs import leaves, options, shardings
+from polyshape.inputs import leaves, shardings
 from polyshape.inputs.axes import Axes
 from polyshape.inputs.calls import Calls
 from polyshape.inputs.dim import Dim
@@ -22,7 +22,6 @@ from polyshape.jitting.nested import Nested
 from polyshape.jitting.op import Op, Route
 from polyshape.jitting.runner import Shared
 from polyshape.jitting.settings import Settings
-from polyshape.jitting.splitting import Charge
 from polyshape.jitting.structure import Structure
 from polyshape.jitting.variants import Findings
 from polyshape.lowering import compat
@@ -64,10 +63,7 @@ class Cache:
         self.found: Table[Hashable, Op] = Table()
         self.nested = Nested(settings)
         self.captured: Captured | None = None
-        has_shardings = not settings.jit_options.keys().isdisjoint(placement.SHARDINGS)
-        self._shared = Shared(
-            self.store, Findings(self.on_fallback), settings.kernels, has_shardings, self._lock
-        )
+        self._shared = Shared(self.store, Findings(self.on_fallback), self._lock)
         self._structures: Table[Hashable, Structure] = Table()
         self._traced: Table[Structure, leaves.Positions] = Table()
         self._narrowed: Table[Hashable, Structure] = Table()
@@ -81,13 +77,13 @@ class Cache:
 
     def explain(self) -> Explanation:
         for runner in self._shared.latest:
-            return explain(runner.package)
+            return explain(runner.package, runner)
         return Explanation(function_name(self._settings.fn), {}, [], [])
 
     def on_fallback(self, dim: str, report: Report) -> None:
         if report.strategy == "retraced":  # It is still one compile per bucket.
             return
-        name, strict = function_name(self._settings.fn), self._settings.strict
+        name, strict = function_name(self._settings.fn), self._settings.options.strict
         announce(name, dim, report, strict=strict, warn=dim not in self._warned)
         self._warned.add(dim)
 
@@ -157,15 +153,6 @@ class Cache:
             self._ops.put(key, op)
         return op
 
-    def pay(self, charge: Charge) -> None:
-        """Counts a call's padding. After a split, each shape is decided anew."""
-        with self._lock:
-            if charge.pay():
-                self.forget_routes()
-
-    def forget_routes(self) -> None:
-        self.usages = Table()
-
     def _structure(
         self, call: tuple[Any, Any], scalars: leaves.Positions | None = None
     ) -> Structure:
@@ -195,7 +182,7 @@ class Cache:
     ) -> tuple[dict[Path, Shape], dict[str, Dim]]:
         """The symbolic shapes. As `jax.jit` takes empty arrays, so does a name without a `Dim`."""
         settings = self._settings
-        if settings.entries is None:
+        if settings.options.dynamic_axes is None:
             seen = self._discoveries.get(kinds) or Discovery(shapes)
             self._discoveries.put(kinds, seen)
             found = seen.observe(shapes)
@@ -207,9 +194,9 @@ class Cache:
                 for path, shape in shapes.items()
             }
             return symbolic, {n: Dim(n, min=0) for axes in found.values() for n in axes.values()}
-        axes = Axes(settings.entries, root, shapes, allow_absent=True, integers=sizes)
+        axes = Axes(settings.options.dynamic_axes, root, shapes, allow_absent=True, integers=sizes)
         if not axes.partial:
-            options.check_dimensions(settings.buckets, settings.constraints, axes.dims)
+            settings.options.check_dimensions(axes.dims)
         dims = {n: dim if n in axes.declared else Dim(n, min=0) for n, dim in axes.dims.items()}
         return axes.shapes, dims
 
@@ -221,19 +208,18 @@ class Cache:
         sizes: frozenset[Path],
     ) -> Op:
         settings = self._settings
-        policies, dims = options.assign_policies(settings.buckets, dims)
-        constraints = tuple(c for c in settings.constraints if c.names <= dims.keys())
+        policies, dims = settings.options.policies(dims)
+        constraints = tuple(c for c in settings.options.constraints if c.names <= dims.keys())
         function = inner = Function(
             settings.traced,
             Signature(specs, dims, constraints, sizes),
             structure.root,
             structure.treedef,
-            concrete=settings.concrete,
+            concrete=settings.options.trace == "concrete",
             follows_axes=structure.follows_axes,
         )
-        if self._shared.has_shardings:
+        if settings.options.has_shardings:
             inner = dataclasses.replace(function, fn=lambda *a, **k: Nested(settings)(*a, **k))
-        chosen: Any = settings.buckets if isinstance(settings.buckets, Mapping) else dims
         return Op(
             name=function_name(settings.fn),
             function=function,
@@ -242,18 +228,18 @@ class Cache:
             options=self._options(structure),
             reason=self._novelty(function),
             inner=inner,
-            defaults=[name for name in dims if name not in chosen],
+            defaults=settings.options.left_to_us(dims),
         )
 
-    def _options(self, structure: Structure) -> placement.Options:
-        given, root, inputs = self._settings.jit_options, structure.root, None
+    def _options(self, structure: Structure) -> placement.JitOptions:
+        given, root, inputs = self._settings.options.jit_options, structure.root, None
         if "in_shardings" in given:
             args, _ = structure.treedef.unflatten([0] * structure.treedef.num_leaves)
             inputs = shardings.of_arguments(given["in_shardings"], root, args)
         paths = enumerate(root.array_paths())
-        return placement.Options(
+        return placement.JitOptions(
             passed_on={name: given[name] for name in placement.PASSED_ON if name in given},
-            donated=[i for i, path in paths if path[0] in self._settings.donated],
+            donated=[i for i, path in paths if path[0] in self._settings.options.donated],
             inputs=inputs,
             outputs=given.get("out_shardings"),
         )

@@ -18,6 +18,7 @@ from jax.extend import core
 
 from polyshape.bucketing import survey
 from polyshape.bucketing.arrays import fit
+from polyshape.call_op import Flags, chosen, merged
 from polyshape.compiler.backward import checksum
 from polyshape.frontend.function import Function
 from polyshape.frontend.meshes import NeedsPlainJit
@@ -27,10 +28,9 @@ from polyshape.jitting.recording import Playback, Recording, Recordings
 from polyshape.lowering import compat
 from polyshape.lowering.dims import names
 
-Flags: TypeAlias = tuple[bool, ...]
 # An equation's position in a jaxpr, and one among its results.
 Place: TypeAlias = tuple[int, int]
-Callee: TypeAlias = Callable[[Sequence[Any]], tuple[Tree, list[Any]]]
+FlatCall: TypeAlias = Callable[[Sequence[Any]], tuple[Tree, list[Any]]]
 Flat: TypeAlias = Callable[..., tuple[Any, list[Any], "Note"]]
 
 
@@ -56,23 +56,13 @@ class Note:
     recording: Recording | None = dataclasses.field(default=None, compare=False)
 
 
-def chosen(flags: Flags, items: Sequence[Any]) -> list[Any]:
-    return [item for flag, item in zip(flags, items, strict=True) if flag]
-
-
-def merged(flags: Flags, some: Sequence[Any], others: Sequence[Any]) -> list[Any]:
-    """`others`, with one of `some` at each flag."""
-    rest = iter(some)
-    return [next(rest) if flag else other for flag, other in zip(flags, others, strict=True)]
-
-
 class _Split:
     """A function, as one that returns first the results that a transformation has reached.
 
     If `used` is given, no other result counts as reached.
     """
 
-    def __init__(self, function: Callee, used: Flags | None = None) -> None:
+    def __init__(self, function: FlatCall, used: Flags | None = None) -> None:
         self._function, self._used = function, used
         self.flags: Flags = ()
         self.tree: Tree
@@ -143,7 +133,7 @@ class _Linearized:
     """
 
     def __init__(
-        self, function: Callee, nonzero: Flags, arrays: Sequence[Any], used: Flags | None = None
+        self, function: FlatCall, nonzero: Flags, arrays: Sequence[Any], used: Flags | None = None
     ) -> None:
         self.split, self._nonzero = _Split(function, used), nonzero
         self.reached: Flags = (False,) * sum(nonzero)

@@ -12,7 +12,7 @@ from polyshape.frontend.symbolic import observer
 from polyshape.inputs import integers
 from polyshape.inputs.trees import unwrapped
 from polyshape.ir.sizes import Report
-from polyshape.jitting import derived, nnx, refs, transforms, warmup
+from polyshape.jitting import derived, nnx, refs, transforms
 from polyshape.jitting.cache import Cache
 from polyshape.jitting.nested import Nested, op_by_op
 from polyshape.jitting.op import NO_WEIGHTS, Context, Op, Route
@@ -68,9 +68,7 @@ class Dispatcher:
             route, arrays = cache.choosing(general, leaves, functools.partial(self._route, leaves))
         if cache.captured is not None:
             cache.captured.check()
-        runner, usage, charge = route
-        if charge is not None:
-            cache.pay(charge)
+        runner, usage = route
         return usage.decision.result.unflatten(runner.run(usage, NO_WEIGHTS, arrays))
 
     def warmup(self, args: Any, kwargs: Any) -> Any:
@@ -82,10 +80,9 @@ class Dispatcher:
             op, arrays = self._op(structure, leaves)
             if any(isinstance(x, jax.Ref) for x in arrays):
                 op, arrays = refs.as_values(op, arrays)
-            warmup.compile_buckets(op, arrays)
+            op.warm_up(arrays)
 
         self._cache.choosing(general, leaves, compile_buckets)
-        self._cache.forget_routes()
         return [], None  # To `nnx.call`, this says that no object has changed.
 
     def _has_objects(self, args: Any, kwargs: Any) -> bool:

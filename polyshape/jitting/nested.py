@@ -65,7 +65,7 @@ def hiding(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def integers_in(settings: Settings, call: Any) -> dict[Path, int]:
     """The ints of a wrapped call that are sizes, by their positions among its leaves."""
-    if not settings.entries:
+    if not settings.options.dynamic_axes:
         return {}
     root, values = settings.parameters.describe(call), jax.tree.leaves(call)
     root = leaves.tracing(root, leaves.scalars(root))
@@ -129,11 +129,11 @@ class Nested:
         return _reveal(self._jitted[key](*args, **kwargs))
 
     def _jit(self, count: int, keywords: Collection[str]) -> Any:
-        parameters, options = self._settings.parameters, dict(self._settings.jit_options)
+        parameters, options = self._settings.parameters, dict(self._settings.options.jit_options)
         if not compat.is_eager():  # JAX takes these from the outermost `jit` only.
             options.pop("compiler_options", None)
         options |= by_name("static", parameters.static, parameters, count, keywords)
-        options |= by_name("donate", self._settings.donated, parameters, count, keywords)
+        options |= by_name("donate", self._settings.options.donated, parameters, count, keywords)
         return jax.jit(self._fn, **options)
 
 

@@ -20,16 +20,18 @@ from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.dim import Dim
 from polyshape.inputs.signature import ArraySpec, Signature
 from polyshape.ir.package import Package
-from polyshape.jitting.placement import Options, Where, data_of, is_on_host
+from polyshape.jitting.placement import JitOptions, Where, data_of, is_on_host
 from polyshape.jitting.recording import Playback, Recordings
 from polyshape.jitting.runner import Shared, TracingRunner
-from polyshape.jitting.splitting import Charge
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Condition, Shape, names
+from polyshape.runtime import warmup
 from polyshape.runtime.arrays.padded import Padded, aval_of
+from polyshape.runtime.arrays.placement import Placement
 from polyshape.runtime.arrays.resizing import Resizer
 from polyshape.runtime.arrays.weights import Weights
-from polyshape.runtime.calling.kernels import why_no_kernels
+from polyshape.runtime.calling.launch import Launch
+from polyshape.runtime.calling.rows import Split
 from polyshape.runtime.calling.usage import Usage, kinds
 from polyshape.tables import Table
 
@@ -37,11 +39,10 @@ NO_WEIGHTS = Weights()
 
 
 class Route(NamedTuple):
-    """How calls of one kind are run. `charge` is set if their padding is worth counting."""
+    """How calls of one kind are run."""
 
     runner: TracingRunner
     usage: Usage
-    charge: Charge | None
 
 
 class Context:
@@ -94,7 +95,7 @@ class Op:
     function: Function
     policies: Mapping[str, Policy]
     shared: Shared
-    options: Options
+    options: JitOptions
     reason: str
     inner: Function
     defaults: Collection[str] = ()
@@ -146,7 +147,7 @@ class Op:
                 other = dataclasses.replace(function, fn=make(self.inner, *stand_in))
                 function = dataclasses.replace(function, stand_in=other)
             found.function = found.inner = function
-            found.options = Options(self.options.passed_on, donated)
+            found.options = JitOptions(self.options.passed_on, donated)
             self._derived.put(key, found)
         return found
 
@@ -161,7 +162,7 @@ class Op:
         treedef = jax.tree.structure(((0,) * len(specs), {}))
         function = Function(fn, signature, call, treedef, concrete=self.function.concrete)
         policies = {**self.policies, **dict.fromkeys(added, power_of_two())}
-        options, reason = Options(self.options.passed_on), f"a transformation ({kind})"
+        options, reason = JitOptions(self.options.passed_on), f"a transformation ({kind})"
         return Op(
             self.name, function, policies, self.shared, options, reason, function, (), self.context
         )
@@ -178,9 +179,6 @@ class Op:
             function = OnMesh.of(
                 function, where.mesh, where.typed, jax.sharding.get_abstract_mesh()
             )
-        # JAX compiles for wherever a call's arguments are, so any other back end rules them out.
-        platform = ", ".join(jax.extend.backend.backends())
-        is_placed = where.is_sharded or self.shared.has_shardings
         package = Package(
             name=self.name,
             parameters=Parameters(()),
@@ -191,14 +189,17 @@ class Op:
             variants=[],
             x64=compat.x64_mode.value,
             weak_matters=[True] * len(self.shapes),
-            why_no_kernels=why_no_kernels(self.shared.kernels, platform, is_placed),
+            # A split bucket might not divide among the shards.
+            defaults=frozenset(() if where.is_sharded else self.defaults),
         )
+        # JAX compiles for wherever a call's arguments are, so any other back end rules out kernels.
+        is_spread = where.is_sharded or list(jax.extend.backend.backends()) != ["cpu"]
+        chosen = self.shared.store.options
+        placement = Placement(package, None, chosen.kernels, is_spread or chosen.has_shardings)
         shards = options.shard_counts(self.signature, where)
-        # A split bucket might not divide among the shards.
-        defaults = () if where.is_sharded else self.defaults
         reason = "its arguments are sharded in another way" if self._runners else self.reason
         return TracingRunner(
-            function, package, self.shared, shards, options.for_program, reason, defaults
+            function, package, placement, self.shared, shards, options.for_program, reason
         )
 
     def decide(self, arrays: Sequence[Any], keep_padding: bool = False) -> Route:
@@ -210,11 +211,17 @@ class Op:
             raise NeedsPlainJit("an array with a dynamic axis is in the host's memory")
         with self.shared.lock:
             runner = self.runner(Where.of(arrays))
-            launch, charge = self.shared.store.counting(runner.launch, runner.bind(avals))
+            launch = self.shared.store.counting(runner.decide, runner.bind(avals))
             self.shared.latest[:] = [runner]
-        has_padded = any(isinstance(x, Padded) for x in arrays)
-        usage = Usage(launch, True, has_padded, keep_padding, not (has_padded or keep_padding))
-        return Route(runner, usage, charge)
+        return Route(runner, runner.usage(launch, arrays, True, keep_padding))
+
+    def warm_up(self, examples: Sequence[Any]) -> None:
+        """Compiles every bucket, for arrays of the examples' types in their places."""
+        runner = self.decide(examples).runner
+        with self.shared.lock:
+            runner.stop_splitting()
+            listed = self.shared.store.counting(lambda: warmup.instances(runner, empty=False))
+        warmup.compile_all(runner, listed, False, examples=examples)
 
     def cropped(self, x: Any) -> Any:
         """A `Padded` result's real elements, cut where that is cheaper; anything else as it is."""
@@ -223,7 +230,9 @@ class Op:
         with compat.top_level(), host.own_transfers():
             return self.shared.store.counting(self._resizer.crop, x.data, x.shape)
 
-    def run(self, arrays: Sequence[Any], keep_padding: bool = False) -> tuple[Route, list[Any]]:
+    def run(
+        self, arrays: Sequence[Any], keep_padding: bool = False
+    ) -> tuple[Launch | Split, list[Any]]:
         """Runs on arrays that are no tracers, from within any transformation."""
         with self.context.restored():
             key = keep_padding, *kinds(arrays), shardings_of(arrays)
@@ -231,4 +240,4 @@ class Op:
             if route is None:
                 route = self.decide(arrays, keep_padding)
                 self._routes.put(key, route, route.usage.decision.bytes)
-            return route, route.runner.run(route.usage, NO_WEIGHTS, [*arrays])
+            return route.usage.decision, route.runner.run(route.usage, NO_WEIGHTS, [*arrays])

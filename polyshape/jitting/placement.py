@@ -76,7 +76,7 @@ class Where:
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class JitOptions:
     """`jax.jit`'s options, for a function of flat arrays.
 
     Attributes:
@@ -92,7 +92,7 @@ class Options:
     outputs: Any = None
 
     def for_program(self, variant: Variant) -> dict[str, Any]:
-        layout = variant.padded[0].layout
+        layout = variant.main.layout
         leading = layout.position(0)
         inner = {**self.passed_on, "donate_argnums": tuple(leading + i for i in self.donated)}
         if self.inputs is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from polyshape.call_op import chosen
 from polyshape.frontend.meshes import NeedsPlainJit
 from polyshape.inputs.trees import label
 from polyshape.jitting import derived, transforms
@@ -22,14 +23,14 @@ def as_values(op: Op, arrays: Sequence[Any]) -> tuple[Op, list[Any]]:
         raise NeedsPlainJit("it takes a jax.Ref under a transformation")
     flags = tuple(isinstance(x, jax.Ref) for x in arrays)
     first: dict[int, Any] = {}
-    for path, ref in derived.chosen(flags, [*zip(op.signature.arrays, arrays, strict=True)]):
+    for path, ref in chosen(flags, [*zip(op.signature.arrays, arrays, strict=True)]):
         if first.setdefault(id(ref), path) != path:
             raise ShapeError(
                 f"The arguments {label(first[id(ref)])} and {label(path)} are the same jax.Ref.",
                 Suggestion("pass it once, as jax.jit requires too."),
             )
     values = [data_of(x) if isinstance(x, jax.Ref) else x for x in arrays]
-    donated = {*op.options.donated, *derived.chosen(flags, range(len(flags)))}
+    donated = {*op.options.donated, *chosen(flags, range(len(flags)))}
     return op.derive(derived.with_refs, (flags,), op.shapes, values, (), sorted(donated)), values
 
 

@@ -18,13 +18,13 @@ from polyshape.compiler.masking import LARGE_CONSTANT
 from polyshape.frontend.concrete.callbacks import Callbacks
 from polyshape.frontend.concrete.sample import Reading, Sample
 from polyshape.frontend.concrete.template import Template
+from polyshape.inputs.options import MAX_EXECUTABLES
 from polyshape.inputs.signature import Signature
 from polyshape.ir.corners import Corners
 from polyshape.ir.lookup import Filling, Lookup, Point
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant
 from polyshape.runtime.arrays.weights import moved
-from polyshape.runtime.executables.store import MAX_EXECUTABLES
 from polyshape.tables import Table
 
 # Both parities, other remainders, and the strides at which a skeleton tends to come back.

@@ -9,37 +9,44 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+import weakref
+from collections.abc import (
+    Callable,
+    Hashable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from typing import Any
 
 import jax
 
 from polyshape.compiler import pipeline
 from polyshape.compiler.defaults import suits_coarse_buckets
-from polyshape.compiler.grouping import work_of
 from polyshape.compiler.job import Job
-from polyshape.compiler.masking import Masked
+from polyshape.compiler.masking import body_of
 from polyshape.frontend import meshes
 from polyshape.frontend.check.checker import Checker
 from polyshape.frontend.function import Function
 from polyshape.frontend.symbolic.tracing import Failure
+from polyshape.inputs.options import MAX_EXECUTABLES
 from polyshape.inputs.statics import static_key
-from polyshape.ir.package import Package, round_to_shards
-from polyshape.ir.program import Program
+from polyshape.ir.package import Package
 from polyshape.ir.sizes import BY_POLICY, BY_REQUEST
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant, wrapping
-from polyshape.jitting.splitting import Charge, Splitter
 from polyshape.jitting.variants import Findings, VariantMaker
 from polyshape.logs import log_compile
 from polyshape.lowering.lifted import format_sizes
 from polyshape.runtime.arrays.placement import Placement
-from polyshape.runtime.calling.kernels import with_coarse_buckets
+from polyshape.runtime.calling.accounts import Account, Bucket, Charge
+from polyshape.runtime.calling.buckets import BucketPlan
 from polyshape.runtime.calling.launch import Launch
 from polyshape.runtime.calling.rows import Split
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.executables.instance import Executable, Instance
-from polyshape.runtime.executables.store import MAX_EXECUTABLES, Store
+from polyshape.runtime.executables.store import Store
 from polyshape.tables import Table
 
 
@@ -48,8 +55,6 @@ class Shared:
     """What the runners of one function have in common.
 
     Attributes:
-        kernels: Whether they may use the CPU kernels.
-        has_shardings: Whether `in_shardings` or `out_shardings` was given.
         lock: Held while any of them decides how to run a call.
         contents: For what a program computes, a token that is quicker to compare.
         latest: The one that decided last, if any has.
@@ -57,8 +62,6 @@ class Shared:
 
     store: Store
     findings: Findings
-    kernels: bool
-    has_shardings: bool
     lock: threading.RLock
     contents: Table[Hashable, object] = dataclasses.field(
         default_factory=lambda: Table(MAX_EXECUTABLES)
@@ -73,7 +76,6 @@ class _Code:
     name: str
     token: object
     options: Mapping[str, Any]
-    splitter: Splitter
     mesh: Any
 
 
@@ -81,26 +83,31 @@ class JaxprInstance(Instance):
     """An instance of a program that is a jaxpr. JAX compiles it for each device it is run on."""
 
     def __init__(
-        self,
-        variant: Variant,
-        program: Program,
-        capacities: Mapping[str, int],
-        code: _Code,
-        reason: str,
+        self, package: Package, variant: Variant, bucket: Bucket, code: _Code, reason: str
     ) -> None:
-        super().__init__(variant, program, capacities)
-        self.key = code.token, *capacities.items()
-        self.constants = program.body.constants
+        super().__init__(package, variant, bucket.program, bucket.capacities)
+        self.key = code.token, *bucket.items
+        self.constants = body_of(bucket.program).constants
         self.is_placed = bool(code.options.keys() & {"in_shardings", "device", "backend"})
         self._code, self._reason = code, reason
 
     def compile(self) -> Executable:
         log_compile(self._code.name, self._reason)
-        body, mesh = self.program.body, self._code.mesh
+        body, mesh = body_of(self.program), self._code.mesh
         fn = body.static(self.capacities)
         if mesh is not None:
             fn = meshes.typed(fn, mesh, meshes.result_specs(body.trace.jaxpr))
         return Executable(jax.jit(fn, **self._code.options))
+
+    def warm(self, executable: Executable, examples: Sequence[Any]) -> None:
+        layout = self.program.layout
+        inputs: list[Any] = [spec.struct(self.capacities) for spec in layout.inputs]
+        first = layout.position(0)
+        inputs[first - len(self.constants) : first] = self.constants
+        for i, x in enumerate(examples, first):
+            if isinstance(x, jax.ShapeDtypeStruct) or getattr(x, "committed", False):
+                inputs[i] = inputs[i].update(sharding=x.sharding)
+        executable.call.lower(*inputs).compile()  # type: ignore[attr-defined]
 
 
 class TracingRunner(Runner):
@@ -111,77 +118,63 @@ class TracingRunner(Runner):
         shards: For some dimensions, a number that must divide their buckets.
         jit_options: Makes the options of the inner `jax.jit`, for a variant.
         reason: Why this signature is new.
-        defaults: The dimensions whose buckets the user left to us.
     """
 
     def __init__(
         self,
         function: Function,
         package: Package,
+        placement: Placement,
         shared: Shared,
         shards: Mapping[str, int],
         jit_options: Callable[[Variant], Mapping[str, Any]],
         reason: str,
-        defaults: Collection[str],
     ) -> None:
-        super().__init__(package, Placement(package), shared.store)
+        super().__init__(package, placement, shared.store)
+        self.plan = BucketPlan(package, placement, shards)
+        self._adapts = bool(package.defaults)
         self.function = function
         self._mesh = function.mesh if isinstance(function, meshes.OnMesh) else None
         self._shared = shared
         self._shards = shards
-        self._defaults = set(defaults)
         self._jit_options = jit_options
         self._reason: str | None = reason
-        self._codes: dict[Variant, _Code] = {}
+        self._codes: MutableMapping[Variant, _Code] = weakref.WeakKeyDictionary()
         self._checked: Table[Hashable, bool] = Table()
-        self._splits = True
         fixed = dict.fromkeys(package.policies, BY_REQUEST) if function.concrete else {}
         fixed |= {name: BY_POLICY for name, p in package.policies.items() if p.kind == "exact"}
         self._maker = VariantMaker(function, shared.findings, fixed)
 
-    def buckets(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        buckets = super().buckets(sizes)
-        for name, count in self._shards.items():
-            high = self.package.signature.dims[name].high
-            even = round_to_shards(buckets[name], count, high - high % count)
-            buckets[name] = max(even, sizes[name])  # Unlike a model, JAX takes only even shards.
-        return buckets
-
-    def launch(self, sizes: Mapping[str, int]) -> tuple[Launch | Split, Charge | None]:
-        """How to run calls of these sizes until a bucket is split, and what each adds to that."""
-        launch = self.decide(sizes)
-        if isinstance(launch, Split) or not self._splits:
-            return launch, None
-        variant, instance = launch.variant, launch.instance
-        values = variant.largest(variant.values(sizes))
-        capacities, charge = self._codes[variant].splitter.place(
-            values, variant.largest(instance.capacities)
-        )
-        capacities = {name: capacities[name] for name in instance.capacities}
-        if capacities != instance.capacities:
-            instance = self.instance(variant, instance.program, capacities)
-            launch = Launch(self.package, instance, sizes, may_compile=True)
-        return launch, charge
-
     def decide(self, sizes: Mapping[str, int], **options: Any) -> Launch | Split:
         """Before each compile, a symbolic trace is compared with the truth at these sizes."""
-        checker = Checker(self.function, sizes, self.buckets(sizes))
+        checker = Checker(self.function, sizes, self.plan.buckets(sizes))
         is_new = self._fitting(sizes) is None
         if is_new:
             self._add_variant(checker, sizes)
         launch = super().decide(sizes, **options)
-        if isinstance(launch, Launch) and not is_new and _bucket(launch) not in self._checked:
+        if isinstance(launch, Launch) and not is_new and launch.bucket not in self._checked:
             with self._tracing():
                 is_right = self._maker.is_right(launch.variant, checker, sizes)
             if not is_right:
                 self._add_variant(checker, sizes, launch.variant)
                 launch = super().decide(sizes, **options)
         if isinstance(launch, Launch):
-            self._checked.put(_bucket(launch), True)
+            self._checked.put(launch.bucket, True)
         return launch
 
     def stop_splitting(self) -> None:
-        self._splits = False
+        """From now on, every call runs in its own bucket."""
+        self._adapts = False
+        self._opened += 1
+
+    def adapted(self, own: Launch) -> tuple[Bucket, Charge | None]:
+        if not self._adapts:
+            return own.bucket, None
+        return self.plan.split(own.variant, own.sizes, own.bucket)
+
+    def open(self, variant: Variant, account: Account, compiles: float) -> bool:
+        account.open_best()
+        return True
 
     def variant(self, sizes: Mapping[str, int]) -> Variant:
         return self._fitting(sizes) or self.package.variants[-1]
@@ -191,12 +184,10 @@ class TracingRunner(Runner):
         known = filter(self._maker.may_serve, reversed(self.package.variants))
         return next((v for v in known if v.applies(sizes) and not self._wraps(v, sizes)), None)
 
-    def new_instance(
-        self, variant: Variant, program: Program, capacities: Mapping[str, int]
-    ) -> Instance:
+    def new_instance(self, variant: Variant, bucket: Bucket) -> Instance:
         reason, self._reason = self._reason, None
-        reason = reason or f"a new bucket, {format_sizes(capacities)}"
-        return JaxprInstance(variant, program, capacities, self._codes[variant], reason)
+        reason = reason or f"a new bucket, {format_sizes(bucket.capacities)}"
+        return JaxprInstance(self.package, variant, bucket, self._codes[variant], reason)
 
     def _wraps(self, variant: Variant, sizes: Mapping[str, int]) -> bool:
         """Whether arithmetic on these sizes would leave int32, where Python's would not."""
@@ -211,18 +202,18 @@ class TracingRunner(Runner):
         package, fixed = self.package, len(self._maker.fixed)
         reason = self._why_no_variant_fits(sizes) if package.variants else self._reason
         with self._tracing():
-            variant = self._maker.make(checker, sizes, self.buckets(sizes), self._compile)
+            variant = self._maker.make(checker, sizes, self.plan.buckets(sizes), self._compile)
         if checker.runs.has_written():  # What the other variants have read may be out of date.
             self._checked = Table()
         if variant not in self._codes:
             self._reason = f"{reason} (at {format_sizes(sizes) or 'static shapes'})"
+            self._codes[variant] = self._code(variant)
         if not package.variants and self._suits_coarse_buckets(variant, sizes):
-            coarse = {name: package.policies[name] for name in self._defaults}
-            package = with_coarse_buckets(dataclasses.replace(package, coarse=coarse))
+            package = dataclasses.replace(package, coarse=package.defaults)
+            self.plan = BucketPlan(package, self.placement, self._shards)
         # One whose code tells symbolic sizes from ints may be wrong at other sizes too.
         dropped = variant, refuted if len(self._maker.fixed) > fixed else None
         variants = [*(v for v in package.variants if v not in dropped), variant][-MAX_EXECUTABLES:]
-        self._codes = {v: self._codes.get(v) or self._code(v) for v in variants}
         self.package = dataclasses.replace(package, variants=variants)
 
     @contextlib.contextmanager
@@ -238,25 +229,22 @@ class TracingRunner(Runner):
 
     def _suits_coarse_buckets(self, variant: Variant, sizes: Mapping[str, int]) -> bool:
         has_room = not variant.filling(sizes).values  # Free sizes have it for one bucket only.
-        return has_room and suits_coarse_buckets(variant.padded[0].body.trace, variant)
+        return has_room and suits_coarse_buckets(body_of(variant.main).trace, variant)
 
     def _compile(self, trace: Trace) -> Variant:
         package = self.package
-        buckets = self.buckets({name: trace.point[name] for name in package.signature.dims})
-        job = Job(package.name, trace, package.signature, package.policies, buckets)
-        job = dataclasses.replace(job, kernels=not package.why_no_kernels)
+        buckets = self.plan.buckets({name: trace.point[name] for name in package.signature.dims})
+        options = dataclasses.replace(self.store.options, kernels=not self.placement.why_no_kernels)
+        job = Job(package.name, trace, package.signature, self.plan.policies, buckets, options)
         return pipeline.run(job, pipeline.JIT)
 
     def _code(self, variant: Variant) -> _Code:
-        body: Masked = variant.padded[0].body
+        body = body_of(variant.main)
         options = self._jit_options(variant)
         content, contents = (body.content(), static_key(options), self._mesh), self._shared.contents
         token = contents.get(content) or object()
         contents.put(content, token)
-        free = self._defaults - self._shards.keys()
-        variables = [name for name in body.layout.padded if variant.variables[name].dim in free]
-        splitter = Splitter(work_of(body.trace, variant), variables)
-        return _Code(self.package.name, token, options, splitter, self._mesh)
+        return _Code(self.package.name, token, options, self._mesh)
 
     def _why_no_variant_fits(self, sizes: Mapping[str, int]) -> str:
         broken = [g for g in self.package.variants[-1].guards if not g.condition.holds(sizes)]
@@ -267,7 +255,3 @@ class TracingRunner(Runner):
             return f"the guard {broken[0]} does not hold"
         is_past = self._wraps(self.package.variants[-1], sizes)
         return "a size is past int32" if is_past else "the function now gives another trace"
-
-
-def _bucket(launch: Launch) -> Hashable:
-    return launch.variant, *launch.instance.capacities.items()

@@ -7,7 +7,6 @@ has no room for that: its traces are shared for as long as one of its wrappers l
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import threading
 import types
@@ -33,12 +32,11 @@ class Dispatchers:
         self._by_options: Table[Hashable, tuple[Dispatcher, Store]] = Table(_MAX_OPTIONS)
 
     def find(self, settings: Settings) -> tuple[Dispatcher, Store]:
-        fields = (field.name for field in dataclasses.fields(settings) if field.name != "fn")
-        key = static_key([getattr(settings, name) for name in fields])
+        key = static_key([settings.parameters, *vars(settings.options).values()])
         with _lock:
             found = self._by_options.get(key)
             if found is None:
-                store = Store()
+                store = Store(settings.options)
                 found = Dispatcher(settings, store), store
             self._by_options.put(key, found)
         return found

@@ -13,6 +13,7 @@ from polyshape.ir.package import Package
 from polyshape.ir.sizes import BY_POLICY, BY_REQUEST, STRATEGIES, Report
 from polyshape.kernels import library
 from polyshape.lowering.errors import ExportError, FallbackWarning, Suggestion
+from polyshape.runtime.calling.runner import Runner
 
 _SHOWN = 8
 _NO_WORK = (
@@ -81,16 +82,19 @@ class Explanation:
         return "\n".join(lines)
 
 
-def explain(package: Package) -> Explanation:
+def explain(package: Package, runner: Runner | None = None) -> Explanation:
+    """Without a runner, it describes what was saved."""
+    policies = runner.plan.policies if runner else package.policies
+    why_no_kernels = runner.placement.why_no_kernels if runner else ""
     reports = {}
     for key, dim in package.signature.dims.items():
         found = [variant.reports[key] for variant in package.variants if key in variant.reports]
         found.append(Report("padded", "every op on it has an exact padded form"))
-        if package.policies[key].kind == "exact":
+        if policies[key].kind == "exact":
             found.append(BY_POLICY)
         worst = max(found, key=lambda report: STRATEGIES.index(report.strategy))
-        reports[key] = DimReport(*worst, dim, package.policies[key])
-    shares = [variant.kernel_share for variant in package.variants if package.uses_kernels]
+        reports[key] = DimReport(*worst, dim, policies[key])
+    shares = [variant.kernel_share for variant in package.variants if not why_no_kernels]
     share = min(filter(None, shares), default=0.0)
     return Explanation(
         package.name,
@@ -101,7 +105,7 @@ def explain(package: Package) -> Explanation:
             for r in package.refusals
         ],
         share,
-        str(library.instruction_set()) if share else package.why_no_kernels or _NO_WORK,
+        str(library.instruction_set()) if share else why_no_kernels or _NO_WORK,
     )
 
 

@@ -24,7 +24,7 @@ from polyshape.ir import steps
 from polyshape.logs import logger
 from polyshape.lowering.errors import SpecError, Suggestion
 from polyshape.runtime import warmup
-from polyshape.runtime.batching import ragged
+from polyshape.runtime.batching import mapping
 from polyshape.serving import bodies
 from polyshape.serving.batcher import Batcher, QueueFull
 from polyshape.serving.completions import Completions
@@ -89,7 +89,7 @@ class Server:
         non_finite: str = "literal",
         **options: Any,
     ) -> None:
-        self._max_batch, lanes = ragged.MAX_BATCH, steps.MAX_BATCH
+        self._max_batch, lanes = mapping.MAX_BATCH, steps.MAX_BATCH
         if max_batch is not None:
             self._max_batch = lanes = checked_int(max_batch, "max_batch", 1)
         self._limit = checked_int(max_body_bytes, "max_body_bytes", 1)

@@ -12,8 +12,8 @@ from typing import Any
 
 from polyshape.logs import logger
 from polyshape.lowering.errors import Error
-from polyshape.runtime.batching.ragged import Mapper
-from polyshape.runtime.calling.method import Method
+from polyshape.runtime.batching.mapping import Mapper
+from polyshape.runtime.method import Method
 from polyshape.serving import tensors
 
 _Answer = dict[str, Any] | Exception

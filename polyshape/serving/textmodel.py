@@ -22,7 +22,7 @@ from polyshape.inputs.trees import label
 from polyshape.logs import logger
 from polyshape.lowering.errors import BusyError, Error, ShapeError, SpecError, Suggestion
 from polyshape.runtime.arrays.weights import Packed
-from polyshape.runtime.calling.method import Method
+from polyshape.runtime.method import Method
 from polyshape.serving.limits import TextLimits
 from polyshape.serving.openai import Order, Refusal
 from polyshape.serving.pieces import Pieces

@@ -207,7 +207,6 @@ def test_files_of_every_format_open_and_can_be_saved_again(name, version, reload
             assert_same(model(*args), fn(*on_device))
         assert model.stats.compiles == compiles
         (variant, *_) = method_of(model).package.variants
-        assert name != "rolled" or len(variant.padded[0].rolled.positions) == 4
         assert name != "kernels" or (model.explain().kernel_share, len(variant.packed)) == (1, 2)
         if name == "checked":
             with pytest.raises(ps.CheckError, match=r"a pure_callback.*\n  at golden.py:\d+"):

@@ -42,7 +42,7 @@ def test_a_float_of_one_size_is_batched():
 
     calls = [(floats(n, 2),) for n in (5, 6, 7)]
     model = ps.export(fn, *calls[0], dynamic_axes=("n, 2",), buckets=[8])
-    assert model._runner.package.variants[0].batched is not None
+    assert "batched" in model._runner.package.variants[0].programs
     assert_same(model.map(calls), [jax.jit(fn)(*call) for call in calls])
 
 

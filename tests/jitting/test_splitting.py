@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import polyshape as ps
-from polyshape.jitting import splitting
+from polyshape.runtime.calling import accounts
 from tests.harness import assert_same, floats
 
 FILTERS = floats(64, 64, 9) / 99
@@ -21,8 +21,8 @@ def convolve(x):
 @pytest.fixture(autouse=True)
 def cheap_compiles(monkeypatch):
     """A compile costs as much as 400 positions of padding."""
-    monkeypatch.setattr(splitting, "COMPILE_COST", 400 * EACH)
-    monkeypatch.setattr(splitting, "COMPILE_COST_PER_OP", 0)
+    monkeypatch.setattr(accounts, "COMPILE_COST", 400 * EACH)
+    monkeypatch.setattr(accounts, "COMPILE_COST_PER_OP", 0)
 
 
 def compiles_after_each(jitted, fn, lengths):

@@ -1,8 +1,10 @@
 """Models that run in the CPU kernels: what is taken, packed weights, files, buckets."""
 
+import contextlib
 import dataclasses
 import functools
 import gc
+from unittest import mock
 
 import equinox as eqx
 import flax.linen as nn
@@ -15,6 +17,7 @@ from jax import lax
 import polyshape as ps
 from polyshape._model import method_of
 from polyshape.kernels import library
+from polyshape.kernels.grouping import work
 from polyshape.kernels.grouping.schedule import Call, Nested
 from polyshape.kernels.packing import Form
 from polyshape.runtime.arrays.weights import Packed
@@ -112,6 +115,19 @@ def variant_of(model):
     return method_of(model).package.variants[0]
 
 
+@contextlib.contextmanager
+def schedules():
+    """Lists those that are made meanwhile."""
+    made, make = [], work.worthwhile_schedule
+
+    def noting(*args):
+        made.append(make(*args))
+        return made[-1]
+
+    with mock.patch.object(work, "worthwhile_schedule", noting):
+        yield made
+
+
 def steps_of(schedule):
     for step in schedule.steps:
         if isinstance(step, Nested):
@@ -124,14 +140,14 @@ def steps_of(schedule):
 def test_what_the_kernels_take(name, reloaded):
     make, calls, packed = MODELS[name]
     fn, params = make()
-    with kernels_for_anything():
+    with kernels_for_anything(), schedules() as made:
         model = ps.export(fn, *CALLS[0], params=params, **AXES)
     variant = variant_of(model)
-    steps = list(steps_of(variant.schedule))
+    steps = list(steps_of(made[0]))
     left = [step.primitive.name for step in steps if not isinstance(step, Call)]
     assert set(left).isdisjoint({"dot_general", "reduce_sum", "reduce_max", "exp", "tanh", "stack"})
     assert model.explain().kernel_share == 1
-    assert (len(steps) - len(left), len(variant.packed)) == (calls, packed), str(variant.schedule)
+    assert (len(steps) - len(left), len(variant.packed)) == (calls, packed), str(made[0])
     model = reloaded(model)
     check(model, functools.partial(fn, params), CALLS, compiles=1)
     assert_same(model.map(CALLS), [model(*call) for call in CALLS])
@@ -228,7 +244,7 @@ def test_the_same_file_runs_without_kernels_in_finer_buckets(why, path, request,
 
 def test_modules_for_a_gpu_and_for_readers_are_plain(exported):
     for text in (
-        variant_of(exported).padded[0].body.text({"b": 2, "s": 32}, "cuda"),
+        variant_of(exported).main.module.text({"b": 2, "s": 32}, "cuda"),
         exported.specialize(b=2, s=20).stablehlo("cpu"),
     ):
         assert_static(text)
@@ -412,9 +428,9 @@ def test_a_gradient_stores_the_input_of_an_activation_and_recomputes_the_rest():
         return (jnp.tanh(jax.nn.gelu(x @ w[0]) @ w[1]) @ w[2]).sum()
 
     w, x = [weight(H, 70), weight(70, H), weight(H, H)], floats(5, H)
-    with kernels_for_anything():
+    with kernels_for_anything(), schedules() as made:
         model = ps.export(jax.grad(loss), x, dynamic_axes=([0],), params=w)
-    first = next(step for step in variant_of(model).schedule.steps if isinstance(step, Call))
+    first = next(step for step in made[0].steps if isinstance(step, Call))
     assert len(first.outputs) == 2
     check(model, functools.partial(jax.grad(loss), w), [(x,)], compiles=1)
 

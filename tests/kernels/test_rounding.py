@@ -11,7 +11,7 @@ from jax import lax
 import polyshape as ps
 from polyshape.kernels.grouping.schedule import Call
 from tests.harness import check, floats
-from tests.kernels.test_kernels import steps_of, variant_of, weight
+from tests.kernels.test_kernels import schedules, steps_of, weight
 from tests.programs import fuzz_kernels
 
 AXES = ({0: ps.Dim("n", max=64)},)
@@ -83,18 +83,20 @@ def test_a_value_equals_itself(name):
     assert jitted.explain().kernel_share == 1 and jitted(*calls[0]).any()
 
 
-def kernel_ops(model):
-    calls = (step for step in steps_of(variant_of(model).schedule) if isinstance(step, Call))
-    return [eqn.primitive.name for call in calls for eqn in call.eqns]
-
-
 def test_what_is_written_twice_is_computed_once():
     def fn(w, x):
         return jnp.exp(x @ w), jax.jit(lambda x: jnp.exp(x @ w) * -0.0)(x), jnp.exp(x @ w) * 0.0
 
     x = floats(5, 1024)
-    model = ps.export(fn, x, dynamic_axes=AXES, params=W)
-    assert sorted(kernel_ops(model)) == ["dot_general", "exp", "mul", "mul"]
+    with schedules() as made:
+        model = ps.export(fn, x, dynamic_axes=AXES, params=W)
+    calls = (step for step in steps_of(made[0]) if isinstance(step, Call))
+    assert sorted(eqn.primitive.name for call in calls for eqn in call.eqns) == [
+        "dot_general",
+        "exp",
+        "mul",
+        "mul",
+    ]
     check(model, functools.partial(fn, W), [(x,)], compiles=1)
     assert [np.signbit(y).all() for y in model(x)] == [False, True, False]
 

@@ -17,7 +17,7 @@ from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import var
 from polyshape.lowering.lifted import Lifted, read_module
 from polyshape.lowering.site import RULES
-from polyshape.runtime.batching import ragged
+from polyshape.runtime.batching import mapping
 from tests import golden
 from tests.bucketing.op_cases import CASES, DTYPES
 from tests.harness import assert_same, check, floats
@@ -57,7 +57,7 @@ def assert_refines_for_cuda(model, sizes):
     runner = method_of(model).runner
     padded = runner.decide(sizes)
     launches = [padded, runner.decide(sizes, unpadded=True), runner.decide(sizes, grows=True)]
-    for instance in {*(x.instance for x in launches), *ragged.batches(runner, padded, 2).values()}:
+    for instance in {*(x.instance for x in launches), *mapping.batches(runner, padded, 2).values()}:
         text = instance.program.body.text(instance.capacities, "cuda")
         assert_static(text)
         assert "lapack" not in text
@@ -117,7 +117,7 @@ def test_sharding_ops_and_collectives():
 def test_every_rule_has_a_case():
     modules = [read_module(export_case(name).mlir_module_serialized) for name in STOCK]
     modules.append(read_module(exported(sharded, spec("2*n, 4")).mlir_module_serialized))
-    offering = method_of(golden.export_attention()).package.variants[0].padded[0]
+    offering = method_of(golden.export_attention()).package.variants[0].main
     modules.append(read_module(offering.body.data))
     with compat.ir_context():
         modules += [

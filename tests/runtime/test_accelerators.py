@@ -1,7 +1,5 @@
 """What differs on an accelerator, as far as virtual CPU devices can stand in for one."""
 
-import time
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +10,6 @@ import polyshape as ps
 from polyshape.bucketing import host
 from polyshape.lowering import backend
 from polyshape.runtime.arrays import resizing
-from polyshape.runtime.calling.promotion import Promoter
 from tests.harness import assert_same, count_compiles, floats
 
 ROWS = {"dynamic_axes": ([0],), "buckets": [8]}
@@ -123,22 +120,6 @@ def test_jit_keeps_memory_kinds_and_layouts_and_an_export_refuses_them():
         ps.export(centre, x, **ROWS, out_shardings=sharded)
     with pytest.raises(ps.SpecError, match="a result is to be in the host's"):
         ps.export(lambda x: jax.device_put(x, jax.memory.Space.Host), x, **ROWS)
-
-
-def test_promotion_waits_for_the_results_that_it_times(reloaded, monkeypatch):
-    """The clock moves only while somebody waits for an array."""
-    now, timed = [0.0], []
-
-    def wait(arrays):
-        now[0] += 1
-
-    model, x = reloaded(ps.export(centre, floats(5), **ROWS), promote=True), jnp.ones(5)
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(jax, "block_until_ready", wait)
-    monkeypatch.setattr(Promoter, "has_wasted_a_compile", lambda *given: timed.append(given[-1]))
-    for _ in range(5):
-        model(x)
-    assert timed == [1] * 5 and now == [4]  # Twice for the arguments, twice for the results.
 
 
 def test_default_buckets_follow_the_platform_that_loads(reloaded, monkeypatch):

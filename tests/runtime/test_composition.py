@@ -114,7 +114,7 @@ def test_inside_another_export(path, reloaded, differentiate):
 def test_an_exact_inner_dimension_makes_the_outer_one_exact():
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
     inner = ps.from_exported(jax.export.export(jax.jit(jax.nn.softmax))(spec))
-    with pytest.warns(ps.FallbackWarning, match="polyshape_model"):
+    with pytest.warns(ps.FallbackWarning, match="polyshape_call"):
         model = ps.export(lambda x: inner(x) * 2, floats(2), dynamic_axes=("m",))
     check(model, lambda x: jax.nn.softmax(x) * 2, [(floats(3),), (floats(4),)], compiles=2)
 

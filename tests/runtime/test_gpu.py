@@ -49,7 +49,7 @@ def test_one_artifact_holds_both_platforms(reloaded):
 def test_a_generators_step_refines_for_cuda(reloaded):
     steps = Steps(method_of(reloaded(ATTENTION.export(platforms=BOTH)["decode"])).runner, 4)
     instances = steps.instances()
-    assert instances and all(each.program is each.variant.stepping for each in instances)
+    assert instances and all(each.program is each.variant.program("stepping") for each in instances)
     for each in instances:
         assert_static(each.program.body.text(each.capacities, "cuda"))
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import math
 import sys
 import threading
 
@@ -12,8 +13,7 @@ import pytest
 
 import polyshape as ps
 from polyshape.lowering import backend
-from polyshape.runtime.calling import promotion
-from polyshape.runtime.executables import background
+from polyshape.runtime.calling import accounts, buckets
 from tests.harness import (
     assert_same,
     check,
@@ -39,7 +39,40 @@ def gate(monkeypatch):
     monkeypatch.setattr(backend, "compile_function", held)
     yield opened
     opened.set()
-    background.wait()
+    finish_compiles()
+
+
+def finish_compiles():
+    for thread in threading.enumerate():
+        if thread.name == "polyshape-compile":
+            thread.join()
+
+
+@pytest.fixture
+def compiles_cost(monkeypatch):
+    """Makes a compile cost as much as so many elements of padding, and nothing else count."""
+
+    def cost(self, bucket):
+        shapes = (spec.at(bucket.capacities) for spec in bucket.program.layout.arguments)
+        return self.runs(bucket) * sum(map(math.prod, shapes))
+
+    def set_to(elements):
+        monkeypatch.setattr(accounts.Costs, "of", cost)
+        monkeypatch.setattr(accounts, "COMPILE_COST", elements)
+        monkeypatch.setattr(accounts, "COMPILE_COST_PER_OP", 0)
+        monkeypatch.setattr(buckets, "NEGLIGIBLE", 1)
+
+    return set_to
+
+
+def buckets_used(model, calls):
+    """The elements of the bucket that each call runs in."""
+    used = []
+    for x in calls:
+        before = model._runner.store.totals()["padded"]
+        assert_same(model(x), encode(x))
+        used.append(model._runner.store.totals()["padded"] - before)
+    return used
 
 
 def test_many_callers_of_one_missing_bucket_cause_one_compile(encoder_file):
@@ -62,47 +95,80 @@ def test_a_compile_holds_up_no_other_bucket(encoder_file, gate):
         assert_same(slow.result(), encode(ids(4, 8)))
 
 
-def test_a_larger_bucket_answers_while_a_tighter_one_compiles(encoder_file, gate):
+def test_a_larger_bucket_answers_for_a_missing_one(encoder_file):
     model = ps.load(encoder_file)
-    model(ids(2, 8))
-    gate.clear()
-    for shape in [(1, 3), (1, 4), (3, 5)]:  # The last is answered two rows at a time.
-        assert_same(model(ids(*shape)), encode(ids(*shape)))
+    calls = [ids(*shape) for shape in [(2, 8), (1, 3), (1, 4), (3, 5)]]
+    assert buckets_used(model, calls) == [16, 16, 16, 32]  # The last runs two rows at a time.
     assert model.stats.compiles == 1
-    gate.set()
-    background.wait()
-    assert model.stats.compiles == 3
-    hits = model.stats.hits
-    check(model, encode, [(ids(1, 3),), (ids(3, 5),)], compiles=0)
-    assert model.stats.hits == hits + 2
+    model.warmup()
+    assert buckets_used(model, calls[1:3]) == [4, 4]
 
 
-def test_a_shape_is_promoted_once_padding_has_cost_a_compile(encoder_file, monkeypatch):
-    model, x = ps.load(encoder_file), ids(3, 5)
-    monkeypatch.setattr(promotion, "_OVERHEAD_SECONDS", 0)  # No call is too quick to be timed.
-    check(model, encode, [(x,)] * 3, compiles=1)
-    background.wait()
-    assert model.stats.compiles == 1
-    monkeypatch.setattr(promotion, "_OVERHEAD_SECONDS", -1000)  # As if each call were that slow.
-    model(x)
-    background.wait()
-    waste = model.stats.padding_waste
-    check(model, encode, [(x,)], compiles=0)
-    assert model.stats.compiles == 2 and model.stats.padding_waste < waste
+def test_a_bucket_is_compiled_in_the_background_and_used_from_a_counted_call(
+    encoder_file, gate, compiles_cost
+):
+    compiles_cost(30)  # Each call wastes 12. The third starts the compile, and the sixth waits.
+    for is_slow in True, False:
+        model, x = ps.load(encoder_file), ids(1, 4)
+        model(ids(2, 8))
+        if is_slow:
+            gate.clear()
+        assert buckets_used(model, [x] * 3) == [16] * 3
+        if not is_slow:
+            finish_compiles()
+        assert buckets_used(model, [x] * 2) == [16] * 2 and model.stats.compiles == 2 - is_slow
+        gate.set()
+        assert buckets_used(model, [x] * 3) == [16, 4, 4] and model.stats.compiles == 2
+
+
+def test_no_bucket_stands_in_that_costs_more_than_a_compile(encoder_file, compiles_cost):
+    compiles_cost(11)
+    assert buckets_used(ps.load(encoder_file), [ids(2, 8), ids(1, 4)]) == [16, 4]
+
+
+@pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
+def test_a_shape_is_promoted_once_padding_has_cost_a_compile(encoder_file, compiles_cost, place):
+    compiles_cost(20)  # Each call wastes 17.
+    model, x, other = ps.load(encoder_file), place(ids(3, 5)), place(ids(3, 6))
+    assert buckets_used(model, [x, x, x, x, other]) == [32, 32, 32, 15, 32]
+    assert model.stats.compiles == 2
+    assert buckets_used(ps.load(encoder_file, promote=False), [x] * 5) == [32] * 5
+
+
+def test_the_real_costs_promote_a_heavy_shape_and_never_a_tiny_one(reloaded):
+    def attend(x):
+        return jax.nn.softmax(x @ x.T).mean(0)
+
+    model = reloaded(
+        ps.export(attend, floats(2, 64), dynamic_axes=([0],), buckets=[8, 2048], kernels=False)
+    )
+    for n, compiles in (3, 1), (600, 3):
+        x = floats(n, 64) / 8
+        results = [model(x) for _ in range(50)]
+        assert_same(results[::49], [jax.jit(attend)(x)] * 2)
+        assert model.stats.compiles == compiles
+
+
+def test_a_disk_cache_changes_no_choice_of_bucket(encoder_file, tmp_path):
+    calls = [ids(2, 8), ids(1, 3)]
+    ps.load(encoder_file, cache_dir=tmp_path, promote=False)(calls[1])
+    assert buckets_used(ps.load(encoder_file, cache_dir=tmp_path), calls) == [16, 16]
 
 
 def test_on_miss_error_never_compiles_but_takes_a_larger_bucket(tmp_path):
     export_encoder(buckets=[8]).save(tmp_path / "m", precompile=True)
     model = ps.load(tmp_path / "m", on_miss="error", buckets=[2, 8])
     check(model, encode, [(ids(1, 2),), (ids(8, 8),)], compiles=0)
-    background.wait()
     assert (model.stats.compiles, model.stats.loads) == (0, 1)
     strict = ps.load(tmp_path / "m", on_miss="error", buckets=[2, 8], promote=False)
     with pytest.raises(ps.ShapeError, match="No executable is ready for batch=2, seq=2"):
         strict(ids(1, 2))
 
 
-def test_a_failure_in_the_background_costs_no_answer(encoder_file, monkeypatch, caplog):
+def test_a_failure_in_the_background_costs_no_answer(
+    encoder_file, monkeypatch, caplog, compiles_cost
+):
+    compiles_cost(30)
     model = ps.load(encoder_file)
     model(ids(4, 8))
 
@@ -110,23 +176,22 @@ def test_a_failure_in_the_background_costs_no_answer(encoder_file, monkeypatch, 
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
 
     monkeypatch.setattr(backend, "compile_function", exhausted)
-    for _ in range(2):
-        assert_same(model(ids(1, 3)), encode(ids(1, 3)))
-        background.wait()
+    assert buckets_used(model, [ids(1, 3)] * 8) == [32] * 8
     assert caplog.text.count("RESOURCE_EXHAUSTED") == 1
 
 
-def test_the_exit_drops_waiting_compiles(encoder_file):
+def test_the_exit_waits_for_the_compile_under_way(encoder_file):
     script = """
 import atexit, sys
 atexit.register(lambda: print("compiles", model.stats.compiles))
 import numpy as np, polyshape as ps
-model = ps.load(sys.argv[1], buckets=ps.buckets.linear(1))
-for b in range(4, 0, -1):
-    for s in range(8, 0, -1):
-        model(np.ones((b, s), np.int32))
+from polyshape.runtime.calling import accounts
+accounts.Charge.pay = lambda charge: charge.account.savings.update(charge.savings) or 1.5
+model = ps.load(sys.argv[1])
+model(np.ones((4, 8), np.int32))
+model(np.ones((1, 2), np.int32))
 """
-    assert 1 <= int(run_python("-c", script, encoder_file).split()[-1]) < 32
+    assert run_python("-c", script, encoder_file).split()[-1] == "2"
 
 
 @pytest.mark.large

@@ -12,7 +12,7 @@ import tritonclient.http as triton
 import polyshape as ps
 from polyshape._model import method_of
 from polyshape.inputs import integers
-from polyshape.runtime.batching.ragged import Mapper
+from polyshape.runtime.batching.mapping import Mapper
 from polyshape.serving import tensors
 from polyshape.serving.app import Server
 from polyshape.serving.batcher import Batcher

@@ -52,7 +52,7 @@ def _value(size: Size, sizes: Mapping[str, int]) -> int:
         return 0
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Work:
     """What a call computes. The body of a `while`, and each branch, count once.
 
@@ -63,9 +63,9 @@ class Work:
         ops: How many ops XLA compiles.
     """
 
-    in_kernels: Tally
-    products: Tally
-    elements: Tally
+    in_kernels: Tally = dataclasses.field(default_factory=Tally)
+    products: Tally = dataclasses.field(default_factory=Tally)
+    elements: Tally = dataclasses.field(default_factory=Tally)
     ops: int = 0
 
     def share(self, sizes: Mapping[str, int]) -> float:
@@ -82,11 +82,12 @@ class Work:
 
 def count(body: Any, capacities: Capacities) -> Work:
     """The work of a jaxpr or a schedule."""
-    work = Work(Tally(), Tally(), Tally())
+    work, ops = Work(), 0
 
     def visit(body: Any, times: Shape) -> None:
+        nonlocal ops
         for step in body.steps if isinstance(body, Schedule) else compat.open_jaxpr(body)[0].eqns:
-            work.ops += 1
+            ops += 1
             if isinstance(step, Call):
                 for eqn in step.eqns:
                     work.in_kernels[times, (survey.multiply_adds(eqn),)] += 1
@@ -106,7 +107,7 @@ def count(body: Any, capacities: Capacities) -> Work:
                         work.elements[times, shape] += _SLOWER.get(eqn.primitive.name, 1)
 
     visit(body, ())
-    return work
+    return dataclasses.replace(work, ops=ops)
 
 
 def worthwhile_schedule(

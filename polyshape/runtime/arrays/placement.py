@@ -12,9 +12,10 @@ import jax
 import numpy as np
 
 from polyshape.inputs.signature import ArraySpec
+from polyshape.ir.layout import Layout
 from polyshape.ir.package import Package, Partition, pieces
-from polyshape.ir.program import Layout
 from polyshape.ir.variant import Spec, Variant
+from polyshape.kernels import library
 from polyshape.logs import logger
 from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import names
@@ -72,17 +73,23 @@ def _mesh(partition: Partition, device: Any, devices: Sequence[Any]) -> Any:
 class Placement:
     """The devices of a model, and how its arrays are laid out on them.
 
+    Args:
+        kernels: Whether the user wants the CPU kernels.
+        is_spread: Whether JAX may run it elsewhere too, as it does a `ps.jit` function.
+
     Attributes:
         devices: Those that the model runs on.
         explicit: False on JAX's default device, where arrays are left uncommitted.
         params: The sharding of each weight, and `arguments` that of each argument.
         forms: By position, how the constants and the params are packed.
+        why_no_kernels: Empty if they can run.
     """
 
-    def __init__(self, package: Package, device: Any = None) -> None:
+    def __init__(
+        self, package: Package, device: Any = None, kernels: bool = True, is_spread: bool = False
+    ) -> None:
         self._x64 = package.x64
         self._process = os.getpid()
-        self.forms = forms_of(package)
         partition = package.partition
         self._partition = partition or Partition(
             {}, [()] * len(package.weights), [()] * len(package.signature.arrays)
@@ -104,6 +111,13 @@ class Placement:
         self.replicated = self.sharding(())
         self.params = [*map(self.sharding, self._partition.params)]
         self.arguments = [*map(self.sharding, self._partition.arguments)]
+        self.why_no_kernels = "they run on one CPU device only" if kernels else "kernels=False"
+        if kernels and self.platform == "cpu" and self.mesh is None and not is_spread:
+            self.why_no_kernels = library.why_missing()
+        self.forms = ({}, {}) if self.why_no_kernels else forms_of(package)
+
+    def uses_kernels(self, *variants: Variant) -> bool:
+        return not self.why_no_kernels and any(variant.kernel_share for variant in variants)
 
     def warn_if_forked(self) -> None:
         """Warns once in each fork. It is no error, since a tiny program may need no thread."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,9 +16,6 @@ from polyshape.ir.variant import Variant
 from polyshape.kernels import packing
 from polyshape.kernels.packing import Form
 from polyshape.lowering import compat
-
-if TYPE_CHECKING:
-    from polyshape.runtime.executables.instance import Instance
 
 # By the id of a plain `jax.Array` and a form, so that models share what they pack.
 _packed: weakref.WeakValueDictionary[tuple[int, Form], Packed] = weakref.WeakValueDictionary()
@@ -78,7 +75,7 @@ def forms_of(package: Package) -> tuple[dict[int, Form], dict[int, Form]]:
     """By position, how to hold the constants and the params: as the first variant takes them."""
     constants: dict[int, Form] = {}
     params: dict[int, Form] = {}
-    for variant in reversed(package.variants) if package.uses_kernels else ():
+    for variant in reversed(package.variants):
         for position, form in variant.packed.items():
             if position < len(variant.constants):
                 constants[variant.constants[position]] = form
@@ -115,15 +112,15 @@ class Weights:
         """The plain arrays that a variant's programs take, in order."""
         return [*map(plain, self._listed(variant))]
 
-    def taken_by(self, instance: Instance) -> Sequence[Any]:
+    def taken_by(self, variant: Variant, with_kernels: bool) -> Sequence[Any]:
         """The arrays that an executable takes, each packed or plain as it needs."""
         if not (self.params or self.constants):
             return ()
-        key = instance.variant, instance.uses_kernels
+        key = variant, with_kernels
         found = self._taken.get(key)
         if found is None:
-            forms = instance.variant.packed if instance.uses_kernels else {}
-            listed = enumerate(self._listed(instance.variant))
+            forms = variant.packed if with_kernels else {}
+            listed = enumerate(self._listed(variant))
             found = self._taken[key] = [self._in_form(x, forms.get(i)) for i, x in listed]
         return found
 

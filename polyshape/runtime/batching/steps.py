@@ -9,22 +9,20 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from polyshape.bucketing.policies import Policy, power_of_two
+from polyshape.bucketing import arrays
 from polyshape.inputs.dim import Dim
 from polyshape.inputs.signature import Signature
 from polyshape.ir.sizes import in_dimensions
 from polyshape.ir.steps import state_positions
 from polyshape.ir.variant import Variant
 from polyshape.lowering.dims import evaluate, names
-from polyshape.lowering.errors import ShapeError, SpecError
-from polyshape.runtime import warmup
-from polyshape.runtime.calling import growing
+from polyshape.lowering.errors import ShapeError
+from polyshape.runtime.calling import coverage
 from polyshape.runtime.calling.launch import Launch
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.executables.instance import Instance, ModuleInstance
@@ -78,10 +76,13 @@ class StepInstance(ModuleInstance):
         """Their types."""
         return self._types[1][: len(self.positions)]
 
-    def _arranged(self, outputs: Sequence[Any]) -> list[Any]:
+    def _run(self, inputs: Sequence[Any], shapes: Sequence[Any]) -> list[Any]:
+        own = [spec.at(self.capacities) for spec in self.program.layout.outputs]
+        outputs, count = super()._run(inputs, own), len(self.positions)
         # With an axis of size 1 in them, XLA would copy the logits of all lanes to reorder it.
         logits = outputs[0].reshape(len(outputs[0]), -1)
-        return [*(outputs[i] for i in self.positions), logits, *outputs[1 + len(self.positions) :]]
+        arranged = *(outputs[i] for i in self.positions), logits, *outputs[1 + count :]
+        return [*map(arrays.fit, arranged, shapes)]
 
     @functools.cached_property
     def _types(self) -> tuple[list[Any], list[Any]]:
@@ -143,10 +144,9 @@ class Steps:
         plan = Plan(launch, positions, variant.outputs[0].at(values), after, None, {})
         if not has_slots(variant) or _is_for_empty_state(variant):
             return plan
-        assert variant.stepping is not None
         growth = {
             variant.variables[name].dim: evaluate(amount, values)
-            for name, amount in variant.stepping.grown.items()
+            for name, amount in variant.programs["stepping"][0].grown.items()
             if {variant.variables[other].dim for other in names(amount)} <= self._of_token
         }
         plan = dataclasses.replace(plan, growth=growth)
@@ -162,16 +162,13 @@ class Steps:
         is_last = not package.signature.admits(following)
         return dataclasses.replace(plan, rooms=rooms) if fits or is_last else plan
 
-    def _policy(self, name: str) -> Policy:
-        is_free = growing.is_free(self._package, name)
-        return self._package.policies[name] if is_free else power_of_two()
-
     def rooms(self, plan: Plan, sizes: Mapping[str, int]) -> Rooms:
         """For a state of these sizes, or else of the largest that the model has."""
         rooms = {}
         for name, dim in self._package.signature.dims.items():
-            high = 1 if name in self._of_token else dim.high + plan.growth.get(name, 0)
-            rooms[name] = self._policy(name).capped(min(sizes[name], high), high)
+            extra = plan.growth.get(name, 0)
+            size = min(sizes[name], dim.high + extra)
+            rooms[name] = 1 if name in self._of_token else self.runner.plan.alone(name, size, extra)
         return rooms
 
     def last_rooms(self, plan: Plan, count: int) -> Rooms:
@@ -226,8 +223,8 @@ class Steps:
         key = variant, *rooms.values()
         found = self._instances.get(key)
         if found is None:
-            program = variant.stepping
-            assert program is not None and program.layout.lanes is not None
+            (program,) = variant.programs["stepping"]
+            assert program.layout.lanes is not None
             buckets = {name: room - plan.growth.get(name, 0) for name, room in rooms.items()}
             capacities = variant.capacities(plan.launch.sizes, program.layout.padded, buckets)
             capacities[program.layout.lanes] = max(self.lanes(rooms), 1)
@@ -239,21 +236,19 @@ class Steps:
         """All executables that sequences can need."""
         dims = self._package.signature.dims
         options = [[1] if name in self._of_token else self._sizes(dims[name]) for name in dims]
-        if math.prod(map(len, options)) > warmup.MAX_POINTS:
-            raise SpecError(f"warmup would go through more than {warmup.MAX_POINTS} shapes.")
         found: dict[Hashable, Instance] = {}
         pooled: dict[Variant, list[Plan]] = {}
-        for point in itertools.product(*options):
+        for sizes in coverage.points(dims, options):
             with contextlib.suppress(ShapeError):  # Sizes that the function does not take.
-                plan = self._plan(dict(zip(dims, point, strict=True)))
+                plan = self._plan(sizes)
                 if plan.rooms is None:
                     found[plan.launch.instance.key] = plan.launch.instance
                 else:
                     pooled.setdefault(plan.launch.variant, []).append(plan)
         for plans in pooled.values():
             # Sequences share stacks, so any room along one dimension can meet any along another.
-            for point in itertools.product(*(self._rooms_along(name, plans) for name in dims)):
-                if self.lanes(rooms := dict(zip(dims, point, strict=True))):
+            for rooms in coverage.points(dims, [self._rooms_along(name, plans) for name in dims]):
+                if self.lanes(rooms):
                     instance = self.instance(plans[-1], rooms)
                     found[instance.key] = instance
         return list(found.values())
@@ -262,24 +257,25 @@ class Steps:
         """Those of the plans. A step of several elements can also end in any bucket between."""
         rooms = {plan.rooms[name] for plan in plans if plan.rooms is not None}
         if plans[0].growth.get(name, 0) > self._package.signature.dims[name].multiple_of:
-            rooms.update(self._policy(name).between(min(rooms), max(rooms)))
+            rooms.update(self.runner.plan.policy_alone(name).between(min(rooms), max(rooms)))
         return sorted(rooms)
 
     def _sizes(self, dim: Dim) -> list[int]:
         """Both ends of each bucket, as a step may leave it."""
-        sizes = {dim.low, *warmup.sizes_to_try(self._package, dim.name)}
+        sizes = {dim.low, *coverage.sizes_to_try(self.runner, dim.name)}
         policy = self._package.policies[dim.name]
         high = min(dim.high, policy.values[0]) if policy.kind == "budget" else max(sizes)
-        tops = self._policy(dim.name).between(dim.low, high)
+        tops = self.runner.plan.policy_alone(dim.name).between(dim.low, high)
         sizes.update(top - top % dim.multiple_of for top in tops)
         return sorted(sizes | {size + dim.multiple_of for size in sizes})
 
 
 def has_slots(variant: Variant) -> bool:
     """Whether sequences of any of its sizes can share a stack."""
-    if variant.stepping is None or names(*_result_sizes(variant)) & variant.computed.keys():
+    program = variant.program("stepping")
+    if program is None or names(*_result_sizes(variant)) & variant.computed.keys():
         return False
-    padded = variant.stepping.layout.padded
+    padded = program.layout.padded
     return all(name in padded or v.low == v.high for name, v in variant.variables.items())
 
 
@@ -289,7 +285,7 @@ def _result_sizes(variant: Variant) -> list[Any]:
 
 def _is_for_empty_state(variant: Variant) -> bool:
     """No sequence stays in such a variant, so it gets no stacks."""
-    arguments = (variant.exact or variant.padded[0]).layout.arguments
+    arguments = (variant.program("exact") or variant.main).layout.arguments
     return any(0 in spec.shape for spec in arguments) and not any(
         0 in spec.shape for spec in variant.outputs
     )

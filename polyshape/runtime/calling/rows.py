@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyshape.bucketing import host
-from polyshape.bucketing.policies import NoBucket
 from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import Tree
 from polyshape.ir.package import Package
 from polyshape.ir.variant import Variant
 from polyshape.lowering.dims import names
-from polyshape.runtime.executables.instance import Instance
+from polyshape.runtime.calling.accounts import Bucket
 
 
 def row_axis(spec: ArraySpec, name: str | None) -> int | None:
@@ -23,21 +22,6 @@ def row_axis(spec: ArraySpec, name: str | None) -> int | None:
 
 def rows_of(x: Any, axis: int | None, rows: range) -> Any:
     return x if axis is None else x[(*[slice(None)] * axis, slice(rows.start, rows.stop))]
-
-
-def most_rows(package: Package, variant: Variant, sizes: Mapping[str, int]) -> int:
-    """How many rows, fewer than those in `sizes`, a bucket can hold at the other sizes."""
-    if variant.rows is None:
-        return 0
-    fits, fails = 0, sizes[variant.row_dim]
-    while fails - fits > 1:
-        middle = (fits + fails) // 2
-        try:
-            package.buckets({**sizes, variant.row_dim: middle})
-            fits = middle
-        except NoBucket:
-            fails = middle
-    return fits
 
 
 def joined(variant: Variant, parts: Sequence[Sequence[Any]]) -> list[Any]:
@@ -50,12 +34,12 @@ def joined(variant: Variant, parts: Sequence[Sequence[Any]]) -> list[Any]:
 
 
 class Split(NamedTuple):
-    """The decision to run a call `step` rows at a time: on `instance`, or in their own buckets."""
+    """The decision to run a call `step` rows at a time: in `bucket`, or each piece in its own."""
 
     variant: Variant
     sizes: Mapping[str, int]
     step: int
-    instance: Instance | None = None
+    bucket: Bucket | None = None
 
     @property
     def result(self) -> Tree:

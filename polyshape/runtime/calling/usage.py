@@ -14,6 +14,7 @@ import numpy as np
 from polyshape.bucketing.planning import Recorder
 from polyshape.lowering.compat import ArrayImpl
 from polyshape.runtime.arrays.padded import Padded
+from polyshape.runtime.calling.accounts import Charge
 from polyshape.runtime.calling.launch import Launch
 from polyshape.runtime.calling.rows import Split
 from polyshape.tables import Table
@@ -36,11 +37,7 @@ def _kind(x: Any) -> Any:
         return x.shape, jax.typeof(x.data)
     try:
         return type(x), jax.typeof(x)
-    except (
-        TypeError,
-        ValueError,
-        OverflowError,
-    ):  # `type_of` reports it, with the argument's name.
+    except (TypeError, ValueError, OverflowError):  # `type_of` reports it, with its name.
         return None
 
 
@@ -49,25 +46,24 @@ class Usage:
     """The decision for calls of one exact shape, and how they have gone.
 
     Attributes:
+        decision: How they run in their own bucket, and `current` how they run for now.
         on_device: Whether their results are `jax.Array`s.
         has_padded: Whether an argument is a `Padded`.
         keeps_padding: Whether the results are.
-        is_settled: Whether there is nothing to do but to launch them.
-        promoted: The launch without padding, once that has been judged worth a compile.
-        wasted: The seconds that padding is estimated to have cost.
-        timings: How many calls were timed, and `seconds` how long the last of them took.
+        adapts: Whether `current` may still change.
+        charge: What each call adds to an account of the `BucketPlan`.
+        changes: The runner's count of new buckets when `current` was chosen.
     """
 
     decision: Launch | Split
+    current: Launch | Split
     on_device: bool = False
     has_padded: bool = False
     keeps_padding: bool = False
-    is_settled: bool = False
+    adapts: bool = False
+    charge: Charge | None = None
+    changes: int = -1
     calls: int = 0
-    promoted: Launch | None = None
-    wasted: float = 0.0
-    timings: int = 0
-    seconds: float = 0.0
 
 
 class Usages(Table[Hashable, Usage]):

@@ -14,13 +14,13 @@ import sys
 from collections.abc import Iterator
 from typing import IO
 
+from polyshape.inputs.options import MAX_CACHE_BYTES
 from polyshape.logs import logger
 from polyshape.lowering.errors import SpecError, Suggestion
 
 if sys.platform != "win32":
     import fcntl
 
-MAX_CACHE_BYTES = 4 * 2**30
 _SCRATCH = re.compile(r"\.[0-9a-f]{16}\.polyshape\.tmp")
 _SEAL_BYTES = 32
 _ENTRY = re.compile(r"[0-9a-f]{64}")

@@ -5,14 +5,13 @@ from __future__ import annotations
 import abc
 import functools
 import hashlib
+import math
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import numpy as np
 
-from polyshape.bucketing import arrays, host
 from polyshape.ir.package import Package
 from polyshape.ir.program import Program
 from polyshape.ir.variant import Variant
@@ -33,19 +32,17 @@ class Executable(NamedTuple):
 
     Attributes:
         call: From the inputs of a layout to its outputs.
-        compiled: JAX's object behind it. For a rolled program, that of one step.
-        waiting: The bytes of the weights that only the other steps take.
+        compiled: JAX's object behind it.
     """
 
     call: Callable[..., list[Any]]
     compiled: Any = None
-    waiting: int = 0
 
     def peak_bytes(self) -> int:
         """XLA's count of one device's arguments, weights, results and scratch space."""
         m = self.compiled.memory_analysis()
         held = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes
-        return int(held + m.temp_size_in_bytes + self.waiting)
+        return int(held + m.temp_size_in_bytes)
 
 
 class Instance(abc.ABC):
@@ -54,6 +51,7 @@ class Instance(abc.ABC):
     Attributes:
         key: Equal for two instances only if one executable serves both.
         targets: The shapes that the executable takes the arguments in.
+        elements: How many the dynamic ones have, padding included.
         constants: Weights that the program itself holds.
         is_placed: Whether it runs anywhere but on JAX's default device.
         uses_kernels: Whether it calls the CPU kernels, and takes its variant's weights packed.
@@ -64,11 +62,14 @@ class Instance(abc.ABC):
     is_placed = False
     uses_kernels = False
 
-    def __init__(self, variant: Variant, program: Program, capacities: Mapping[str, int]) -> None:
+    def __init__(
+        self, package: Package, variant: Variant, program: Program, capacities: Mapping[str, int]
+    ) -> None:
         self.variant = variant
         self.program = program
         self.capacities = capacities
         self.targets = [spec.at(capacities) for spec in program.layout.arguments]
+        self.elements = sum(math.prod(self.targets[i]) for i in package.signature.dynamic_positions)
 
     def sizes(self) -> dict[str, int]:
         """The capacities, in terms of the user's dimensions."""
@@ -91,29 +92,23 @@ class Instance(abc.ABC):
         """An input that many calls share, on the device where that saves each a transfer."""
         return x if self.is_placed else compat.to_default_device(x)
 
+    def warm(self, executable: Executable, examples: Sequence[Any]) -> None:  # noqa: B027
+        """Does what the executable would put off until it is called with arrays like these."""
+
     @abc.abstractmethod
     def compile(self) -> Executable: ...
 
 
-def _built(package: Package, placement: Placement, program: Program) -> Program:
-    """What is compiled for a program: itself, or its step."""
-    one_cpu = placement.mesh is None and placement.platform == "cpu"
-    return program.rolled.step if program.rolled and one_cpu and not package.donated else program
-
-
-def _uses_kernels(package: Package, variant: Variant, program: Program) -> bool:
-    return (
-        bool(variant.kernel_share) and not package.why_no_kernels and program is not variant.exact
-    )
+def _uses_kernels(placement: Placement, variant: Variant, program: Program) -> bool:
+    return placement.uses_kernels(variant) and program is not variant.program("exact")
 
 
 def label(package: Package, placement: Placement, variant: Variant, program: Program) -> str:
     """A digest of what is compiled. Files name their executables by it, so it must not change."""
     split = package.partition
     mesh = split and (dict(split.axes), [*split.params, *split.arguments])
-    module = _built(package, placement, program).body
-    facts = (module.digest, list(package.donated), mesh, list(variant.shardings))
-    kernels = ", with kernels" if _uses_kernels(package, variant, program) else ""
+    facts = (program.module.digest, list(package.donated), mesh, list(variant.shardings))
+    kernels = ", with kernels" if _uses_kernels(placement, variant, program) else ""
     return hashlib.sha256(f"{facts!r}{kernels}".encode()).hexdigest()[:32]
 
 
@@ -128,48 +123,43 @@ class ModuleInstance(Instance):
         program: Program,
         capacities: Mapping[str, int],
     ) -> None:
-        super().__init__(variant, program, capacities)
+        super().__init__(package, variant, program, capacities)
         self.placement = placement
         self.is_placed = placement.explicit
-        self.uses_kernels = _uses_kernels(package, variant, program)
+        self.uses_kernels = _uses_kernels(placement, variant, program)
         self._package = package
-        self._built = _built(package, placement, program)
         self.address: Address = (
             label(package, placement, variant, program),
             tuple(capacities.items()),
         )
-        facts = self.address, program.layout, program.rolled and program.rolled.positions
-        self.key = hashlib.sha256(repr(facts).encode()).digest()
+        self.key = hashlib.sha256(repr((self.address, program.layout)).encode()).digest()
         if placement.mesh is not None:
             self.targets = [struct.shape for struct in program.layout.split(self._types[0])[2]]
 
     @functools.cached_property
     def _types(self) -> tuple[list[Any], list[Any]]:
         """What is compiled takes and returns these."""
-        return self.placement.types(self.variant, self._built.layout, self.capacities)
+        return self.placement.types(self.variant, self.program.layout, self.capacities)
 
     def place(self, arguments: list[Any]) -> list[Any]:
         return self.placement.place(arguments)
 
     def compile(self) -> Executable:
         log_compile(self._package.name, f"first use of {self}")
-        return self._executable(self._compile("polyshape"))
+        return _executable(self._compile("polyshape"))
 
-    def _arranged(self, outputs: Sequence[Any]) -> list[Any]:
-        """The program's outputs, in the order in which the executable returns them."""
-        return list(outputs)
+    def _run(self, inputs: Sequence[Any], shapes: Sequence[Any]) -> list[Any]:
+        """What is compiled. A mesh has even shards, so `shapes` may be more than the capacities."""
+        return self.program.inline(self.capacities, inputs, shapes, kernels=self.uses_kernels)
 
     def _donated(self) -> Sequence[int]:
         return self._package.donated
 
     def _compile(self, name: str) -> Any:
-        program, capacities, (inputs, outputs) = self._built, self.capacities, self._types
-        shapes = [spec.at(capacities) for spec in program.layout.inputs]
+        program, (inputs, outputs) = self.program, self._types
 
         def run(*given: Any) -> list[Any]:
-            fitted = map(arrays.fit, given, shapes)
-            results = self._arranged(program.body(capacities, *fitted, kernels=self.uses_kernels))
-            return [arrays.fit(x, kind.shape) for x, kind in zip(results, outputs, strict=True)]
+            return self._run(given, [kind.shape for kind in outputs])
 
         run.__name__ = name
         # JAX warns of a donation that no result can use, and a bucket is not the user's doing.
@@ -197,21 +187,8 @@ class ModuleInstance(Instance):
     def deserialize(self, data: bytes) -> Executable:
         """Raises `storage.Unusable`."""
         with backend.precision(self._package.x64):
-            return self._executable(storage.deserialize(data, self.placement, *self._types))
+            return _executable(storage.deserialize(data, self.placement, *self._types))
 
-    def _executable(self, compiled: Any) -> Executable:
-        call, rolled = compat.dispatcher_of(compiled), self.program.rolled
-        if rolled is None or self._built is self.program:
-            return Executable(call, compiled)
-        carried = [(spec.at(self.capacities), spec.dtype) for spec in rolled.carried]
-        steps = [(np.array(i, np.int32), row) for i, row in enumerate(rolled.positions)]
 
-        def call_steps(*inputs: Any) -> list[Any]:
-            state = [host.blank(*kind) for kind in carried]
-            for number, row in steps:
-                state = call(number, *[inputs[i] for i in row], *state[: len(carried)])
-            return state[len(carried) :]
-
-        whole = enumerate(self.program.layout.inputs)
-        others = (s.struct(self.capacities) for i, s in whole if i not in rolled.positions[0])
-        return Executable(call_steps, compiled, sum(s.size * s.dtype.itemsize for s in others))
+def _executable(compiled: jax.stages.Compiled) -> Executable:
+    return Executable(compat.dispatcher_of(compiled), compiled)

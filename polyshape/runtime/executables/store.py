@@ -8,23 +8,25 @@ import contextvars
 import dataclasses
 import inspect
 import threading
-import time
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any, TypeAlias, TypeVar
 
+import jax
+
+from polyshape.inputs.options import Options
 from polyshape.lowering import compat
-from polyshape.lowering.errors import FallbackWarning, ShapeError, Suggestion
+from polyshape.lowering.errors import Error, FallbackWarning, ShapeError, Suggestion
 from polyshape.runtime.executables import storage
 from polyshape.runtime.executables.disk import DiskCache
 from polyshape.runtime.executables.instance import Address, Executable, Instance, ModuleInstance
 from polyshape.tables import Table
 
-MAX_EXECUTABLES = 512
 # The executables in an artifact, each as a function that reads its bytes.
 Embedded: TypeAlias = Mapping[Address, Callable[[], bytes]]
+_MAX_AHEAD = 16
 _T = TypeVar("_T")
 _OURS = (compat.JAX_ROOT, compat.PACKAGE_ROOT, contextlib.__file__)
 
@@ -48,16 +50,6 @@ class Stats:
     evictions: int = 0
     padding_waste: float = 0.0
     loads: int = 0
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The options of `ps.load` that concern executables."""
-
-    may_compile: bool = True
-    disk: DiskCache | None = None
-    max_executables: int = MAX_EXECUTABLES
-    memory_budget: int | None = None
 
 
 @dataclasses.dataclass(slots=True)
@@ -96,21 +88,23 @@ class Store:
     """The executables of one model, by content. A compile holds up only the threads that need it.
 
     Attributes:
-        compile_seconds: How long the last compile took; a guess before the first.
-        load_seconds: How long the last saved executable took to load.
+        changes: How many executables it has taken into memory.
         refused: By key, why an executable is past the memory budget.
     """
 
-    def __init__(self, options: Options | None = None, embedded: Embedded | None = None) -> None:
-        self.options = options or Options()
+    def __init__(self, options: Options, embedded: Embedded | None = None) -> None:
+        self.options = options
         self.embedded = dict(embedded or {})
-        self.compile_seconds = 1.0
-        self.load_seconds = 0.0
+        self.changes = 0
+        folder = options.cache_dir
+        self._disk = None if folder is None else DiskCache(folder, options.max_cache_bytes)
+        self._ahead: Table[Hashable, Executable | None] = Table(_MAX_AHEAD)
+        self._worker = threading.Lock()
         self.refused: Table[Hashable, str] = Table()
         self._lock = threading.Lock()
         self._memory: dict[Hashable, _Entry] = {}
         self._hits = self._real = self._padded = 0
-        self._making: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self._making: MutableMapping[Hashable, threading.RLock] = weakref.WeakValueDictionary()
         self._counts: dict[str, int] = collections.defaultdict(int)
 
     @property
@@ -141,55 +135,72 @@ class Store:
         finally:
             _charged.reset(token)
 
-    def hit(self, instance: Instance, real: int, padded: int) -> Executable | None:
-        """The executable, if it is in memory, for a call with these counts of elements."""
+    def for_call(self, instance: Instance, real: int) -> Executable:
+        """The executable, for a call whose dynamic arguments have this many real elements."""
+        # No lock, which would show in a tiny call. Python switches threads at calls and loops only.
+        self._real += real
+        self._padded += instance.elements
         found = self._memory.get(instance.key)
         if found is None:
-            return None
-        # No lock, which would show in a tiny call. Python switches threads at calls and loops only.
+            self.count(misses=1)
+            return self.get(instance, self.options.may_compile)
         found.used = self._hits = self._hits + 1
-        self._real += real
-        self._padded += padded
         return found.executable
-
-    def for_call(self, instance: Instance, real: int, padded: int) -> Executable:
-        found = self.hit(instance, real, padded)
-        if found is not None:
-            return found
-        self.count(misses=1, real=real, padded=padded)
-        return self.get(instance, self.options.may_compile)
 
     def get(self, instance: Instance, may_compile: bool = True) -> Executable:
         """The executable. Of several threads that miss it, one makes it."""
         if isinstance(instance, ModuleInstance):
             instance.placement.warn_if_forked()
-        with self._lock:
-            turn = self._making.setdefault(instance.key, threading.RLock())
-        with turn:
+        with self._turn(instance):
             if found := self._memory.get(instance.key):
                 return found.executable
-            executable = self.counting(self._make, instance, may_compile)
+            executable = self._ahead.get(instance.key)
+            executable = executable or self.counting(self._make, instance, may_compile)
+            self._ahead.discard(instance.key)
             with self._lock:
                 self._memory[instance.key] = _Entry(instance, executable, self._hits)
+                self.changes += 1
                 while len(self._memory) > self.options.max_executables:
                     del self._memory[min(self._memory, key=lambda key: self._memory[key].used)]
                     self._counts["evictions"] += 1
             return executable
 
-    def __contains__(self, instance: Instance) -> bool:
-        return instance.key in self._memory
+    def _turn(self, instance: Instance) -> threading.RLock:
+        with self._lock:
+            return self._making.setdefault(instance.key, threading.RLock())
+
+    def start(self, instance: Instance) -> None:
+        """Has a thread make the executable for a later `get`, unless it is busy with another.
+
+        Nothing else shows when it is done. The exit waits for it, as XLA cannot be interrupted.
+        """
+
+        def make() -> None:
+            with contextlib.ExitStack() as stack, self._turn(instance):
+                stack.callback(self._worker.release)
+                with contextlib.suppress(Error, jax.errors.JaxRuntimeError):  # `get` reports them.
+                    if instance.key not in self._memory:
+                        self._ahead.put(instance.key, self.counting(self._make, instance, True))
+
+        is_new = instance.key not in self._ahead and threading.main_thread().is_alive()
+        if is_new and self._worker.acquire(blocking=False):
+            self._ahead.put(instance.key, None)
+            threading.Thread(target=make, name="polyshape-compile", daemon=False).start()
 
     def in_memory(self) -> list[Instance]:
         with self._lock:
             return [entry.instance for entry in self._memory.values()]
 
+    def holds(self, instance: Instance) -> bool:
+        """Whether the executable is in memory or in the artifact."""
+        is_saved = isinstance(instance, ModuleInstance) and instance.address in self.embedded
+        return is_saved or instance.key in self._memory
+
     def is_ready(self, instance: Instance) -> bool:
         """Whether getting the executable takes no compile."""
-        if instance in self or not isinstance(instance, ModuleInstance):
-            return instance in self
-        disk = self.options.disk
-        on_disk = disk is not None and _file_name(instance) in disk
-        return on_disk or instance.address in self.embedded
+        if self._disk is None or not isinstance(instance, ModuleInstance):
+            return self.holds(instance)
+        return self.holds(instance) or _file_name(instance) in self._disk
 
     def clear(self) -> None:
         with self._lock:
@@ -216,10 +227,9 @@ class Store:
     def _saved(self, instance: ModuleInstance) -> bytes | None:
         if read := self.embedded.get(instance.address):
             return read()
-        return self.options.disk.read(_file_name(instance)) if self.options.disk else None
+        return self._disk.read(_file_name(instance)) if self._disk else None
 
     def _load(self, instance: Instance) -> Executable | None:
-        start = time.perf_counter()
         if not isinstance(instance, ModuleInstance) or not (data := self._saved(instance)):
             return None
         try:
@@ -229,7 +239,6 @@ class Store:
             message = f"A saved executable cannot be loaded, and is compiled afresh: {error}"
             warnings.warn(message, FallbackWarning, stacklevel=2)
             return None
-        self.load_seconds = time.perf_counter() - start
         self.count(loads=1)
         return executable
 
@@ -239,11 +248,9 @@ class Store:
                 f"No executable is ready for {instance}, and on_miss is 'error'.",
                 Suggestion("call model.warmup() before serving, or save with precompile."),
             )
-        start = time.perf_counter()
         executable = instance.compile()
-        self.compile_seconds = time.perf_counter() - start
-        if self.options.disk is not None and isinstance(instance, ModuleInstance):
-            self.options.disk.write(_file_name(instance), instance.serialize(executable))
+        if self._disk is not None and isinstance(instance, ModuleInstance):
+            self._disk.write(_file_name(instance), instance.serialize(executable))
         return executable
 
 

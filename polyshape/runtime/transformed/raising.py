@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import batching
+from jax.interpreters import ad, batching
 
 from polyshape.bucketing import arrays
 from polyshape.ir.checks import Check, Raiser, raise_for
@@ -51,3 +51,7 @@ _checked_p.def_impl(_run)
 _checked_p.def_abstract_eval(lambda code, *results, checks: results)
 compat.register_lowering(_checked_p, compat.lower_fun(_lower, multiple_results=True))
 batching.fancy_primitive_batchers[_checked_p] = _batch
+ad.primitive_jvps[_checked_p] = lambda inputs, tangents, *, checks: (
+    checked(checks, inputs[0], inputs[1:]),
+    tangents[1:],
+)

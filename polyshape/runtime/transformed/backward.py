@@ -7,12 +7,15 @@ results add up, since a `custom_vjp` that clips must see the sum of their cotang
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from polyshape.ir.nesting import telling
+from polyshape.ir.package import Package
 from polyshape.ir.variant import Group, Variant
 from polyshape.lowering.errors import NotSelective
+from polyshape.lowering.types import Array
+from polyshape.runtime.arrays.placement import Placement
 from polyshape.runtime.calling.runner import Runner
 
 # Without a selective program, and of more float results than this, only the first is stored alone.
@@ -37,7 +40,17 @@ class Pullback(NamedTuple):
     """One backward program, and the constants that it closes over."""
 
     runner: Runner
-    constants: Sequence[Any]
+    constants: Sequence[Array]
+
+
+def runner_beside(forward: Runner, package: Package) -> Runner:
+    """That of a backward program: on the model's devices, with its buckets and its store."""
+    model, placement = forward.package, forward.placement
+    if not package.built_in:
+        chosen: dict[str, Any] = {k: getattr(model, k) for k in ("policies", "defaults", "coarse")}
+        package = dataclasses.replace(package, **chosen)
+    where = Placement(package, placement.mesh or placement.devices[0], not placement.why_no_kernels)
+    return Runner(package, where, forward.store)
 
 
 class Backward:
@@ -59,8 +72,7 @@ class Backward:
 
     def program(self, part: Part) -> Pullback:
         if part not in self._programs and self._make is not None:
-            with telling(None):  # What this model is told is not meant for one that it calls.
-                self._programs[part] = self._make(part)
+            self._programs[part] = self._make(part)
         return self._programs[part]
 
     def choose(self, variant: int, used: Group, floats: Group) -> Part:

@@ -18,18 +18,18 @@ import numpy as np
 from polyshape.bucketing import host
 from polyshape.inputs.matching import Match
 from polyshape.inputs.trees import Path
-from polyshape.ir.variant import Variant
 from polyshape.lowering import backend
-from polyshape.lowering.dims import names
 from polyshape.lowering.errors import CheckError, Error, ShapeError, Suggestion
 from polyshape.runtime.arrays.padded import own_copy
-from polyshape.runtime.calling.launch import Launch, run_lanes
-from polyshape.runtime.calling.method import Method
-from polyshape.runtime.calling.rows import Split, joined, most_rows, row_axis, rows_of
+from polyshape.runtime.calling import lanes
+from polyshape.runtime.calling.accounts import Bucket
+from polyshape.runtime.calling.launch import Launch
+from polyshape.runtime.calling.rows import Split, joined, row_axis, rows_of
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.calling.usage import Usage
 from polyshape.runtime.executables.instance import Instance
 from polyshape.runtime.executables.store import OverBudget
+from polyshape.runtime.method import Method
 
 MAX_BATCH = 32
 # The capacities of all lanes together, with coarse buckets. More costs memory, and is no faster.
@@ -56,35 +56,31 @@ class _Run(NamedTuple):
     request: _Request
     lane: Launch
     rows: range
-    place: slice
-
-
-def _lanes_are_rows(variant: Variant) -> bool:
-    return bool(variant.batched and variant.batched.baked)
+    place: range
 
 
 def lane_count(decision: Launch | Split) -> int:
     """How many lanes a request takes."""
-    return decision.sizes[decision.variant.row_dim] if _lanes_are_rows(decision.variant) else 1
+    return decision.sizes[decision.variant.row_dim] if decision.variant.lanes_are_rows else 1
 
 
 def _lane_launch(runner: Runner, decision: Launch | Split) -> Launch | None:
     """The launch of each of a request's lanes, or None if it cannot join a batch."""
     variant = decision.variant
-    is_exact = isinstance(decision, Launch) and decision.instance.program is variant.exact
-    if variant.batched is None or (is_exact and variant.padded):
+    is_padded = not isinstance(decision, Launch) or decision.instance.program is variant.main
+    if "batched" not in variant.programs or not is_padded:
         return None
-    if _lanes_are_rows(variant):
+    if variant.lanes_are_rows:
         decision = runner.decide({**decision.sizes, variant.row_dim: 1})
     return decision if isinstance(decision, Launch) else None
 
 
 def batched(runner: Runner, lane: Instance, count: int) -> Instance:
     """The instance for `count` lanes that each fit `lane`."""
-    program = lane.variant.batched
-    assert program is not None and program.layout.lanes is not None
+    (program,) = lane.variant.programs["batched"]
+    assert program.layout.lanes is not None
     capacities = {**lane.capacities, **program.baked, program.layout.lanes: count}
-    return runner.instance(lane.variant, program, capacities)
+    return runner.instance(lane.variant, Bucket.of(program, capacities))
 
 
 def batches(runner: Runner, decision: Launch | Split, max_batch: int) -> dict[int, Instance]:
@@ -96,11 +92,11 @@ def batches(runner: Runner, decision: Launch | Split, max_batch: int) -> dict[in
     if lane is None:
         return {}
     least, most = 2, max_batch  # A request by itself needs no batch.
-    if _lanes_are_rows(variant):
+    if variant.lanes_are_rows:
         too_many = {**decision.sizes, variant.row_dim: max_batch + 1}
-        least, most = 1, most_rows(runner.package, variant, too_many)
-    if lane.instance.uses_kernels and runner.package.coarse:
-        room = {**lane.instance.capacities, **variant.programs()["batched"].baked}
+        least, most = 1, runner.plan.most_rows(variant, too_many)
+    if lane.instance.uses_kernels and runner.plan.policies != runner.plan.fine:
+        room = {**lane.instance.capacities, **variant.programs["batched"][0].baked}
         most = min(most, max(_MAX_COARSE_BATCH // math.prod(room.values()), 1))
     counts = (1 << bit for bit in range(most.bit_length()))
     return {count: batched(runner, lane.instance, count) for count in counts if count >= least}
@@ -170,24 +166,19 @@ class Mapper:
 
     def _run_batch(self, instance: Instance, runs: Sequence[_Run]) -> None:
         variant, specs = instance.variant, self._runner.package.signature.arrays.values()
-        dtypes = (spec.dtype for spec in instance.program.layout.arguments)
         dim, variable = (variant.row_dim, variant.rows) if instance.program.baked else (None, None)
         taken = [row_axis(spec, dim) for spec in specs]
         returned = [row_axis(spec, variable) for spec in variant.outputs]
-        stacks = [*map(host.blank, instance.targets, dtypes)]
+        filled = []
         for request, lane, rows, place in runs:
             arrays = zip(request.arrays, taken, strict=True)
             laid_out = [_to_lanes(rows_of(np.asarray(x), axis, rows), axis) for x, axis in arrays]
-            lane.pad_into([stack[place] for stack in stacks], [*laid_out, *lane.filled])
-        vectors = np.repeat([run.lane.vector for run in runs], [len(run.rows) for run in runs], 0)
-        real = sum(run.lane.real * len(run.rows) for run in runs)
-        padded = sum(x.size for x, s in zip(stacks, specs, strict=False) if names(*s.shape))
-        executable = self._store.for_call(instance, real, padded)
-        outputs = run_lanes(executable, vectors, self._weights.taken_by(instance), stacks)
+            filled.append((lane, laid_out, place))
+        outputs = [*map(np.asarray, lanes.run(instance, self._store, self._weights, filled))]
         for request, lane, rows, place in runs:
             request.done = rows.stop
             try:
-                results = lane.crop([x[place] for x in outputs], on_device=False)
+                results = lane.crop([x[place.start : place.stop] for x in outputs], on_device=False)
             except (ShapeError, CheckError) as error:
                 request.error = request.error or error
             else:
@@ -224,7 +215,7 @@ def _runs(waiting: Iterable[_Request], count: int) -> Iterator[_Run]:
         rows = range(request.done, request.lanes)[: count - start]
         if not rows or request.lane is None:
             return
-        yield _Run(request, request.lane, rows, slice(start, start + len(rows)))
+        yield _Run(request, request.lane, rows, range(start, start + len(rows)))
         start += len(rows)
 
 

@@ -18,12 +18,12 @@ from polyshape.inputs.trees import Node
 from polyshape.ir.package import Package
 from polyshape.lowering import backend
 from polyshape.lowering.compat import x64_mode
-from polyshape.runtime import inline
 from polyshape.runtime.arrays.padded import cropped
 from polyshape.runtime.arrays.weights import Weights
-from polyshape.runtime.backward import Backward
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.executables.store import Embedded
+from polyshape.runtime.transformed.backward import Backward
+from polyshape.runtime.transformed.call import call_on_tracers
 
 
 def _match(exported: Node, parameters: Parameters, call: Any) -> Match:
@@ -95,7 +95,7 @@ class Method:
                 return self.call(args, kwargs, keep_padding)
         if match.traced or self.weights.traced:
             arrays = [*map(cropped, arrays)]
-            tree, results = inline.call(runner, self.weights, self.backward, arrays)
+            tree, results = call_on_tracers(runner, self.weights, self.backward, arrays)
         else:
             is_as_given = match.is_all_leaves and not runner.package.signature.integers
             usage = runner.find(arrays, keep_padding, key if is_as_given else None)

@@ -1,0 +1,1 @@
+"""A model under `jit`, `vmap`, `grad` or another export."""
