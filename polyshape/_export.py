@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from polyshape import tracebacks
 from polyshape._compare import compare
 from polyshape._model import Model
 from polyshape.bucketing.policies import Policy
@@ -131,9 +132,13 @@ def export(
     )
     parameters = dataclasses.replace(parameters, static=static).with_size_defaults(fn, sized)
     job = _Export(fn, parameters, params, options)
-    return Model(
-        job.run(example_args, example_kwargs) if example_args or example_kwargs else job.run
-    )
+    try:
+        return Model(
+            job.run(example_args, example_kwargs) if example_args or example_kwargs else job.run
+        )
+    except Exception as error:
+        tracebacks.shorten(error)
+        raise
 
 
 def _is_example(fn: Callable[..., Any], name: str, value: Any) -> bool:

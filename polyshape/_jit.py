@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import types
@@ -10,6 +11,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import jax
 
+from polyshape import tracebacks
 from polyshape.frontend.function import call_unchanged
 from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.axes import by_path, names_a_size
@@ -135,10 +137,14 @@ class Jitted(Generic[_P, _R]):
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
-            return self._dispatcher.call(args, kwargs)  # type: ignore[no-any-return]
-        except nnx.ReturnsObjects:
-            pass
-        return self._dispatcher.again_with_objects("call", args, kwargs)  # type: ignore[no-any-return]
+            try:
+                return self._dispatcher.call(args, kwargs)  # type: ignore[no-any-return]
+            except nnx.ReturnsObjects:
+                pass
+            return self._dispatcher.again_with_objects("call", args, kwargs)  # type: ignore[no-any-return]
+        except Exception as error:
+            tracebacks.shorten(error)
+            raise
 
     def warmup(self, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
         """Compiles every bucket for calls like this example, which is not run.
@@ -146,9 +152,13 @@ class Jitted(Generic[_P, _R]):
         Each dimension needs a `max` or a list of buckets. The buckets are not split afterwards.
         """
         try:
-            self._dispatcher.warmup(args, kwargs)
-        except nnx.ReturnsObjects:
+            with contextlib.suppress(nnx.ReturnsObjects):
+                self._dispatcher.warmup(args, kwargs)
+                return
             self._dispatcher.again_with_objects("warmup", args, kwargs)
+        except Exception as error:
+            tracebacks.shorten(error)
+            raise
 
     def clear_cache(self) -> None:
         """Forgets all traces and executables, for other wrappers with these options too."""

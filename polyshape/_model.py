@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from polyshape import tracebacks
 from polyshape.artifact import writing
 from polyshape.bucketing.policies import checked_int
 from polyshape.inputs import trees
@@ -62,16 +63,24 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         method = self._source
-        if type(method) is not Method:
-            method = method_of(self, (args, kwargs))
-        return method.call(args, kwargs)
+        try:
+            if type(method) is not Method:
+                method = method_of(self, (args, kwargs))
+            return method.call(args, kwargs)
+        except Exception as error:
+            tracebacks.shorten(error)
+            raise
 
     def padded(self, /, *args: Any, **kwargs: Any) -> Any:
         """A call whose results stay on the device, those with a dynamic axis as `ps.Padded`.
 
         An axis that the function appends to keeps its capacity until the bucket is full.
         """
-        return method_of(self, (args, kwargs)).call(args, kwargs, keep_padding=True)
+        try:
+            return method_of(self, (args, kwargs)).call(args, kwargs, keep_padding=True)
+        except Exception as error:
+            tracebacks.shorten(error)
+            raise
 
     def map(
         self,

@@ -146,7 +146,7 @@ def _jvp_linear(operands: Sequence[Array], tangents: Sequence[Array], **params: 
 
 
 # Only a model's call is ever part of a jaxpr, so `runtime/transformed/call.py` has those rules.
-call_p = core.Primitive("polyshape_call")
+call_p = core.Primitive("polyshape_model")
 call_p.multiple_results = True
 call_p.def_impl(lambda *arrays, callee, sizes: callee.run(arrays, sizes))
 batching.fancy_primitive_batchers[call_p] = lambda axis, arrays, axes, *, callee, sizes: (

@@ -24,7 +24,7 @@ State: TypeAlias = tuple[list[Any], list[Any]]
 
 # On garbage, these might never end, fail, or be seen from outside.
 _NEED_REAL_DATA = {
-    *"while random_gamma random_poisson eig eigh schur svd with_padding polyshape_call".split(),
+    *"while random_gamma random_poisson eig eigh schur svd with_padding polyshape_model".split(),
     *ITERATIVE,
     *survey.CALLBACKS,
 }

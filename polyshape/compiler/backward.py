@@ -114,6 +114,7 @@ def pullback(forward: Function, variant: Variant, group: Group, selects: bool) -
     return dataclasses.replace(
         forward,
         fn=backward,
+        origin=forward,
         signature=signature,
         call=root,
         treedef=jax.tree.structure(call),

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import jax
+from jax.extend import core
 
 from polyshape.frontend.symbolic.observer import Observer
 from polyshape.inputs import trees
@@ -17,6 +19,7 @@ from polyshape.ir.sizes import Report
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
 
+_F = TypeVar("_F", bound=Callable[..., Any])
 SPLIT_AND_MERGE = Suggestion(
     "pass the state in and out: `graphdef, state = nnx.split(module)` outside, then "
     "`module = nnx.merge(graphdef, state)` at the top of the function, return `nnx.state(module)`, "
@@ -85,6 +88,7 @@ class Function:
         follows_axes: Whether the static data in `treedef` holds an `AxisOf`.
         stand_in: If its symbolic traces do more than those at real ints, one whose traces do not.
         earlier: Set if it takes up where the runs of another function left off.
+        origin: The function that a transformation has made it from, if one has.
         codes: The numbers that `checkify` has given its checks, for each run to use again.
     """
 
@@ -98,6 +102,7 @@ class Function:
     follows_axes: bool = False
     stand_in: Function | None = None
     earlier: Earlier | None = None
+    origin: Function | None = None
     codes: list[int] = dataclasses.field(default_factory=list)
 
     @property
@@ -106,9 +111,28 @@ class Function:
 
     @property
     def roots(self) -> list[Any]:
-        """What the Python state of a run is reached from."""
+        """What the Python state of a run is reached from: the user's function first."""
+        if self.origin is not None:
+            return self.origin.roots
         trees = (self.call, *([] if self.params is None else [self.params.root]))
         return [self.fn, *(node.value for root in trees for _, node in root.walk())]
+
+    def named(self, flat: _F, before: int = 0, after: int = 0) -> _F:
+        """`flat`, which JAX's messages now call by this function's name, and its arrays by theirs.
+
+        It takes these arrays, with so many of polyshape's own before and after them.
+        """
+        weights = (
+            [("params", *path) for path in self.params.root.array_paths()] if self.params else []
+        )
+        labels = [*map(trees.label, [*weights, *self.signature.arrays])]
+        fn = self.roots[0]
+        code = getattr(inspect.unwrap(getattr(fn, "func", fn)), "__code__", None)
+        place = f" at {code.co_filename}:{code.co_firstlineno}" if code else ""
+        names = (*["(internal)"] * before, *labels, *["(internal)"] * after)
+        source = function_name(fn).replace(" ", "_") + place
+        flat.__dict__["__fun_debug_info__"] = core.DebugInfo("jit", source, names, None)
+        return flat
 
     def __call__(self, arrays: Sequence[Any]) -> tuple[Tree, list[Any]]:
         """Calls `fn` on the weights and arguments; returns its result's structure and arrays."""

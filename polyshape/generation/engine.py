@@ -13,15 +13,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from polyshape.generation import pair, warmup
-from polyshape.generation.pool import Pool, Sequence, widest
+from polyshape.generation import pair, stacks
+from polyshape.generation.pool import Decoding, Pool, widest
 from polyshape.generation.sampling import Sampler, Sampling
 from polyshape.ir.steps import state_positions
 from polyshape.ir.variant import Variant
 from polyshape.lowering import backend
 from polyshape.lowering.errors import BusyError, Error, ShapeError, Suggestion
+from polyshape.runtime import warmup
 from polyshape.runtime.arrays.padded import Padded, aval_of, own_copy
-from polyshape.runtime.batching.steps import AtLimit, Rooms, Steps
+from polyshape.runtime.batching.steps import AtLimit, Steps
+from polyshape.runtime.calling.buckets import Sizes
 from polyshape.runtime.calling.launch import Launch
 from polyshape.runtime.calling.usage import Usage
 from polyshape.runtime.executables.store import OverBudget
@@ -61,8 +63,8 @@ class Engine:
         self._prefill, self._decode, self._steps = prefill, decode, steps
         self._max_batch, self._max_waiting = max_batch, max_waiting
         self._changed = threading.Condition()
-        self._waiting: collections.deque[Sequence] = collections.deque()
-        self._live: list[Sequence] = []
+        self._waiting: collections.deque[Decoding] = collections.deque()
+        self._live: list[Decoding] = []
         self._pools: dict[Variant, Pool] = {}
         self._thread: threading.Thread | None = None
         self._closed: Error | None = None
@@ -70,7 +72,14 @@ class Engine:
         self._started: float | None = None
 
     def warm_up(self, progress: bool | None, stop: threading.Event | None = None) -> None:
-        warmup.compile_all(self._prefill.runner, self._steps, progress, stop)
+        prefill, decode = self._prefill.runner, self._decode.runner
+        with backend.precision(prefill.package.x64):
+            first, later = warmup.instances(prefill), self._steps.instances()
+            for runner, listed in (prefill, first), (decode, later):
+                warmup.compile_all(runner, listed, progress, stop)
+                if stop is not None and stop.is_set():
+                    return
+            decode.store.counting(stacks.compile_copies, decode, [*first, *later])
 
     def busy_seconds(self) -> float | None:
         """How long the prefill or the step under way has run, if there is one."""
@@ -94,7 +103,7 @@ class Engine:
         held = sum(pool.bytes for pool in list(self._pools.values()))
         return GeneratorStats(live, waiting, self._tokens, self._step_count, compiles, held)
 
-    def accept(self, args: Any, kwargs: Any, options: Sampling) -> Sequence:
+    def accept(self, args: Any, kwargs: Any, options: Sampling) -> Decoding:
         """Checks a request, in the caller's thread."""
         prefill, package = self._prefill, self._prefill.package
         match, arrays = prefill.flatten(args, kwargs)
@@ -104,10 +113,12 @@ class Engine:
             sizes = prefill.runner.bind([*map(aval_of, arrays, package.signature.arrays)])
             logits, shapes = pair.prefilled(package, self._decode.package, sizes)
             pair.check_logits("prefill", logits)
-            peak: Rooms | None = None
+            peak: Sizes | None = None
             if options.max_tokens > 1:
                 with contextlib.suppress(AtLimit):
-                    peak = self._steps.last_rooms(self._steps.plan(shapes), options.max_tokens - 1)
+                    peak = self._steps.peak_capacities(
+                        self._steps.plan(shapes), options.max_tokens - 1
+                    )
         if peak is not None and not self._steps.lanes(peak):
             raise OverBudget(
                 f"The request's state would grow to {self._steps.slot_bytes(peak)} bytes, past "
@@ -116,9 +127,9 @@ class Engine:
             )
         with backend.precision(package.x64):
             prompt = [*map(own_copy, arrays, package.signature.arrays)]
-        return Sequence(prompt, options, peak, Sampler(options))
+        return Decoding(prompt, options, peak, Sampler(options))
 
-    def submit(self, sequence: Sequence, may_wait: bool) -> None:
+    def submit(self, sequence: Decoding, may_wait: bool) -> None:
         with self._changed:
             while self._closed is None and self._is_full():
                 if not may_wait:
@@ -186,14 +197,14 @@ class Engine:
         for sequence in ended:
             if sequence.pool is not None:
                 sequence.pool.leave(sequence)
-            sequence.loose = []
+            sequence.state = []
         if ended:
             with self._changed:
                 self._live = [sequence for sequence in self._live if sequence not in ended]
                 self._changed.notify_all()
 
     @contextlib.contextmanager
-    def _failing(self, *sequences: Sequence) -> Iterator[None]:
+    def _failing(self, *sequences: Decoding) -> Iterator[None]:
         try:
             yield
         except _FAILURES as error:
@@ -210,10 +221,10 @@ class Engine:
             with self._failing(sequence):
                 self._start(sequence)
                 if sequence.outbox.ending is None:
-                    self._decode.runner.store.counting(self._seat, sequence)
+                    self._decode.runner.store.counting(self._assign_lane, sequence)
             self._drop_ended()
 
-    def _next_in_line(self) -> Sequence | None:
+    def _next_in_line(self) -> Decoding | None:
         with self._changed:
             while self._waiting and self._waiting[0].outbox.ending is not None:
                 self._waiting.popleft()
@@ -226,7 +237,7 @@ class Engine:
             self._live.append(self._waiting.popleft())
             return self._live[-1]
 
-    def _start(self, sequence: Sequence) -> None:
+    def _start(self, sequence: Decoding) -> None:
         runner, arrays = self._prefill.runner, sequence.prompt
         launch = runner.decide(
             runner.bind([*map(aval_of, arrays, runner.package.signature.arrays)])
@@ -236,16 +247,16 @@ class Engine:
         sequence.prompt = []
         self._run_alone(sequence, self._prefill, launch, arrays)
 
-    def _run_alone(self, sequence: Sequence, method: Method, launch: Launch, arrays: Any) -> None:
+    def _run_alone(self, sequence: Decoding, method: Method, launch: Launch, arrays: Any) -> None:
         usage = Usage(launch, launch, on_device=True, has_padded=True, keeps_padding=True)
         results = method.runner.run(usage, method.weights, arrays)
         positions = state_positions(self._decode.package.signature, launch.variant.result)
         state = (results[i] for i in positions)
-        sequence.loose = [x if isinstance(x, Padded) else Padded(x, x.shape) for x in state]
-        sequence.shapes = tuple(x.shape for x in sequence.loose)
+        sequence.state = [x if isinstance(x, Padded) else Padded(x, x.shape) for x in state]
+        sequence.shapes = tuple(x.shape for x in sequence.state)
         self._advance(sequence, np.asarray(results[0]))
 
-    def _advance(self, sequence: Sequence, logits: Any) -> None:
+    def _advance(self, sequence: Decoding, logits: Any) -> None:
         """Gives the next token, and plans the step that takes it, unless it is the last."""
         options, outbox = sequence.options, sequence.outbox
         sequence.token = token = sequence.sampler(logits)
@@ -263,18 +274,18 @@ class Engine:
             except AtLimit as error:
                 outbox.end(("limit", f"The state has reached a limit of decode. {error.reason}"))
 
-    def _pool_for(self, sequence: Sequence) -> Pool | None:
+    def _pool_for(self, sequence: Decoding) -> Pool | None:
         variant = sequence.plan.launch.variant
-        if sequence.plan.rooms is not None and variant not in self._pools:
+        if sequence.plan.capacities is not None and variant not in self._pools:
             self._pools[variant] = Pool(self._steps, self._decode.weights)
-        return None if sequence.plan.rooms is None else self._pools[variant]
+        return None if sequence.plan.capacities is None else self._pools[variant]
 
-    def _seat(self, sequence: Sequence) -> None:
+    def _assign_lane(self, sequence: Decoding) -> None:
         pool = self._pool_for(sequence)
         if pool is None:
             return
         try:
-            pool.seat(sequence)
+            pool.assign_lane(sequence)
         except (jax.errors.JaxRuntimeError, MemoryError) as error:
             self._abandon(pool, error)
             raise
@@ -306,11 +317,11 @@ class Engine:
         token = next(iter(self._decode.package.signature.arrays.values()))
         for sequence in alone:
             with self._failing(sequence):
-                arrays = [np.full((1, 1), sequence.token, token.dtype), *sequence.loose]
+                arrays = [np.full((1, 1), sequence.token, token.dtype), *sequence.state]
                 self._run_alone(sequence, self._decode, sequence.plan.launch, arrays)
-        self._reseat()
+        self._reassign_lanes()
 
-    def _reseat(self) -> None:
+    def _reassign_lanes(self) -> None:
         """All who must leave a pool do so before it is resized for those who stay."""
         self._drop_ended()
         for sequence in self._live:
@@ -319,4 +330,4 @@ class Engine:
         for sequence in self._live:
             if sequence.outbox.ending is None:
                 with self._failing(sequence):
-                    self._seat(sequence)
+                    self._assign_lane(sequence)

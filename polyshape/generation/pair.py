@@ -16,7 +16,7 @@ from polyshape.ir.steps import is_logits_and_state, is_step, state_positions
 from polyshape.ir.variant import Variant
 from polyshape.lowering.dims import names
 from polyshape.lowering.errors import ShapeError, SpecError, Suggestion
-from polyshape.runtime.batching.steps import AtLimit, Deformed, Shapes, Steps, has_slots
+from polyshape.runtime.batching.steps import AtLimit, OtherForm, Shapes, Steps, has_slots
 from polyshape.runtime.method import Method
 
 _SAME_STATE = Suggestion("have prefill and decode return the state in the form that decode takes.")
@@ -184,7 +184,7 @@ def _follow(steps: Steps, first: tuple[int, ...], shapes: Shapes) -> tuple[str, 
     except AtLimit as error:
         return role, error
     except ShapeError as error:
-        raise _misfit("decode" if isinstance(error, Deformed) else role, error) from None
+        raise _misfit("decode" if isinstance(error, OtherForm) else role, error) from None
     token, *_ = steps.runner.package.signature.arrays.values()
     if max(first[-1], plan.logits[-1]) - 1 > jnp.iinfo(token.dtype).max:
         raise SpecError(

@@ -16,8 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from polyshape.bucketing import arrays, host
+from polyshape.ir.steps import state_positions
 from polyshape.lowering import compat
 from polyshape.runtime.arrays.padded import Padded
+from polyshape.runtime.batching.steps import StepInstance
+from polyshape.runtime.calling.runner import Runner
+from polyshape.runtime.executables.instance import Instance
 
 
 def is_in_reach(device: Any, dtype: Any) -> bool:
@@ -69,11 +73,20 @@ def take(stack: jax.Array, lane: int, shape: Sequence[int]) -> Padded:
     return Padded(compat.to_device(values, stack.weak_type, stack), shape)
 
 
-def compile_copies(kinds: Sequence[Any], sources: Sequence[Any]) -> None:
-    """Compiles what `put` and `take` need for stacks of these kinds, and for these sources."""
+def compile_copies(decode: Runner, listed: Sequence[Instance]) -> None:
+    """Compiles what `put` and `take` need for the states that these instances return."""
+    signature, placement = decode.package.signature, decode.placement
+
+    def state(instance: Instance) -> list[jax.ShapeDtypeStruct]:
+        _, outputs = placement.types(instance.variant, instance.program.layout, instance.capacities)
+        return [outputs[i] for i in state_positions(signature, instance.variant.result)]
+
+    pooled = [instance.stacks for instance in listed if isinstance(instance, StepInstance)]
+    sources = [state(instance) for instance in listed if not isinstance(instance, StepInstance)]
+    sources += [[stack.update(shape=stack.shape[1:]) for stack in each] for each in pooled]
     lane = jax.ShapeDtypeStruct((), np.int32)
-    lanes = [kind.update(shape=kind.shape[1:]) for kind in kinds]
-    for kind in dict.fromkeys(kinds):
-        _take.lower(kind, lane).compile()
-        for source in dict.fromkeys([*sources, *lanes]):
-            _put.lower(kind, lane, source).compile()
+    for i, stack in dict.fromkeys(item for each in pooled for item in enumerate(each)):
+        if not is_in_reach(placement.devices[0], stack.dtype):
+            _take.lower(stack, lane).compile()
+            for source in dict.fromkeys(each[i] for each in sources):
+                _put.lower(stack, lane, source).compile()

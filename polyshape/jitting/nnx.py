@@ -22,21 +22,21 @@ from polyshape.tables import Table
 _OUTSIDE, _INSIDE = "polyshape.jit, outside", "polyshape.jit, inside"
 
 
-class _Known:
+class _Graph:
     """A graph's definition, as one object for all that are alike. That is quick to recognise."""
 
-    _all: Table[Hashable, _Known] = Table(256)
+    _all: Table[Hashable, _Graph] = Table(256)
 
     def __init__(self, graphdef: Any) -> None:
         self.graphdef = graphdef
 
     @classmethod
-    def of(cls, graphdef: Any) -> _Known:
+    def of(cls, graphdef: Any) -> _Graph:
         settings = [getattr(attribute, "value", None) for _, attribute in graphdef.attributes]
         key = graphdef, static_key(settings)
         found = cls._all.get(key)
         if found is None:
-            cls._all.put(key, found := _Known(graphdef))
+            cls._all.put(key, found := _Graph(graphdef))
         return found
 
 
@@ -50,7 +50,7 @@ class _Parts:
 
     @property
     def graphdef(self) -> Any:
-        return self.graph.graphdef if isinstance(self.graph, _Known) else self.graph
+        return self.graph.graphdef if isinstance(self.graph, _Graph) else self.graph
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         pairs, top = jax.tree.flatten_with_path(self.state, lambda x: x is not self.state)
@@ -87,7 +87,7 @@ def has_objects(tree: Any) -> bool:
 def _split(tree: Any, tag: str) -> Any:
     def parts(x: Any) -> _Parts:
         graphdef, state = context.split(x)
-        return _Parts(_Known.of(graphdef) if tag == _OUTSIDE else graphdef, state)
+        return _Parts(_Graph.of(graphdef) if tag == _OUTSIDE else graphdef, state)
 
     leaves, structure = mutable_parts(tree)
     with sys.modules["flax.nnx"].split_context(tag) as context:

@@ -156,11 +156,15 @@ class Op:
     ) -> Op:
         added = sorted(names(*(n for spec in specs for n in spec.shape)) - self.policies.keys())
         dims = {**self.signature.dims, **{name: Dim(name, min=0) for name in added}}
-        call = trees.Node("dict", tuple(range(len(specs))), (trees.Node("array"),) * len(specs))
+        own = [*map(trees.label, self.signature.arrays)]
+        keys = (*own, *(f"({kind} {i})" for i in range(len(own), len(specs))))
+        call = trees.Node("dict", keys, (trees.Node("array"),) * len(specs))
         arrays = dict(zip(call.array_paths(), specs, strict=True))
         signature = Signature(arrays, dims, (*self.signature.constraints, *guards))
         treedef = jax.tree.structure(((0,) * len(specs), {}))
-        function = Function(fn, signature, call, treedef, concrete=self.function.concrete)
+        function = Function(
+            fn, signature, call, treedef, concrete=self.function.concrete, origin=self.function
+        )
         policies = {**self.policies, **dict.fromkeys(added, power_of_two())}
         options, reason = JitOptions(self.options.passed_on), f"a transformation ({kind})"
         return Op(

@@ -83,7 +83,9 @@ class Recordings:
             return copy
 
         added: list[int] = []
-        jaxpr = with_own_constants(jax.make_jaxpr(flat)(*map(jax.typeof, arrays)), place)
+        jaxpr = with_own_constants(
+            jax.make_jaxpr(self.function.named(flat))(*map(jax.typeof, arrays)), place
+        )
         self.keep(made := Recording(watching, jaxpr, trees[-1]), sum(added))
         return made
 

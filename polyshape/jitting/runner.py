@@ -74,6 +74,7 @@ class _Code:
     """What the instances of one program have in common. `mesh` is set if it has explicit axes."""
 
     name: str
+    function: Function
     token: object
     options: Mapping[str, Any]
     mesh: Any
@@ -97,6 +98,8 @@ class JaxprInstance(Instance):
         fn = body.static(self.capacities)
         if mesh is not None:
             fn = meshes.typed(fn, mesh, meshes.result_specs(body.trace.jaxpr))
+        layout, function = self.program.layout, self._code.function
+        function.named(fn, layout.position(0), len(layout.arguments) - len(function.specs))
         return Executable(jax.jit(fn, **self._code.options))
 
     def warm(self, executable: Executable, examples: Sequence[Any]) -> None:
@@ -244,7 +247,7 @@ class TracingRunner(Runner):
         content, contents = (body.content(), static_key(options), self._mesh), self._shared.contents
         token = contents.get(content) or object()
         contents.put(content, token)
-        return _Code(self.package.name, token, options, self._mesh)
+        return _Code(self.package.name, self.function, token, options, self._mesh)
 
     def _why_no_variant_fits(self, sizes: Mapping[str, int]) -> str:
         broken = [g for g in self.package.variants[-1].guards if not g.condition.holds(sizes)]

@@ -60,6 +60,11 @@ def _instances(
         else coverage.sizes_to_try(runner, name, padded, empty)
         for name, dim in signature.dims.items()
     ]
+    too_many = SpecError(
+        f"warmup would compile over the limit of {limit} executables.", coverage.FEWER
+    )
+    if not endless and coverage.fewest_executables(runner, options) > limit:
+        raise too_many
     found: dict[Hashable, Instance] = {}
     for point in coverage.points(signature.dims, options):
         with contextlib.suppress(ShapeError):  # Sizes that the function does not take.
@@ -73,9 +78,7 @@ def _instances(
             calls = [decision, runner.decide(sizes, grows=True)] if padded else [decision]
             found |= {c.instance.key: c.instance for c in calls if isinstance(c, Launch)}
         if len(found) > limit:
-            raise SpecError(
-                f"warmup would compile over the limit of {limit} executables.", coverage.FEWER
-            )
+            raise too_many
     return list(found.values())
 
 

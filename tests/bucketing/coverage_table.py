@@ -21,9 +21,8 @@ def render():
     return f"""# Primitive coverage
 
 Generated from the rules by `python -m tests.bucketing.coverage_table`. It covers the primitives
-of all supported JAX versions.
-A primitive that is not listed is padded through its lowering, if that is
-JAX code. Otherwise it falls back too; it is never run on padding.
+of all supported JAX versions. A primitive that is not listed is padded through its lowering, if
+that is JAX code. Otherwise it falls back too; it is never run on padding.
 For a few [special values](strategies.md#special-values), `jax.jit` itself has no one answer.
 
 ## With a mask rule

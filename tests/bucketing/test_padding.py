@@ -33,7 +33,7 @@ def tier(i, case):
 @pytest.mark.parametrize(
     "name", [pytest.param(case.name, marks=tier(i, case)) for i, case in enumerate(CASES.values())]
 )
-def test_padded_equals_jit(name, reloaded):
+def test_padded_equals_jit(name, reloaded, tmp_path):
     case = CASES[name]
     points = case.points(ROWS)
     expected = {n: "exact" if n in case.exact else "padded" for n in case.names}
@@ -49,9 +49,16 @@ def test_padded_equals_jit(name, reloaded):
     with jax.enable_x64(case.x64):
         calls = [case.draw(point) for point in points]
         with warns():
-            model = reloaded(ps.export(case.fn, *calls[1], **options))
+            exported = ps.export(case.fn, *calls[1], **options)
+        # By default a larger bucket may answer. The second model compiles those that it stood for.
+        model = reloaded(exported, cache_dir=tmp_path / "cache")
         assert strategies(model) == expected
-        check(model, case.fn, calls * 2, len(executables), case.tolerance)
+        answers = [jax.jit(case.fn)(*call) for call in calls]
+        assert_same([model(*call) for call in calls], answers, case.tolerance)
+        left = len(executables) - model.stats.compiles
+        if left:
+            model = reloaded(exported, cache_dir=tmp_path / "cache", promote=False)
+        check(model, case.fn, calls * 2, left, case.tolerance)
 
         jitted = ps.jit(case.fn, **options)
         with warns():

@@ -57,7 +57,7 @@ def test_a_bug_in_an_optional_pass_surfaces(place, monkeypatch):
 
 
 def test_a_wrong_call_in_an_optional_pass_surfaces(monkeypatch):
-    monkeypatch.setattr(grouping, "_capacities", None)
+    monkeypatch.setattr(grouping.work, "count", None)
     with pytest.raises(TypeError, match="not callable"):
         golden.export_attention()
 

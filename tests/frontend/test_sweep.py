@@ -86,9 +86,10 @@ def test_the_sweep_notices_a_new_comparison_and_a_wrong_classification(monkeypat
     found.sweep("numpy.packbits")
     assert unclassified(found) == {site: ["numpy.packbits"]}
 
-    monkeypatch.setattr(sites.compat, "HARMLESS", compat.HARMLESS | {site})
+    monkeypatch.setattr(sites.compat, "HARMLESS", compat.HARMLESS | {"image.scale:_resize"})
     found = sweep.Findings(runs=True)
-    found.examine("numpy.packbits(b)", sweep.function("numpy.packbits(b)"))
+    call = "image.resize(x, (8, 3), 'lanczos3')"
+    found.examine(call, sweep.function(call))
     assert "at (8, 2)" in found.faults[0]
 
 

@@ -287,3 +287,23 @@ def test_under_an_outer_trace_it_is_a_nested_jit():
     assert_same(jax.jit(outer)(floats(5)), expected(floats(5)))
     check(ps.jit(outer, dynamic_axes=([0],)), expected, [(floats(5),), (floats(6),)], compiles=1)
     assert inner.stats.compiles == 0
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        jax.grad,
+        lambda f: lambda x: jax.vmap(f)(x[None]),
+        lambda f: lambda x: jax.jvp(f, (x,), (x,)),
+    ],
+)
+def test_no_symbolic_size_stays_in_the_users_objects(transform):
+    seen = []
+
+    def fn(x):
+        seen.append(x.shape[0])
+        return x.var()
+
+    x = jnp.asarray(floats(5))
+    assert_same(transform(ps.jit(fn, dynamic_axes=("n",)))(x), transform(jnp.var)(x))
+    assert {type(n) for n in seen} == {int}

@@ -103,7 +103,7 @@ def use(folder, places):
     """The errors that name the cause, by what was tried. Anything else that goes wrong raises."""
     ps, errors = import_without(places), {}
     found = ps.lowering.compat.names.looked_up
-    assert all(not found[place] or re.search(FOUND_ELSEWHERE, place) for place in places)
+    assert all(not found.get(place) or re.search(FOUND_ELSEWHERE, place) for place in places)
     options = {"dynamic_axes": ({0: ps.Dim("n", min=4, max=6)},), "buckets": [6]}
     users = [f for words, f in USERS.items() if any(w in " ".join(places) for w in words.split())]
 

@@ -48,7 +48,9 @@ PLACES = """
     sharding_impls:_internal_use_concrete_mesh source_info_util:_source_info_context
     source_info_util:user_frames util:register_cache xla_bridge:canonicalize_platform
 """.split()
-ONLY_IN_NEWER = {
+# Some supported JAX lacks these, and has no need of them.
+NOT_IN_ALL = {
+    "checkify:next_code",
     "lax.lax:_clamp_and_cast_index",
     "interpreters.ad:linearize_on_zero_tangents",
     "random.core:_poisson_impl_local",
@@ -57,7 +59,7 @@ ONLY_IN_NEWER = {
 
 def test_these_are_all_and_this_jax_has_them():
     assert sorted(names.looked_up) == PLACES
-    assert {place for place, found in names.looked_up.items() if not found} <= ONLY_IN_NEWER
+    assert {place for place, found in names.looked_up.items() if not found} <= NOT_IN_ALL
 
 
 def test_no_private_module_is_imported():

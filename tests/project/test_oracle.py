@@ -78,5 +78,5 @@ def test_two_errors_agree_only_if_they_are_the_same():
 
 def test_a_reloaded_model_lets_a_larger_bucket_answer_as_for_users(reloaded):
     model = reloaded(ps.export(jnp.mean, floats(3), dynamic_axes=("n",), buckets=[4, 8]))
-    check(model, jnp.mean, [(floats(8),), (floats(3),)], compiles=2)
+    check(model, jnp.mean, [(floats(8),), (floats(3),)], compiles=1)
     assert model.stats.padding_waste == pytest.approx(5 / 16)

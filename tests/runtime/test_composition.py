@@ -73,6 +73,44 @@ def test_gradients_equal_jaxs_and_share_buckets(path):
     )
 
 
+@pytest.mark.parametrize("options", [{}, {"donate_argnames": "x"}])
+@pytest.mark.parametrize("place", [np.asarray, jax.device_put])
+def test_an_eager_gradient_compiles_per_bucket(reloaded, tmp_path, place, options):
+    def fn(w, x):
+        return jnp.tanh(x @ w).var(), x.argmax()
+
+    w, calls = floats(3, 2), [place(floats(n, 3)) for n in range(9, 17)]
+    ps.export(fn, calls[0], params=w, dynamic_axes=([0],), **options).save(tmp_path / "m", vjp=True)
+    model = ps.load(tmp_path / "m")
+
+    def gradients(f, x):
+        return jax.grad(lambda w, x: f(w, x)[0], (0, 1))(w, x), jax.grad(lambda w: f(w, x)[0])(w)
+
+    def ours(w, x):
+        return model.with_params(w)(x)
+
+    results = [gradients(ours, calls[0])]
+    with count_compiles() as seen:
+        results += [gradients(ours, x) for x in calls[1:]]
+    assert (len(seen), model.stats.compiles) == (0, 2)
+    assert_same(results, [jax.jit(gradients, static_argnums=0)(fn, x) for x in calls])
+
+
+def test_gradients_through_jaxs_own_control_flow(path):
+    model, (x, picks) = ps.load(path), args(3)
+
+    def total(f):
+        def step(carry, scale):
+            y = jax.lax.cond(scale > 0, jax.checkpoint(loss(f)), lambda *_: 0.0, carry, picks)
+            return carry * scale + y / 9, y
+
+        return lambda x: jax.lax.scan(step, x, jnp.array([0.5, -1.0, 2.0]))[1].sum()
+
+    assert_same(jax.grad(total(model))(x), jax.grad(total(reference))(x), 1e-4)
+    with pytest.raises(ps.Error, match="reverse mode only"):
+        jax.jvp(lambda x: model(x, picks)["y"], (x,), (x,))
+
+
 def test_gradients_for_the_weights_of_a_live_or_saved_again_model(path, reloaded):
     expected = jax.grad(lambda w: loss(net)(PARAMS | {"w": w}, *args(5)))(PARAMS["w"])
     for model in (export(), reloaded(ps.load(path))):
@@ -114,7 +152,7 @@ def test_inside_another_export(path, reloaded, differentiate):
 def test_an_exact_inner_dimension_makes_the_outer_one_exact():
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
     inner = ps.from_exported(jax.export.export(jax.jit(jax.nn.softmax))(spec))
-    with pytest.warns(ps.FallbackWarning, match="polyshape_call"):
+    with pytest.warns(ps.FallbackWarning, match="polyshape_model"):
         model = ps.export(lambda x: inner(x) * 2, floats(2), dynamic_axes=("m",))
     check(model, lambda x: jax.nn.softmax(x) * 2, [(floats(3),), (floats(4),)], compiles=2)
 

@@ -213,7 +213,7 @@ def test_load_loses_nothing_and_compiles_nothing(server):
 GATED = """
 import sys
 from polyshape.runtime import warmup
-from polyshape.runtime.batching import ragged
+from polyshape.runtime.batching import mapping
 def gate(owner, name):
     original = getattr(owner, name)
     def gated(*args):
@@ -222,7 +222,7 @@ def gate(owner, name):
         return original(*args)
     setattr(owner, name, gated)
 gate(warmup, "compile_all")
-gate(ragged.Mapper, "run")
+gate(mapping.Mapper, "run")
 """
 
 

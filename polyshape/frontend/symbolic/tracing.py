@@ -91,7 +91,7 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Any, Tree]:
         stack.enter_context(
             selection.own_caches(apart=observer.needs_own_caches or bool(function.codes))
         )
-        written = compat.plain_jaxpr(jax.jit(traced).trace(*specs))
+        written = compat.plain_jaxpr(jax.jit(function.named(traced)).trace(*specs))
         written = expansion.expanded(written, leaving=expansion.BY_SIZES)
         jaxpr = expansion.expanded(written)
         observer.doubts.after_return(variables_of)

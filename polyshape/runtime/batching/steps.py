@@ -1,7 +1,7 @@
 """How a decoder's step runs for each shape of its state: in which slots, by which executable.
 
-Sequences of one variant share a stack for each array of the state, with a lane each. A stack has
-*room* along each dimension: the bucket that holds its sequences before and after a step.
+Sequences of one variant share a stack for each array of the state, with a lane each. A stack's
+capacity along each dimension is the bucket that holds its sequences before and after a step.
 """
 
 from __future__ import annotations
@@ -23,13 +23,13 @@ from polyshape.ir.variant import Variant
 from polyshape.lowering.dims import evaluate, names
 from polyshape.lowering.errors import ShapeError
 from polyshape.runtime.calling import coverage
+from polyshape.runtime.calling.buckets import Sizes
 from polyshape.runtime.calling.launch import Launch
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.executables.instance import Instance, ModuleInstance
 from polyshape.tables import Table
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
-Rooms: TypeAlias = Mapping[str, int]
 
 # A state that grows unevenly is followed for so many steps. The rest are taken to be like the last.
 _MAX_FORESIGHT = 8192
@@ -39,12 +39,12 @@ class AtLimit(ShapeError):
     """The state has the right form, but sizes that the step does not take."""
 
 
-class Deformed(ShapeError):
+class OtherForm(ShapeError):
     """The step returns a state of another form than it takes."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Plan:
+class StepPlan:
     """One step of a sequence whose state has certain shapes.
 
     Attributes:
@@ -52,7 +52,7 @@ class Plan:
         positions: For each array of the state, its position among the results.
         logits: Their true shape.
         after: The state's shapes after the step.
-        rooms: What it needs of a stack. None if it has to run by itself.
+        capacities: What it needs of a stack. None if it has to run by itself.
         growth: By how much the dimensions grow that the program has room for.
     """
 
@@ -60,7 +60,7 @@ class Plan:
     positions: Sequence[int]
     logits: tuple[int, ...]
     after: Shapes
-    rooms: Rooms | None
+    capacities: Sizes | None
     growth: Mapping[str, int]
 
 
@@ -115,24 +115,24 @@ class Steps:
         )
         self._with_slots = [v for v in package.variants if not _is_for_empty_state(v)]
         self._budget = budget and budget / max(len(self._with_slots), 1)
-        self._plans: Table[Shapes, Plan] = Table()
+        self._plans: Table[Shapes, StepPlan] = Table()
         self._instances: Table[Hashable, StepInstance] = Table()
 
-    def plan(self, shapes: Shapes) -> Plan:
+    def plan(self, shapes: Shapes) -> StepPlan:
         """It raises `AtLimit`, or another `ShapeError` if the state has the wrong form."""
         found = self._plans.get(shapes)
         if found is None:
             sizes = self._any_sizes.bind([(1, 1), *shapes])
             try:
                 found = self._plan(sizes)
-            except Deformed:
+            except OtherForm:
                 raise
             except ShapeError as error:
                 raise AtLimit(error.reason, *error.suggestions, location=error.location) from None
             self._plans.put(shapes, found, found.launch.bytes)
         return found
 
-    def _plan(self, sizes: dict[str, int]) -> Plan:
+    def _plan(self, sizes: dict[str, int]) -> StepPlan:
         package = self._package
         launch = self.runner.decide(package.check_pinned(package.signature.check(sizes)))
         if not isinstance(launch, Launch):
@@ -141,7 +141,7 @@ class Steps:
         values = variant.largest(variant.values(sizes))
         positions = state_positions(package.signature, variant.result)
         after = tuple(variant.outputs[i].at(values) for i in positions)
-        plan = Plan(launch, positions, variant.outputs[0].at(values), after, None, {})
+        plan = StepPlan(launch, positions, variant.outputs[0].at(values), after, None, {})
         if not has_slots(variant) or _is_for_empty_state(variant):
             return plan
         growth = {
@@ -153,25 +153,29 @@ class Steps:
         try:
             following = self._any_sizes.bind([(1, 1), *after])
         except ShapeError as error:
-            raise Deformed(error.reason, *error.suggestions) from None
-        rooms = self.rooms(plan, {name: max(sizes[name], following[name]) for name in sizes})
-        stacks = self.instance(plan, rooms).stacks
+            raise OtherForm(error.reason, *error.suggestions) from None
+        capacities = self.capacities(
+            plan, {name: max(sizes[name], following[name]) for name in sizes}
+        )
+        stacks = self.instance(plan, capacities).stacks
         fits = all(
             all(map(operator.le, a, s.shape[1:])) for a, s in zip(after, stacks, strict=True)
         )
         is_last = not package.signature.admits(following)
-        return dataclasses.replace(plan, rooms=rooms) if fits or is_last else plan
+        return dataclasses.replace(plan, capacities=capacities) if fits or is_last else plan
 
-    def rooms(self, plan: Plan, sizes: Mapping[str, int]) -> Rooms:
+    def capacities(self, plan: StepPlan, sizes: Mapping[str, int]) -> Sizes:
         """For a state of these sizes, or else of the largest that the model has."""
-        rooms = {}
+        capacities = {}
         for name, dim in self._package.signature.dims.items():
             extra = plan.growth.get(name, 0)
             size = min(sizes[name], dim.high + extra)
-            rooms[name] = 1 if name in self._of_token else self.runner.plan.alone(name, size, extra)
-        return rooms
+            capacities[name] = (
+                1 if name in self._of_token else self.runner.plan.alone(name, size, extra)
+            )
+        return capacities
 
-    def last_rooms(self, plan: Plan, count: int) -> Rooms:
+    def peak_capacities(self, plan: StepPlan, count: int) -> Sizes:
         """The most that a sequence will need in `count` steps, of which this is the first."""
         before, now = plan.launch.sizes, self._any_sizes.bind([(1, 1), *plan.after])
         largest, left = {name: max(before[name], now[name]) for name in now}, count - 1
@@ -180,14 +184,14 @@ class Steps:
             while left and len(seen) < _MAX_FORESIGHT:
                 following = None if tuple(now.values()) in seen else self._following(now)
                 if following is None:
-                    return self.rooms(plan, largest)
+                    return self.capacities(plan, largest)
                 seen.add(tuple(now.values()))
                 before, now, left = now, following, left - 1
                 largest = {name: max(largest[name], now[name]) for name in now}
         last = {name: now[name] + left * (now[name] - before[name]) for name in now}
-        return self.rooms(plan, {name: max(largest[name], last[name]) for name in now})
+        return self.capacities(plan, {name: max(largest[name], last[name]) for name in now})
 
-    def _grows_evenly(self, plan: Plan) -> bool:
+    def _grows_evenly(self, plan: StepPlan) -> bool:
         """Whether every step adds the same to each dimension. A sliding window's do not."""
         variant = plan.launch.variant
         if variant.lookup or self._with_slots != [variant]:
@@ -210,25 +214,27 @@ class Steps:
         except ShapeError:
             return None
 
-    def slot_bytes(self, rooms: Rooms) -> int:
-        return sum(math.prod(spec.at(rooms)) * spec.dtype.itemsize for spec in self._state)
+    def slot_bytes(self, capacities: Sizes) -> int:
+        return sum(math.prod(spec.at(capacities)) * spec.dtype.itemsize for spec in self._state)
 
-    def lanes(self, rooms: Rooms) -> int:
+    def lanes(self, capacities: Sizes) -> int:
         """How many sequences the budget holds in such stacks. It may be none."""
-        most = int(self._budget // max(self.slot_bytes(rooms), 1)) if self._budget else math.inf
+        most = (
+            int(self._budget // max(self.slot_bytes(capacities), 1)) if self._budget else math.inf
+        )
         return self._max_batch if most >= self._max_batch else (1 << int(most).bit_length()) // 2
 
-    def instance(self, plan: Plan, rooms: Rooms) -> StepInstance:
+    def instance(self, plan: StepPlan, capacities: Sizes) -> StepInstance:
         variant = plan.launch.variant
-        key = variant, *rooms.values()
+        key = variant, *capacities.values()
         found = self._instances.get(key)
         if found is None:
             (program,) = variant.programs["stepping"]
             assert program.layout.lanes is not None
-            buckets = {name: room - plan.growth.get(name, 0) for name, room in rooms.items()}
-            capacities = variant.capacities(plan.launch.sizes, program.layout.padded, buckets)
-            capacities[program.layout.lanes] = max(self.lanes(rooms), 1)
-            found = StepInstance(self._package, self.runner.placement, variant, program, capacities)
+            buckets = {name: n - plan.growth.get(name, 0) for name, n in capacities.items()}
+            chosen = variant.capacities(plan.launch.sizes, program.layout.padded, buckets)
+            chosen[program.layout.lanes] = max(self.lanes(capacities), 1)
+            found = StepInstance(self._package, self.runner.placement, variant, program, chosen)
             self._instances.put(key, found)
         return found
 
@@ -237,28 +243,32 @@ class Steps:
         dims = self._package.signature.dims
         options = [[1] if name in self._of_token else self._sizes(dims[name]) for name in dims]
         found: dict[Hashable, Instance] = {}
-        pooled: dict[Variant, list[Plan]] = {}
+        pooled: dict[Variant, list[StepPlan]] = {}
         for sizes in coverage.points(dims, options):
             with contextlib.suppress(ShapeError):  # Sizes that the function does not take.
                 plan = self._plan(sizes)
-                if plan.rooms is None:
+                if plan.capacities is None:
                     found[plan.launch.instance.key] = plan.launch.instance
                 else:
                     pooled.setdefault(plan.launch.variant, []).append(plan)
         for plans in pooled.values():
-            # Sequences share stacks, so any room along one dimension can meet any along another.
-            for rooms in coverage.points(dims, [self._rooms_along(name, plans) for name in dims]):
-                if self.lanes(rooms):
-                    instance = self.instance(plans[-1], rooms)
+            # Sequences share stacks, so any capacity along one axis can meet any along another.
+            for capacities in coverage.points(
+                dims, [self._capacities_along(name, plans) for name in dims]
+            ):
+                if self.lanes(capacities):
+                    instance = self.instance(plans[-1], capacities)
                     found[instance.key] = instance
         return list(found.values())
 
-    def _rooms_along(self, name: str, plans: Sequence[Plan]) -> list[int]:
+    def _capacities_along(self, name: str, plans: Sequence[StepPlan]) -> list[int]:
         """Those of the plans. A step of several elements can also end in any bucket between."""
-        rooms = {plan.rooms[name] for plan in plans if plan.rooms is not None}
+        capacities = {plan.capacities[name] for plan in plans if plan.capacities is not None}
         if plans[0].growth.get(name, 0) > self._package.signature.dims[name].multiple_of:
-            rooms.update(self.runner.plan.policy_alone(name).between(min(rooms), max(rooms)))
-        return sorted(rooms)
+            capacities.update(
+                self.runner.plan.policy_alone(name).between(min(capacities), max(capacities))
+            )
+        return sorted(capacities)
 
     def _sizes(self, dim: Dim) -> list[int]:
         """Both ends of each bucket, as a step may leave it."""

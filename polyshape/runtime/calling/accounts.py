@@ -17,6 +17,8 @@ COMPILE_COST = 4_000_000_000
 COMPILE_COST_PER_OP = 150_000_000
 # A call costs about this much before it computes anything, so less padding is lost in it.
 NEGLIGIBLE = 1_000_000
+# To cut some rows out of a call, run them and join their results costs about this much more.
+_PIECE_COST = 10_000_000
 
 
 class Bucket(NamedTuple):
@@ -105,8 +107,9 @@ class Costs:
     def of(self, bucket: Bucket) -> int:
         variant, work = self._variant, self._variant.work
         capacities, values = variant.largest(bucket.capacities), variant.largest(self.values)
-        copied = sum(math.prod(spec.at(capacities)) for spec in bucket.program.layout.arguments)
-        cost = NEGLIGIBLE + ELEMENT_COST * copied + work.with_xla(capacities, values)
+        layout = bucket.program.layout
+        read = sum(math.prod(spec.at(capacities)) for spec in (*layout.weights, *layout.arguments))
+        cost = _PIECE_COST + ELEMENT_COST * read + work.with_xla(capacities, values)
         if not self._has_kernels:
             cost += work.in_kernels.at(capacities, values)
         return int(cost * self.runs(bucket))

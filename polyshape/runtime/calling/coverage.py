@@ -56,3 +56,19 @@ def sizes_to_try(runner: Runner, name: str, growing: bool = False, empty: bool =
     if runner.plan.fine[name] != policy:
         buckets.update(runner.plan.fine[name].between(dim.low, dim.high))
     return [bucket - bucket % dim.multiple_of for bucket in sorted(buckets)]
+
+
+def fewest_executables(runner: Runner, options: Sequence[Sequence[int]]) -> int:
+    """As many as these sizes of each dimension are sure to need. It traces and tries nothing."""
+    package, count = runner.package, 1
+    if package.refusals or package.signature.constraints:
+        return count
+    reports = [item for variant in package.variants for item in variant.reports.items()]
+    per_size = {name for name, report in reports if report.strategy in ("exact", "traced")}
+    for name, sizes in zip(package.signature.dims, options, strict=True):
+        is_always = all(name in variant.reports for variant in package.variants)
+        if (name in per_size and is_always) or runner.plan.policies[name].kind == "exact":
+            count *= len(sizes)
+        elif runner.plan.is_free(name) and runner.plan.fine[name] == runner.plan.policies[name]:
+            count *= len({runner.plan.alone(name, size) for size in sizes})
+    return count

@@ -27,6 +27,7 @@ from polyshape.tables import Table
 # The executables in an artifact, each as a function that reads its bytes.
 Embedded: TypeAlias = Mapping[Address, Callable[[], bytes]]
 _MAX_AHEAD = 16
+_CACHE_HIT_EVENT = "/jax/compilation_cache/cache_retrieval_time_sec"
 _T = TypeVar("_T")
 _OURS = (compat.JAX_ROOT, compat.PACKAGE_ROOT, contextlib.__file__)
 
@@ -36,8 +37,8 @@ class Stats:
     """Counts since a model or a `ps.jit` function was made.
 
     Attributes:
-        compiles: XLA compiles, by calls or by `warmup`, as `jax.monitoring` reports them.
-        loads: Executables read from the artifact or the disk cache instead.
+        compiles: XLA compiles, by calls or by `warmup`.
+        loads: Executables read instead: from the artifact, `cache_dir` or JAX's persistent cache.
         hits: Calls that found their executable.
         misses: Calls that did not.
         evictions: Executables dropped, least recently used first, to stay within the limit.
@@ -66,12 +67,19 @@ class OverBudget(ShapeError):
 
 
 _charged: contextvars.ContextVar[Store | None] = contextvars.ContextVar("charged", default=None)
+_was_cached = contextvars.ContextVar("was_cached", default=False)
 
 
 def _on_event(event: str, *_: Any, **__: Any) -> None:
     """Counts a compile, unless it is for code of the user's that JAX called, such as a callback."""
     store = _charged.get()
-    if event != compat.COMPILE_EVENT or store is None:
+    if event == _CACHE_HIT_EVENT:  # JAX goes on to report it as a compile.
+        _was_cached.set(True)
+    if event != compat.COMPILE_EVENT:
+        return
+    kind = "loads" if _was_cached.get() else "compiles"
+    _was_cached.set(False)
+    if store is None:
         return
     in_users_code = False
     for frame, _line in traceback.walk_stack(inspect.currentframe()):
@@ -81,7 +89,7 @@ def _on_event(event: str, *_: Any, **__: Any) -> None:
         if in_users_code and file.startswith(compat.JAX_ROOT):
             return
         in_users_code |= not file.startswith(_OURS)
-    store.count(compiles=1)
+    store.count(**{kind: 1})
 
 
 class Store:

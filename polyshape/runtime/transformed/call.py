@@ -57,7 +57,8 @@ def call_on_tracers(
 ) -> tuple[Tree, list[Array]]:
     package, params = runner.package, runner.placement.for_caller(weights.plain_params(), args)
     runner.check_types([*map(type_of, args, package.signature.arrays)])
-    args = [*map(jnp.asarray, args)]
+    # To convert an array would be an eager op, which JAX compiles for each shape.
+    args = [x if isinstance(x, jax.Array | np.ndarray) else jnp.asarray(x) for x in args]
     sizes, variant = bind(package, [x.shape for x in args])
     is_counted = any(names(*spec.shape) & variant.computed.keys() for spec in variant.outputs)
     if is_counted or variant.deferred:
@@ -212,7 +213,7 @@ class _Gradient(Derivative):
                 code = functools.reduce(operator.or_, strays, np.False_).astype(np.int32)
                 found = checked([_UNUSED_RESULTS_MATTER], code, found)
         rest = iter(found)
-        is_float = (arrays.is_differentiable(x.dtype) for x in inputs)
+        is_float = (arrays.is_differentiable(jax.typeof(x).dtype) for x in inputs)
         every = [sharded_like(next(rest), x) if next(is_float) else None for x in inputs]
         return chosen(self.nonzero, every)
 
