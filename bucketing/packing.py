@@ -10,6 +10,7 @@ import numpy as np
 
 from polyshape.bucketing.policies import as_policy, checked_int, two_bit
 from polyshape.lowering.errors import ShapeError, SpecError, Suggestion
+from polyshape.lowering.types import Array
 
 
 class Batch(NamedTuple):
@@ -21,12 +22,12 @@ class Batch(NamedTuple):
         indices: int32 `[rows]`, each row's position among the sequences given.
     """
 
-    tokens: Any
-    lengths: Any
-    indices: Any
+    tokens: Array
+    lengths: Array
+    indices: Array
 
 
-def _tokens(sequence: Any, what: str) -> Any:
+def _tokens(sequence: object, what: str) -> Array:
     try:
         row = np.asarray(sequence)
     except ValueError:

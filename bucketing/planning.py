@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
 from polyshape.bucketing.policies import Policy, checked_int
 from polyshape.lowering.dims import INT32_MAX
 from polyshape.lowering.errors import SpecError, Suggestion
+from polyshape.lowering.types import Array
 
 MAX_RECORDED = 4096
 # The table of choices has a row per bucket and a column per distinct size.
@@ -19,7 +19,7 @@ MAX_TABLE = 50_000_000
 Cost = Callable[[int], float]
 
 
-def histogram(observed: Iterable[int] | Mapping[int, int]) -> tuple[Any, Any]:
+def histogram(observed: Iterable[int] | Mapping[int, int]) -> tuple[Array, Array]:
     """The distinct sizes in order, and how often each occurs. 0 counts as 1, the least bucket."""
     if not isinstance(observed, Iterable) or isinstance(observed, str | bytes):
         raise SpecError(f"The observed sizes must be a list or a dict of counts; got {observed!r}.")
@@ -50,7 +50,7 @@ def histogram(observed: Iterable[int] | Mapping[int, int]) -> tuple[Any, Any]:
     return distinct, np.bincount(index, weights).astype(np.float64)
 
 
-def _costs(sizes: Any, cost: Cost | None) -> Any:
+def _costs(sizes: Array, cost: Cost | None) -> Array:
     if cost is not None and not callable(cost):
         raise SpecError(f"cost must be a function of a bucket's size; got {cost!r}.")
     costs = np.array(sizes if cost is None else [cost(size) for size in sizes.tolist()], np.float64)
@@ -59,7 +59,7 @@ def _costs(sizes: Any, cost: Cost | None) -> Any:
     return costs
 
 
-def _add_bucket(before: Any, calls: Any, costs: Any) -> tuple[Any, Any]:
+def _add_bucket(before: Array, calls: Array, costs: Array) -> tuple[Array, Array]:
     """For each j, the least `before[i] + costs[j] * (calls[j + 1] - calls[i])` over i <= j, and i.
 
     As costs do not fall, the best i never falls either. So the middle j of a range bounds the

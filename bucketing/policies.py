@@ -19,7 +19,7 @@ class NoBucket(ShapeError):
     """Each size is valid, but no bucket holds them together."""
 
 
-def checked_int(value: Any, what: str, least: int) -> int:
+def checked_int(value: object, what: str, least: int) -> int:
     """`value` as an int from `least` to int32's limit, or a `SpecError` about `what`."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise SpecError(f"{what} must be an integer; got {value!r}.")
@@ -184,7 +184,7 @@ def choose(
     return {name: chosen[name] for name in sizes}
 
 
-def as_policy(value: Any) -> Policy:
+def as_policy(value: object) -> Policy:
     """A policy, from a policy or a list of sizes."""
     if isinstance(value, Policy):
         return value

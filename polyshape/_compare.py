@@ -22,6 +22,7 @@ from polyshape.ir.package import Package
 from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import CheckError, SpecError, Suggestion
 from polyshape.lowering.lifted import format_sizes
+from polyshape.lowering.types import Array
 
 _DATA_DEPENDENT = (
     StaticSizeError,
@@ -163,12 +164,12 @@ def compare(
     return Comparison(cases)
 
 
-def _draw(rng: np.random.Generator, spec: ArraySpec, sizes: Mapping[str, int]) -> Any:
+def _draw(rng: np.random.Generator, spec: ArraySpec, sizes: Mapping[str, int]) -> Array:
     shape, dtype = spec.at(sizes), spec.dtype
     if is_key(dtype):
         key = jax.random.key(rng.integers(2**31), impl=compat.generator_name(dtype))
         return jax.random.split(key, shape)
-    values: Any
+    values: Array
     if not jnp.issubdtype(dtype, jnp.inexact):
         values = rng.integers(0, 2 if dtype == np.bool_ else 8, shape)
     else:  # Off-centre, so that padding with zeros would shift means and maxima.
@@ -195,7 +196,7 @@ def _reference(fn: Callable[..., Any], params: list[Any], args: Any, kwargs: Any
     tree, arrays = trees.split(((*params, *args), kwargs))
     results = []
 
-    def flat(*leaves: Any) -> list[Any]:
+    def flat(*leaves: Array) -> list[Array]:
         inner_args, inner_kwargs = tree.unflatten(leaves)
         structure, outputs = trees.split(fn(*inner_args, **inner_kwargs))
         results.append(structure)
@@ -208,7 +209,7 @@ def _reference(fn: Callable[..., Any], params: list[Any], args: Any, kwargs: Any
     return results[-1].unflatten(jax.block_until_ready(outputs))
 
 
-def _arrays(tree: Any) -> dict[str, Any]:
+def _arrays(tree: Any) -> dict[str, Array]:
     structure, arrays = trees.split(tree)
     return {
         trees.label(("result", *path)): np.asarray(jax.random.key_data(x) if is_key(x.dtype) else x)
@@ -216,7 +217,7 @@ def _arrays(tree: Any) -> dict[str, Any]:
     }
 
 
-def _scales(y: Any) -> Any:
+def _scales(y: Array) -> Array:
     """What each element's rounding error is relative to: its own magnitude, or a floor.
 
     A small element may be a difference of typical ones, so the floor is the median. It is raised

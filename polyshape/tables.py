@@ -1,4 +1,8 @@
-"""A bounded table for things that can be made again."""
+"""A bounded table for things that can be made again.
+
+No cache library will do: cachetools and lru-dict are slower to read than a dict, and cachebox locks
+each read, takes one bound and not two, and does not tell what it drops.
+"""
 
 from __future__ import annotations
 

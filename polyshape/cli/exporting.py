@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,25 +14,21 @@ from polyshape._export import export
 from polyshape._model import Model
 from polyshape._save import save
 from polyshape.cli import files, options
-from polyshape.cli.options import command, flag
+from polyshape.cli.options import BUCKETS, Flags, command, flag
 from polyshape.frontend.search import typical
 from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.axes import split_commas
 from polyshape.inputs.dim import Dim
 from polyshape.inputs.options import Options, check_names
-from polyshape.lowering.dims import evaluate, names, parse
+from polyshape.lowering.dims import Size, evaluate, names, parse
 from polyshape.lowering.errors import SpecError, Suggestion
+from polyshape.lowering.types import DType
 
-BUCKETS = flag(
-    "multi_string",
-    "buckets",
-    [],
-    f"[NAME=]POLICY, one of {options.POLICIES}.",
-)
+_SAVING = "precompile", "vjp", "out"
 _EXAMPLE = Suggestion("give each argument as in --input 'ids=int32[batch, seq]' or 'k=int(g)'.")
 
 
-def _input(text: str) -> tuple[str, Any, list[Any]]:
+def _input(text: str) -> tuple[str, DType, list[Size]]:
     """The name, the dtype and the shape. An int that is a size has `int` and `[size]` as those."""
     if found := re.fullmatch(r"\s*(\w+)\s*[=:]\s*int\s*\((.+)\)\s*", text):
         if not names(size := parse(found[2])):
@@ -65,17 +61,17 @@ def _params(source: str | None) -> Any:
     return options.users_code(f"{source} failed", found) if is_function else found
 
 
-def _export(fn: Any, f: Any) -> Model:
+def _export(fn: Callable[..., Any], f: Flags) -> Model:
     inputs = [*map(_input, f.input)]
     if len({name for name, _, _ in inputs}) < len(inputs):
         raise SpecError(f"An argument has more than one --input, in {f.input}.")
     used = sorted(names(*(size for _, _, shape in inputs for size in shape)))
-    limits = {key: options.sizes(",".join(f[key].value)) for key in ("min", "max", "multiple_of")}
+    limits = {key: options.sizes_of(*f[key].value) for key in ("min", "max", "multiple_of")}
     for key, given in limits.items():
         check_names(f"--{key}", given, used)
     dims = {n: Dim(n, **{k: given[n] for k, given in limits.items() if n in given}) for n in used}  # type: ignore[arg-type]
-    buckets = options.buckets(f.buckets)
-    read = Options.read(buckets=buckets, constraints=f.constraint)
+    passed = options.given(f, "input", "params", "constraint", *limits, *_SAVING)
+    read = Options.read(buckets=passed.get("buckets"), constraints=f.constraint)
     check_names("--constraint", (name for c in read.constraints for name in c.names), used)
     sizes = typical(read.policies(dims)[1], read.constraints)
     params = _params(f.params)
@@ -98,36 +94,34 @@ def _export(fn: Any, f: Any) -> Model:
         args.append(examples.pop(parameters.name(len(args))))
     for name in examples:
         parameters.check_name(name, "--input")
-    settings = {"params": params, "buckets": buckets, "constraints": f.constraint}
-    settings |= {"platforms": f.platforms, "strict": f.strict, "strip_debug": f.strip_debug}
-    settings["trace"] = f.trace
-    return export(fn, *args, dynamic_axes=axes, **settings, **examples)
+    passed |= {"params": params, "constraints": f.constraint}
+    return export(fn, *args, dynamic_axes=axes, **passed, **examples)
 
 
 @command(
     "export",
     "MODULE:FUNCTION",
-    flag("multi_string", "input", [], "An argument, as in 'ids=int32[batch, seq]' or 'k=int(g)'."),
-    flag("string", "params", None, "The weights: MODULE:NAME, or a .safetensors or .npz file."),
-    flag("multi_string", "min", [], "Least sizes, as in seq=2."),
-    flag("multi_string", "max", [], "Greatest sizes, as in batch=8,seq=512."),
-    flag("multi_string", "multiple_of", [], "Known multiples, as in seq=8."),
-    flag("multi_string", "constraint", [], "A comparison that all sizes meet."),
+    flag("multi_string", "input", "An argument, as in 'ids=int32[batch, seq]' or 'k=int(g)'."),
+    flag("string", "params", "The weights: MODULE:NAME, or a .safetensors or .npz file."),
+    flag("multi_string", "min", "Least sizes, as in seq=2."),
+    flag("multi_string", "max", "Greatest sizes, as in batch=8,seq=512."),
+    flag("multi_string", "multiple_of", "Known multiples, as in seq=8."),
+    flag("multi_string", "constraint", "A comparison that all sizes meet."),
     BUCKETS,
-    flag("list", "platforms", [], "Where the model will run, as in cpu,cuda."),
-    flag("bool", "strict", False, "Fail where a dimension would fall back."),
-    flag("string", "trace", "auto", "'concrete' traces each size, with no symbolic one."),
-    flag("bool", "strip_debug", False, "Leave out jax.debug callbacks."),
-    flag("bool", "precompile", False, "Embed executables for machines like this one."),
-    flag("bool", "vjp", False, "Store the backward program."),
-    flag("string", "out", None, "The file to write. Default: FUNCTION.polyshape."),
+    flag("list", "platforms", "Where the model will run, as in cpu,cuda."),
+    flag("bool", "strict", "Fail where a dimension would fall back."),
+    flag("string", "trace", "'concrete' traces each size, with no symbolic one."),
+    flag("bool", "strip_debug", "Leave out jax.debug callbacks."),
+    flag("bool", "precompile", "Embed executables for machines like this one."),
+    flag("bool", "vjp", "Store the backward program."),
+    flag("string", "out", "The file to write. Default: FUNCTION.polyshape."),
 )
-def export_command(f: Any, function: str) -> None:
+def export_command(f: Flags, function: str) -> None:
     """Traces a function and saves it.
 
     Without --input, the name is a ps.Model, a dict of them, or a function that returns either.
     """
-    tracing = [name for name in f if f[name].present and name not in ("precompile", "vjp", "out")]
+    tracing = list(options.given(f, *_SAVING))
     if tracing and not f.input:
         raise SpecError(
             f"--{tracing[0]} has no effect without --input.",

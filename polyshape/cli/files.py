@@ -17,6 +17,7 @@ import safetensors
 
 from polyshape.inputs.signature import ArraySpec
 from polyshape.lowering.errors import SpecError, Suggestion
+from polyshape.lowering.types import Array, DType
 from polyshape.runtime.executables.disk import replacing
 from polyshape.serving import tensors
 
@@ -30,13 +31,18 @@ def dtype_name(short: str) -> str:
     return _KINDS[found[1]] + found[2] if found else _OTHER_TYPES.get(short, short)
 
 
-def _tensor(dtype: str, shape: Sequence[int], data: bytes) -> Any:
+def _tensor(dtype: str, shape: Sequence[int], data: bytes) -> Array:
     return np.frombuffer(data, jnp.dtype(dtype_name(dtype))).reshape(shape)
 
 
+def read_bytes(path: str) -> bytes:
+    """`-` is standard input."""
+    return sys.stdin.buffer.read() if path == "-" else pathlib.Path(path).read_bytes()
+
+
 def read(path: str) -> Any:
-    """An array, a dict of arrays, or what a JSON file holds. `-` is standard input."""
-    data = sys.stdin.buffer.read() if path == "-" else pathlib.Path(path).read_bytes()
+    """An array, a dict of arrays, or what a JSON file holds."""
+    data = read_bytes(path)
     try:
         if data.startswith((b"\x93NUMPY", b"PK")):
             loaded = np.load(io.BytesIO(data), allow_pickle=False)
@@ -55,13 +61,13 @@ def read(path: str) -> Any:
         ) from None
 
 
-def read_inputs(specs: Mapping[str, ArraySpec], sources: Sequence[str]) -> dict[str, Any]:
+def read_inputs(specs: Mapping[str, ArraySpec], sources: Sequence[str]) -> dict[str, Array]:
     """Each source is `FILE` or `NAME=FILE`. Files without names fill the other inputs in order.
 
     An int that is a size may also be given as `NAME=NUMBER`.
     """
-    named: list[tuple[str, Any]] = []
-    bare: list[Any] = []
+    named: list[tuple[str, Array]] = []
+    bare: list[Array] = []
     for source in sources:
         name, _, path = source.partition("=")
         is_size = isinstance(specs.get(name), tensors.SizeSpec)
@@ -85,7 +91,7 @@ def read_inputs(specs: Mapping[str, ArraySpec], sources: Sequence[str]) -> dict[
     return {name: _typed(x, tensors.as_numbers(specs[name]).dtype, name) for name, x in named}
 
 
-def _typed(value: Any, dtype: Any, name: str) -> Any:
+def _typed(value: object, dtype: DType, name: str) -> Array:
     """NumPy's files lack bfloat16 and its kin: they hold those as raw bytes, or as wider floats."""
     if not isinstance(value, np.ndarray):
         return tensors.from_json(value, dtype, name)
@@ -101,7 +107,7 @@ def check_output(path: str | None) -> None:
         raise SpecError(f"--out must end in .npy, .npz or .json; got {path!r}.")
 
 
-def write_outputs(results: Mapping[str, Any], path: str | None) -> None:
+def write_outputs(results: Mapping[str, Array], path: str | None) -> None:
     suffix = ".json" if path is None else path[path.rindex(".") :].lower()
     # NumPy's files lack bfloat16 and its kin, and float32 holds them all exactly.
     plain = {k: x.astype(np.float32) if x.dtype.isbuiltin != 1 else x for k, x in results.items()}

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from polyshape.artifact.reading import Artifact
 from polyshape.bucketing.policies import power_of_four
-from polyshape.cli.options import command, flag
+from polyshape.cli.options import Flags, command, flag
 from polyshape.inputs.signature import ArraySpec
 from polyshape.ir.sizes import in_dimensions
+from polyshape.lowering.dims import Size
+from polyshape.lowering.types import DType
 from polyshape.runtime.explain import explain
 from polyshape.serving import tensors
 
 
-def _tensor(name: str, dtype: Any, shape: Any) -> dict[str, Any]:
+def _tensor(name: str, dtype: DType, shape: Sequence[Size]) -> dict[str, Any]:
     return {
         "name": name,
         "dtype": str(dtype),
@@ -67,7 +70,7 @@ def _method(artifact: Artifact, name: str) -> dict[str, Any]:
     }
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, dict) and "dtype" in value:
         if "size" in value:
             return f"{value['name']}: int({value['size']})"
@@ -79,8 +82,8 @@ def _text(value: Any) -> str:
     return "yes" if value is True else str(value or "")
 
 
-@command("inspect", "FILE", flag("bool", "json", False, "Print JSON."))
-def inspect_command(f: Any, file: str) -> None:
+@command("inspect", "FILE", flag("bool", "json", "Print JSON."))
+def inspect_command(f: Flags, file: str) -> None:
     """Checks and describes an artifact. It runs nothing from the file."""
     artifact = Artifact(file)
     for entry in artifact.manifest.checksums:

@@ -9,15 +9,17 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from absl import flags
 
 from polyshape.bucketing import policies
 from polyshape.frontend import frames
+from polyshape.inputs.options import Options
 from polyshape.lowering.errors import SpecError, Suggestion
 
-Flag = Callable[[Any], Any]
+Flags: TypeAlias = flags.FlagValues
+Flag = Callable[[Flags], object]
 POLICIES = (
     "power_of_four[:MIN], power_of_two[:MIN], two_bit[:MIN], three_bit[:MIN], linear:STEP, exact, "
     "or 1,2,4"
@@ -41,13 +43,20 @@ def command(name: str, usage: str, *listed: Flag) -> Callable[[Callable[..., Any
     return register
 
 
-def flag(kind: str, name: str, default: Any, text: str) -> Flag:
+def flag(kind: str, name: str, text: str, default: object = None) -> Flag:
+    """The flag for an option of `ps.export` or `ps.load` has its default from `Options`."""
+    if default is None:
+        default = getattr(Options, name, {"multi_string": [], "list": [], "bool": False}.get(kind))
     define = getattr(flags, f"DEFINE_{kind}")
     return lambda values: define(name, default, text, flag_values=values)
 
 
-def sizes(text: str) -> dict[str, int]:
-    """`batch=3,seq=17`."""
+BUCKETS = flag("multi_string", "buckets", f"[NAME=]POLICY, one of {POLICIES}.")
+
+
+def sizes_of(*texts: str) -> dict[str, int]:
+    """`batch=3,seq=17`, in one text or several."""
+    text = ",".join(texts)
     items = [
         re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]{1,12})\s*", item) for item in text.split(",") if item
     ]
@@ -57,9 +66,9 @@ def sizes(text: str) -> dict[str, int]:
     return found
 
 
-def _policy(text: str) -> Any:
+def _policy(text: str) -> policies.Policy:
     if re.fullmatch(r"[0-9]{1,12}(\s*,\s*[0-9]{1,12})*", text):
-        return [*map(int, text.split(","))]
+        return policies.as_policy(map(int, text.split(",")))
     known = re.fullmatch(
         r"(power_of_four|power_of_two|two_bit|three_bit)(?::([0-9]{1,12}))?"
         r"|(linear):([0-9]{1,12})|exact",
@@ -71,16 +80,24 @@ def _policy(text: str) -> Any:
             Suggestion(f"write {POLICIES}."),
         )
     number = known[2] or known[4]
-    return getattr(policies, known[1] or known[3] or "exact")(*[int(number)] if number else [])
+    return policies.restore(known[1] or known[3] or "exact", [int(number)] if number else [], None)
 
 
-def buckets(entries: Sequence[str]) -> Any:
+def _policies(entries: Sequence[str]) -> policies.Policy | dict[str, policies.Policy]:
     """One policy for all dimensions, or `NAME=POLICY` for each of some."""
     pairs = [entry.rpartition("=") for entry in entries]
     found = {name.strip(): _policy(text.strip()) for name, _, text in pairs}
     if "" in found and len(entries) > 1:
         raise SpecError("With several --buckets, each must name its dimension, as in seq=two_bit.")
-    return found.get("", found or None)
+    return found.get("", found)
+
+
+def given(f: Flags, *own: str) -> dict[str, Any]:
+    """The flags that were given, but for the command's `own`, as options of the library."""
+    found = {name: f[name].value for name in f if f[name].present and name not in own}
+    if "buckets" in found:
+        found["buckets"] = _policies(found["buckets"])
+    return found
 
 
 def target(text: str) -> Any:

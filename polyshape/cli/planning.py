@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import io
 import pathlib
-import sys
 from collections.abc import Sequence
-from typing import Any
 
 from polyshape.bucketing import planning
 from polyshape.bucketing.policies import checked_int
 from polyshape.cli import files, options, sizelog
-from polyshape.cli.options import command, flag
+from polyshape.cli.options import Flags, command, flag
 from polyshape.lowering.errors import SpecError
 
 
@@ -45,16 +43,14 @@ def _draw(
 @command(
     "plan",
     "LOG",
-    flag("integer", "count", 8, "How many buckets."),
-    flag("string", "column", None, "The column or key with the sizes, by name or from 1."),
-    flag("string", "plot", None, "Draw the histogram and the waste into a .png, .svg or .pdf."),
+    flag("integer", "count", "How many buckets.", 8),
+    flag("string", "column", "The column or key with the sizes, by name or from 1."),
+    flag("string", "plot", "Draw the histogram and the waste into a .png, .svg or .pdf."),
 )
-def plan_command(f: Any, log: str) -> None:
+def plan_command(f: Flags, log: str) -> None:
     """Finds the best buckets for a log of sizes. `-` is standard input."""
     count = checked_int(f.count, "--count", 1)
-    name, sizes = sizelog.read(
-        sys.stdin.buffer.read() if log == "-" else pathlib.Path(log).read_bytes(), f.column
-    )
+    name, sizes = sizelog.read(files.read_bytes(log), f.column)
     plans = planning.plans(sizes, max(min(2 * count, 64), count))
     real = sum(sizes)
     waste = [1 - real / cost for _, cost in plans]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-from typing import Any
 
 from polyshape._compare import compare
 from polyshape._load import load
@@ -12,35 +11,34 @@ from polyshape._model import Model, Specialized, method_of
 from polyshape._save import save
 from polyshape.artifact.reading import Artifact
 from polyshape.cli import files, options
-from polyshape.cli.exporting import BUCKETS
-from polyshape.cli.options import command, flag
-from polyshape.inputs.options import check_names
+from polyshape.cli.options import BUCKETS, Flags, command, flag
 from polyshape.lowering import backend
 from polyshape.lowering.errors import Error, SpecError, Suggestion
 from polyshape.runtime.batching.mapping import caught
 from polyshape.serving import tensors
+from polyshape.serving.loading import load_methods
 
-_METHOD = flag("string", "method", None, "Which of the file's methods.")
-_DEVICE = flag("string", "device", None, "A platform, such as cpu or cuda.")
+_METHOD = flag("string", "method", "Which of the file's methods.")
+_DEVICE = flag("string", "device", "A platform, such as cpu or cuda.")
 _SIZES = "Sizes, as in batch=3,seq=17."
 
 
-def _load(f: Any, file: str) -> Model:
+def _load(f: Flags, file: str) -> Model:
     return load(file, method=f.method, device=f.device, promote=False)
 
 
 @command(
     "refine",
     "FILE [NAME=SIZE ...]",
-    flag("list", "sizes", [], _SIZES),
-    flag("string", "platform", None, "One of those exported for."),
-    flag("string", "out", None, "The file to write. Default: standard output."),
+    flag("list", "sizes", _SIZES),
+    flag("string", "platform", "One of those exported for."),
+    flag("string", "out", "The file to write. Default: standard output."),
     _METHOD,
 )
-def refine_command(f: Any, file: str, *sizes: str) -> None:
+def refine_command(f: Flags, file: str, *sizes: str) -> None:
     """Prints static StableHLO for the given sizes."""
     method = method_of(load(file, method=f.method))
-    chosen = options.sizes(",".join([*f.sizes, *sizes]))
+    chosen = options.sizes_of(*f.sizes, *sizes)
     exact = Specialized(method, method.package.read_sizes(chosen, complete=True))
     files.write(f.out, exact.stablehlo(f.platform).encode())
 
@@ -48,12 +46,12 @@ def refine_command(f: Any, file: str, *sizes: str) -> None:
 @command(
     "run",
     "FILE [[NAME=]INPUT ...]",
-    flag("multi_string", "input", [], "One more input."),
-    flag("string", "out", None, "A .npy, .npz or .json file. Default: JSON on standard output."),
+    flag("multi_string", "input", "One more input."),
+    flag("string", "out", "A .npy, .npz or .json file. Default: JSON on standard output."),
     _METHOD,
     _DEVICE,
 )
-def run_command(f: Any, file: str, *inputs: str) -> None:
+def run_command(f: Flags, file: str, *inputs: str) -> None:
     """Runs a model on .npy, .npz or JSON input."""
     files.check_output(f.out)
     method = method_of(_load(f, file))
@@ -83,15 +81,15 @@ def _some_sizes(model: Model) -> list[dict[str, int]]:
 @command(
     "compare",
     "FILE MODULE:FUNCTION",
-    flag("multi_string", "sizes", [], f"{_SIZES} Default: a few small ones."),
-    flag("float", "tolerance", None, "For floats, relative to each element."),
+    flag("multi_string", "sizes", f"{_SIZES} Default: a few small ones."),
+    flag("float", "tolerance", "For floats, relative to each element."),
     _METHOD,
     _DEVICE,
 )
-def compare_command(f: Any, file: str, function: str) -> int:
+def compare_command(f: Flags, file: str, function: str) -> int:
     """Checks a model against jax.jit of its function. It exits with 1 if they differ."""
     model, fn = _load(f, file), options.target(function)
-    sizes = [*map(options.sizes, f.sizes)] or _some_sizes(model)
+    sizes = [*map(options.sizes_of, f.sizes)] or _some_sizes(model)
     report = options.users_code(
         f"{function} failed", lambda: compare(model, fn, sizes, tolerance=f.tolerance)
     )
@@ -102,26 +100,18 @@ def compare_command(f: Any, file: str, function: str) -> int:
 @command(
     "precompile",
     "FILE",
-    flag("string", "out", None, "The file to write. Default: FILE itself."),
-    flag("integer", "max_batch", None, "Also the batches of map and serve, up to this size."),
-    flag("bool", "padded", False, "Also what model.padded needs for growing axes."),
+    flag("string", "out", "The file to write. Default: FILE itself."),
+    flag("integer", "max_batch", "Also the batches of map and serve, up to this size."),
+    flag("bool", "padded", "Also what model.padded needs for growing axes."),
     BUCKETS,
     _DEVICE,
 )
-def precompile_command(f: Any, file: str) -> None:
+def precompile_command(f: Flags, file: str) -> None:
     """Embeds executables for this machine, for every method."""
-    packages, buckets = Artifact(file).packages, options.buckets(f.buckets)
-    if isinstance(buckets, dict):
-        check_names(
-            "--buckets", buckets, {n: None for b in packages.values() for n in b.signature.dims}
-        )
-    models = {}
-    for name, package in packages.items():
-        own = buckets
-        if isinstance(buckets, dict):
-            own = {dim: policy for dim, policy in buckets.items() if dim in package.signature.dims}
-        models[name] = load(file, method=name, buckets=own, device=f.device, promote=False)
-        models[name].warmup(max_batch=f.max_batch, padded=f.padded, progress=True)
+    passed = options.given(f, "out", "max_batch", "padded")
+    models = load_methods(file, Artifact(file).packages, promote=False, **passed)
+    for model in models.values():
+        model.warmup(max_batch=f.max_batch, padded=f.padded, progress=True)
     save(f.out or file, models, precompile=True, max_batch=f.max_batch, padded=f.padded)
     print(f"Saved {f.out or file}")
 
@@ -129,36 +119,35 @@ def precompile_command(f: Any, file: str) -> None:
 @command(
     "serve",
     "FILE",
-    flag("string", "host", "127.0.0.1", "The address to listen on."),
-    flag("integer", "port", 8000, "The port. 0 takes any that is free."),
-    flag("string", "tokenizer", None, "A tokenizer.json, to serve /v1/completions too."),
-    flag("multi_string", "stop_tokens", None, "A token's id or name that ends completions."),
-    flag("integer", "max_batch", None, "The most to run together. Default: 32, or 16 completions."),
-    flag("integer", "max_queue", None, "The most requests that may wait. Default: 256."),
-    flag("integer", "max_body_bytes", None, "The limit on a request's body. Default: 64 MiB."),
-    flag("integer", "max_size", None, "The limit on a dimension. Default: 65536 if it has no max."),
-    flag("integer", "max_rows", None, "The same for a dimension of independent rows."),
-    flag("integer", "max_result_bytes", None, "Default: 256 MiB if a dimension has no max."),
-    flag("float", "timeout", None, "A request's deadline in seconds, or inf. Default: 60."),
-    flag("string", "non_finite", None, "'string' quotes NaN and Infinity in JSON, for kserve."),
-    flag("integer", "memory_budget", None, "Refuse buckets that need more bytes than this."),
-    flag("string", "on_miss", "compile", "'error' refuses a request that would need a compile."),
-    flag("bool", "promote", False, "Compile tighter executables in the background."),
-    flag("bool", "kernels", True, "Use the CPU kernels. --nokernels runs plain XLA."),
-    flag("string", "cache_dir", None, "A folder in which processes share executables."),
-    flag("integer", "max_cache_bytes", None, "The most that it holds. Default: 4 GiB."),
+    flag("string", "host", "The address to listen on.", "127.0.0.1"),
+    flag("integer", "port", "The port. 0 takes any that is free.", 8000),
+    flag("string", "tokenizer", "A tokenizer.json, to serve /v1/completions too."),
+    flag("multi_string", "stop_tokens", "A token's id or name that ends completions."),
+    flag("integer", "max_batch", "The most to run together. Default: 32, or 16 completions."),
+    flag("integer", "max_queue", "The most requests that may wait. Default: 256."),
+    flag("integer", "max_body_bytes", "The limit on a request's body. Default: 64 MiB."),
+    flag("integer", "max_size", "The limit on a dimension. Default: 65536 if it has no max."),
+    flag("integer", "max_rows", "The same for a dimension of independent rows."),
+    flag("integer", "max_result_bytes", "Default: 256 MiB if a dimension has no max."),
+    flag("float", "timeout", "A request's deadline in seconds, or inf. Default: 60."),
+    flag("string", "non_finite", "'string' quotes NaN and Infinity in JSON, for kserve."),
+    flag("integer", "memory_budget", "Refuse buckets that need more bytes than this."),
+    flag("string", "on_miss", "'error' refuses a request that would need a compile."),
+    flag("bool", "promote", "Move to tighter executables as padding adds up."),
+    flag("bool", "kernels", "Use the CPU kernels. --nokernels runs plain XLA."),
+    flag("string", "cache_dir", "A folder in which processes share executables."),
+    flag("integer", "max_cache_bytes", "The most that it holds."),
     BUCKETS,
     _METHOD,
     _DEVICE,
 )
-def serve_command(f: Any, file: str) -> None:
+def serve_command(f: Flags, file: str) -> None:
     """Serves a model over HTTP, by the Open Inference Protocol and as OpenAI's completions."""
     process = options.needing("serve", "polyshape.serving.process")
     if not f.host:
         raise SpecError("--host is empty.", Suggestion("for every interface, pass 0.0.0.0."))
-    given = {name: f[name].value for name in f if f[name].value is not None}
-    host, port = given.pop("host"), given.pop("port")
-    if f.stop_tokens is not None:
+    given = options.given(f, "host", "port")
+    if f.stop_tokens:
         words = filter(None, f.stop_tokens)
         given["stop_tokens"] = [int(w) if re.fullmatch("[0-9]{1,12}", w) else w for w in words]
-    process.run(process.Server(file, **given | {"buckets": options.buckets(f.buckets)}), host, port)
+    process.run(process.Server(file, **given), f.host, f.port)

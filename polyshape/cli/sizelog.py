@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import decimal
 import functools
@@ -17,25 +16,10 @@ from polyshape.lowering.errors import SpecError, Suggestion
 
 Line = tuple[int, str]
 Row = tuple[int, dict[str, Any]]
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _LIKELY = ("size", "length", "len", "seq", "seq_len", "tokens")
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]{1,3})?")
 _STARTS_AS_NUMBER = re.compile(r"[-+.]?[0-9]")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A\b|NAME\?|[A-Z/0]+!)")
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _BOMS.items():
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def _is_comment(text: str) -> bool:
@@ -97,7 +81,7 @@ def _json_rows(lines: Sequence[Line]) -> Iterator[Row]:
         yield lines[line][0], value if isinstance(value, dict) else _numbered(cells)
 
 
-def _numbered(cells: Sequence[Any]) -> dict[str, Any]:
+def _numbered(cells: Sequence[object]) -> dict[str, Any]:
     return {str(i): cell for i, cell in enumerate(cells, 1)}
 
 
@@ -148,7 +132,7 @@ def _table_rows(lines: Sequence[Line], column: str | None) -> Iterator[Row]:
         raise SpecError(f"Line {number} cannot be read: {error}.") from None
 
 
-def _size(value: Any) -> int | None:
+def _size(value: object) -> int | None:
     text = value.strip() if isinstance(value, str) else repr(value)
     if text.isascii() and text.isdigit() and len(text) < 10:
         return int(text)
@@ -159,7 +143,7 @@ def _size(value: Any) -> int | None:
     return int(number) if 0 <= number <= INT32_MAX and number == int(number) else None
 
 
-def _counts_rows(key: str, cells: Sequence[Any]) -> bool:
+def _counts_rows(key: str, cells: Sequence[object]) -> bool:
     """Whether a column names the rows, by its title or by going 0, 1, 2, ... or 1, 2, 3, ..."""
     counting = len(cells) > 2 and any(
         all(_size(cell) == i for i, cell in enumerate(cells, first)) for first in (0, 1)
@@ -173,7 +157,10 @@ def _column(rows: Sequence[Row], asked: str | None) -> str:
         by_name = {**_numbered(keys), **{key.lower(): key for key in keys}, **{k: k for k in keys}}
         found = by_name.get(asked, by_name.get(asked.lower()))
         if found is None:
-            raise SpecError(f"There is no column {asked!r}; the columns are {keys}.")
+            raise SpecError(
+                f"There is no column {asked!r}; the columns are {keys}.",
+                Suggestion("give its number, from 1. A name with accents needs a log in UTF-8."),
+            )
         return str(found)
     columns = {key: [cells.get(key) for _, cells in rows[:100]] for key in keys}
     columns = {key: cells for key, cells in columns.items() if not _counts_rows(key, cells)}
@@ -189,7 +176,14 @@ def _column(rows: Sequence[Row], asked: str | None) -> str:
 
 def read(data: bytes, column: str | None = None) -> tuple[str, list[int]]:
     """The column's name, and its sizes. Blank lines, and comments after # or //, are skipped."""
-    numbered = enumerate(re.split(r"\r\n|\r|\n", _decode(data).rstrip("\x1a")), 1)
+    # UTF-8, -16 or -32. Of a code page only the ASCII is kept, which is all that a size has.
+    whole = data.decode(json.detect_encoding(data), "replace")
+    if "\0" in whole:
+        raise SpecError(
+            "The log has NUL bytes, so it is not text, or its encoding cannot be told.",
+            Suggestion("unpack it if it is compressed, or save it as CSV in UTF-8."),
+        )
+    numbered = enumerate(re.split(r"\r\n|\r|\n", whole.rstrip("\x1a")), 1)
     filled = ((n, text) for n, text in numbered if text.strip())
     lines = list(itertools.dropwhile(lambda line: _is_comment(line[1]), filled))
     if not lines:

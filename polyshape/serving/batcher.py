@@ -8,19 +8,17 @@ import concurrent.futures
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any
+
+from starlette.exceptions import HTTPException
 
 from polyshape.logs import logger
 from polyshape.lowering.errors import Error
+from polyshape.lowering.types import Array
 from polyshape.runtime.batching.mapping import Mapper
 from polyshape.runtime.method import Method
 from polyshape.serving import tensors
 
-_Answer = dict[str, Any] | Exception
-
-
-class QueueFull(Exception):
-    pass
+_Answer = dict[str, Array] | Exception
 
 
 class _Cancelled(Exception):
@@ -28,8 +26,8 @@ class _Cancelled(Exception):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Job:
-    arrays: list[Any]
+class _Queued:
+    arrays: list[Array]
     future: asyncio.Future[_Answer]
 
 
@@ -50,7 +48,7 @@ class Batcher:
         self._max_batch = max_batch
         self._max_queue = max_queue
         self._on_batch = on_batch
-        self._waiting: collections.deque[_Job] = collections.deque()
+        self._waiting: collections.deque[_Queued] = collections.deque()
         self._started: float | None = None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "polyshape-server")
         self._task: asyncio.Task[None] | None = None
@@ -63,19 +61,19 @@ class Batcher:
         started = self._started
         return None if started is None else time.monotonic() - started
 
-    async def submit(self, arrays: list[Any]) -> dict[str, Any]:
+    async def submit(self, arrays: list[Array]) -> dict[str, Array]:
         """The request's results by name. Cancelling this drops what is left of its work."""
         if len(self._waiting) >= self._max_queue:
-            raise QueueFull
-        job = _Job(arrays, asyncio.get_running_loop().create_future())
-        self._waiting.append(job)
+            raise HTTPException(503, "The queue is full.")
+        call = _Queued(arrays, asyncio.get_running_loop().create_future())
+        self._waiting.append(call)
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._drain())
         try:
-            answer = await job.future
+            answer = await call.future
         except asyncio.CancelledError:
-            if job in self._waiting:
-                self._waiting.remove(job)
+            if call in self._waiting:
+                self._waiting.remove(call)
             raise
         if isinstance(answer, Exception):
             raise answer
@@ -86,39 +84,39 @@ class Batcher:
             batch = [self._waiting.popleft() for _ in range(min(len(self), self._max_batch))]
             self._on_batch(len(batch))
             answers = await asyncio.wrap_future(self._thread.submit(self._timed, batch))
-            for job, answer in answers.items():
-                if not job.future.done():
-                    job.future.set_result(answer)
+            for call, answer in answers.items():
+                if not call.future.done():
+                    call.future.set_result(answer)
 
-    def _timed(self, jobs: list[_Job]) -> dict[_Job, _Answer]:
+    def _timed(self, calls: list[_Queued]) -> dict[_Queued, _Answer]:
         self._started = time.monotonic()
         try:
-            return self._run(jobs)
+            return self._run(calls)
         finally:
             self._started = None
 
-    def _run(self, jobs: list[_Job]) -> dict[_Job, _Answer]:
-        """The answers of those jobs that are still waited for."""
-        while jobs := [job for job in jobs if not job.future.cancelled()]:
+    def _run(self, calls: list[_Queued]) -> dict[_Queued, _Answer]:
+        """The answers of those calls that are still waited for."""
+        while calls := [call for call in calls if not call.future.cancelled()]:
             try:
-                return self._map(jobs)
+                return self._map(calls)
             except _Cancelled:  # The others start again, without it.
                 continue
             except Exception as error:  # It is logged, and becomes the request's 500.
-                if len(jobs) > 1:  # Only the request that is to blame should fail.
-                    return {j: answer for job in jobs for j, answer in self._run([job]).items()}
+                if len(calls) > 1:  # Only the request that is to blame should fail.
+                    return {c: answer for call in calls for c, answer in self._run([call]).items()}
                 logger.exception("A request failed")
-                return {jobs[0]: error}
+                return {calls[0]: error}
         return {}
 
-    def _map(self, jobs: list[_Job]) -> dict[_Job, _Answer]:
+    def _map(self, calls: list[_Queued]) -> dict[_Queued, _Answer]:
         def check() -> None:
-            if any(job.future.cancelled() for job in jobs):
+            if any(call.future.cancelled() for call in calls):
                 raise _Cancelled
 
-        answers = Mapper(self._method, self._max_batch, True, check).run([j.arrays for j in jobs])
+        answers = Mapper(self._method, self._max_batch, True, check).run([c.arrays for c in calls])
         # Fetching results waits for the device, which the event loop must never do.
         return {
-            job: a if isinstance(a, Error) else tensors.results(a[0].variant, a[1])
-            for job, a in zip(jobs, answers, strict=True)
+            call: a if isinstance(a, Error) else tensors.results(a[0].variant, a[1])
+            for call, a in zip(calls, answers, strict=True)
         }

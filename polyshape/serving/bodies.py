@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import zlib
 
@@ -49,6 +50,17 @@ def decompress(body: bytes, encoding: str, limit: int) -> bytes:
     if not stream.eof or stream.unused_data:
         raise HTTPException(400, f"The body is not exactly one whole {coding} stream.")
     return data
+
+
+def parse(body: bytes) -> dict[str, object]:
+    """A JSON object. msgspec's parser will not do: clients write NaN and Infinity as bare words."""
+    try:
+        message = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise HTTPException(400, f"The request is not valid JSON: {error}.") from None
+    if not isinstance(message, dict):
+        raise HTTPException(400, "The request must be a JSON object.")
+    return message
 
 
 def compress(body: bytes, accepted: str) -> tuple[bytes, str | None]:

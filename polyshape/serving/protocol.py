@@ -6,24 +6,27 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any
 
 import jax.numpy as jnp
+import msgspec
 import numpy as np
+from msgspec import Meta
 
 from polyshape.bucketing.arrays import is_key
+from polyshape.inputs import fields
 from polyshape.inputs.signature import ArraySpec
 from polyshape.ir.package import Package
 from polyshape.lowering.dims import INT32_MAX
 from polyshape.lowering.errors import ShapeError, SpecError, Suggestion
-from polyshape.serving import tensors
+from polyshape.lowering.types import Array, DType
+from polyshape.serving import bodies, tensors
+from polyshape.serving.limits import NonFinite
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 MAX_RANK = 32
-# How JSON results spell NaN and the infinities: bare, as Python does, or in quotes.
-NON_FINITE = ("literal", "string")
-DATATYPES: dict[str, Any] = {
+DATATYPES: dict[str, DType] = {
     "BOOL": np.dtype(bool),
     **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
@@ -34,7 +37,41 @@ _RUN = 2**14
 # With more bytes of JSON than this, reading the numbers takes long enough to check shapes first.
 _LONG_JSON = 2**16
 _NAMES = {dtype: name for name, dtype in DATATYPES.items()}
-_KINDS = {str: "a string", list: "a list", dict: "an object", int: "an integer", bool: "a boolean"}
+_Json = dict[str, object]
+_Object = Annotated[_Json, Meta(description="an object")]
+_Objects = Annotated[tuple[_Json, ...], Meta(description="a list of objects")]
+_SHAPES = f"a list of at most {MAX_RANK} sizes, each 0 or more and at most {INT32_MAX}"
+
+
+class _Message(msgspec.Struct):
+    inputs: _Objects
+    outputs: _Objects = ()
+    parameters: _Object | None = None
+    id: str | None = None
+
+
+class _MessageParameters(msgspec.Struct):
+    binary_data_output: bool = False
+    non_finite: NonFinite | None = None
+
+
+class _Tensor(msgspec.Struct):
+    name: str
+    parameters: _Object | None = None
+
+
+class _TensorParameters(msgspec.Struct):
+    binary_data: bool | None = None
+    binary_data_size: int | None = None
+
+
+class _Input(msgspec.Struct):
+    datatype: str
+    shape: Annotated[list[fields.Count], Meta(max_length=MAX_RANK, description=_SHAPES)]
+    data: Annotated[list[object], Meta(description="a list")] | None = None
+
+
+_Entries = dict[str, tuple[_Json, _TensorParameters]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,22 +79,10 @@ class Inference:
     """`outputs` tells for each one asked for whether to send it as bytes; None asks for all."""
 
     id: str | None
-    arrays: list[Any]
+    arrays: list[Array]
     outputs: Mapping[str, bool] | None
     binary: bool
     non_finite: str
-
-
-def _field(message: Any, key: str, kind: type, owner: str, default: Any = ...) -> Any:
-    if type(message) is not dict:
-        raise ShapeError(f"{owner} must be a JSON object.")
-    value = message.get(key)
-    if value is None and default is not ...:
-        return default
-    if type(value) is not kind:
-        found = "none" if value is None else repr(value)[:60]
-        raise ShapeError(f"{owner} needs {_KINDS[kind]} as its {key!r}; it has {found}.")
-    return value
 
 
 def _describe(name: str, specs: list[ArraySpec]) -> dict[str, Any]:
@@ -84,7 +109,7 @@ class Codec:
     """Reads and writes one model's messages.
 
     Args:
-        non_finite: One of `NON_FINITE`, for requests that do not choose.
+        non_finite: For requests that do not choose.
 
     Attributes:
         metadata: The protocol's description of the model.
@@ -92,8 +117,6 @@ class Codec:
     """
 
     def __init__(self, name: str, package: Package, non_finite: str) -> None:
-        if non_finite not in NON_FINITE:
-            raise SpecError(f"non_finite must be 'literal' or 'string'; got {non_finite!r}.")
         self._name = name
         self._non_finite = non_finite
         self._inputs = tensors.inputs(package)
@@ -122,7 +145,7 @@ class Codec:
         self,
         body: bytes,
         header_length: str | None,
-        check: Callable[[list[Any]], None] | None = None,
+        check: Callable[[list[Array]], None] | None = None,
     ) -> Inference:
         """`check` gets arrays of a long request's shapes, to refuse it before its data is read."""
         split = len(body)
@@ -136,41 +159,28 @@ class Codec:
                     f"{HEADER_LENGTH} must be from 0 to the body's {len(body)} bytes; it is "
                     f"{header_length[:40]!r}."
                 )
-        try:
-            message = json.loads(body[:split])
-        except (ValueError, RecursionError) as error:
-            raise ShapeError(f"The request is not valid JSON: {error}.") from None
-        listed = _field(message, "inputs", list, "The request")
-        names = [_field(entry, "name", str, "Each input") for entry in listed]
-        tensors.check_names(names, self._inputs, "input", True)
-        entries, rest = dict(zip(names, listed, strict=True)), memoryview(body)[split:]
+        message = fields.read(_Message, bodies.parse(body[:split]), "The request's ")
+        chosen = fields.read(_MessageParameters, message.parameters or {}, "The parameter ")
+        entries = _by_name(message.inputs, self._inputs, "input")
+        rest = memoryview(body)[split:]
         if check and split > _LONG_JSON:
             check(self._arrays(entries, rest, only_shapes=True))
         arrays = self._arrays(entries, rest, only_shapes=False)
-        parameters = _field(message, "parameters", dict, "The request", {})
-        binary = _field(parameters, "binary_data_output", bool, "The request", False)
-        asked = _field(message, "outputs", list, "The request", [])
-        wanted = [_field(entry, "name", str, "Each output") for entry in asked]
-        tensors.check_names(wanted, self._outputs, "output", False)
+        binary = chosen.binary_data_output
         outputs = {
-            name: _field(
-                _parameters(entry, name), "binary_data", bool, f"The output {name!r}", binary
-            )
-            for name, entry in zip(wanted, asked, strict=True)
+            name: binary if own.binary_data is None else own.binary_data
+            for name, (_, own) in _by_name(message.outputs, self._outputs, "output").items()
         }
-        non_finite = _field(parameters, "non_finite", str, "The request", self._non_finite)
-        if non_finite not in NON_FINITE:
-            raise ShapeError(f"non_finite must be 'literal' or 'string'; got {non_finite[:40]!r}.")
-        request_id = _field(message, "id", str, "The request", None)
-        return Inference(request_id, arrays, outputs or None, binary, non_finite)
+        non_finite = chosen.non_finite or self._non_finite
+        return Inference(message.id, arrays, outputs or None, binary, non_finite)
 
-    def _arrays(self, entries: Mapping[str, Any], rest: memoryview, only_shapes: bool) -> list[Any]:
+    def _arrays(self, entries: _Entries, rest: memoryview, only_shapes: bool) -> list[Array]:
         given = {}
-        for name, entry in entries.items():
+        for name, (entry, parameters) in entries.items():
             spec = self._inputs[name]
             is_plain = not (isinstance(spec, tensors.SizeSpec) or is_key(spec.dtype))
             stand_in = np.zeros((), spec.dtype) if only_shapes and is_plain else None
-            given[name], rest = _tensor(name, entry, rest, stand_in)
+            given[name], rest = _tensor(name, entry, parameters.binary_data_size, rest, stand_in)
         if len(rest):
             raise ShapeError(f"The request ends in {len(rest)} bytes that belong to no input.")
         return tensors.arguments(self._inputs, given)
@@ -203,14 +213,14 @@ class Codec:
         given = {name: _from_bytes(memoryview(body), datatype).reshape(shape)}
         return Inference(None, tensors.arguments(self._inputs, given), None, True, self._non_finite)
 
-    def encode(self, request: Inference, results: Mapping[str, Any]) -> tuple[bytes, int | None]:
+    def encode(self, request: Inference, results: Mapping[str, Array]) -> tuple[bytes, int | None]:
         """The body, and the length of its JSON if tensors follow that."""
         outputs, blobs = [], []
         for name, binary in (request.outputs or dict.fromkeys(results, request.binary)).items():
             if name not in results:
                 raise ShapeError(f"The model has no output {name!r} at these sizes.")
             x = results[name]
-            entry: dict[str, Any] = {"name": name, "datatype": _NAMES[x.dtype], "shape": x.shape}
+            entry = {"name": name, "datatype": _NAMES[x.dtype], "shape": x.shape}
             if binary:
                 blobs.append(x.tobytes())
                 outputs.append(json.dumps(entry | {"parameters": {"binary_data_size": x.nbytes}}))
@@ -223,12 +233,12 @@ class Codec:
         return b"".join([head, *blobs]), len(head) if blobs else None
 
 
-def _with_list(fields: Mapping[str, Any], key: str, items: Iterable[str]) -> str:
-    """A JSON object of `fields`, and under `key` a list whose items are JSON text already."""
-    return f'{json.dumps(fields)[:-1]}, "{key}": [{", ".join(items)}]}}'
+def _with_list(others: Mapping[str, object], key: str, items: Iterable[str]) -> str:
+    """A JSON object of `others`, and under `key` a list whose items are JSON text already."""
+    return f'{json.dumps(others)[:-1]}, "{key}": [{", ".join(items)}]}}'
 
 
-def _numbers(x: Any, non_finite: str) -> Iterator[str]:
+def _numbers(x: Array, non_finite: str) -> Iterator[str]:
     """The elements as JSON, a run at a time: `json.dumps` lets no other thread run."""
     flat = x.reshape(-1)
     for start in range(0, flat.size, _RUN):
@@ -236,42 +246,41 @@ def _numbers(x: Any, non_finite: str) -> Iterator[str]:
         yield re.sub("NaN|-?Infinity", r'"\g<0>"', text) if non_finite == "string" else text
 
 
-def _parameters(entry: Any, name: str) -> Any:
-    parameters = _field(entry, "parameters", dict, f"The tensor {name!r}", {})
-    for key in ("shared_memory_region", "classification"):
-        if parameters.get(key):
-            raise ShapeError(f"The tensor {name!r} asks for {key!r}, which this server lacks.")
-    return parameters
+def _by_name(listed: Sequence[_Json], known: Mapping[str, object], what: str) -> _Entries:
+    """The inputs or the outputs of a request, each with its parameters."""
+    heads = [fields.read(_Tensor, entry, f"Each {what}'s ") for entry in listed]
+    tensors.check_names([head.name for head in heads], known, what, what == "input")
+    found = {}
+    for head, entry in zip(heads, listed, strict=True):
+        owner, given = f"{what} {head.name!r}", head.parameters or {}
+        for key in filter(given.get, ("shared_memory_region", "classification")):
+            raise ShapeError(f"The {owner} asks for {key!r}, which this server lacks.")
+        found[head.name] = entry, fields.read(_TensorParameters, given, f"In the {owner}, ")
+    return found
 
 
-def _tensor(name: str, entry: Any, rest: memoryview, stand_in: Any) -> tuple[Any, memoryview]:
+def _tensor(
+    name: str, entry: _Json, size: int | None, rest: memoryview, stand_in: Array | None
+) -> tuple[Array, memoryview]:
     """An input, and the bytes left for those after it. A `stand_in` replaces its JSON numbers."""
-    owner = f"The input {name!r}"
-    datatype, shape = _field(entry, "datatype", str, owner), _field(entry, "shape", list, owner)
+    owner, tensor = f"The input {name!r}", fields.read(_Input, entry, f"In the input {name!r}, ")
+    datatype, shape = tensor.datatype, tensor.shape
     if datatype not in DATATYPES:
         raise ShapeError(
             f"{owner} has datatype {datatype[:40]!r}; use one of {', '.join(DATATYPES)}."
         )
-    if (
-        len(shape) > MAX_RANK
-        or not all(type(size) is int and size >= 0 for size in shape)
-        or math.prod(filter(None, shape)) > INT32_MAX
-    ):
-        raise ShapeError(
-            f"{owner} has the shape {repr(shape)[:80]}. A shape has at most {MAX_RANK} sizes, each "
-            f"0 or more, and at most {INT32_MAX} elements."
-        )
+    if math.prod(filter(None, shape)) > INT32_MAX:
+        raise ShapeError(f"{owner} has the shape {shape}; at most {INT32_MAX} elements fit.")
+    if (size is None) == (tensor.data is None):
+        raise ShapeError(f"{owner} needs either data or a binary_data_size, and not both.")
     dtype, count = DATATYPES[datatype], math.prod(shape)
-    size = _field(_parameters(entry, name), "binary_data_size", int, owner, None)
     if size is None and stand_in is not None:
         return np.broadcast_to(stand_in, shape), rest
     if size is None:
-        x = tensors.from_json(_field(entry, "data", list, owner), dtype, name)
+        x = tensors.from_json(tensor.data, dtype, name)
         if x.size != count or (x.ndim > 1 and count and list(x.shape) != shape):
             raise ShapeError(f"{owner} has the shape {shape}, but its data has {list(x.shape)}.")
         return x.reshape(shape), rest
-    if entry.get("data") is not None:
-        raise ShapeError(f"{owner} has both data and binary_data_size.")
     if size != count * dtype.itemsize or size > len(rest):
         raise ShapeError(
             f"{owner} needs {count * dtype.itemsize} bytes for {datatype}{shape}; its "
@@ -280,6 +289,6 @@ def _tensor(name: str, entry: Any, rest: memoryview, stand_in: Any) -> tuple[Any
     return _from_bytes(rest[:size], datatype).reshape(shape), rest[size:]
 
 
-def _from_bytes(raw: memoryview, datatype: str) -> Any:
+def _from_bytes(raw: memoryview, datatype: str) -> Array:
     data = np.frombuffer(raw, np.uint8)
     return data != 0 if datatype == "BOOL" else data.copy().view(DATATYPES[datatype])

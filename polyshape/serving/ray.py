@@ -11,7 +11,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from polyshape.serving.app import MAX_QUEUE, Server
+from polyshape.inputs import fields
+from polyshape.serving.app import Server
+from polyshape.serving.limits import ServerOptions
 
 
 class _Forwarded(Response):
@@ -57,7 +59,7 @@ def application(
         deployment: More options of `ray.serve.deployment`, such as `ray_actor_options`.
         **options: The flags of `polyshape serve`, other than the host and the port.
     """
-    queue = options.get("max_queue", MAX_QUEUE)
+    queue = fields.read(ServerOptions, options).max_queue
     settings = {"name": "polyshape", "max_ongoing_requests": queue, "max_queued_requests": queue}
     if num_replicas is not None:
         settings["num_replicas"] = num_replicas

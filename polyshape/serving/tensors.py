@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Annotated, Literal
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 
 from polyshape.bucketing.arrays import is_key
-from polyshape.inputs import integers
+from polyshape.inputs import fields, integers
 from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import Path, label
 from polyshape.ir.package import Package
@@ -19,9 +21,14 @@ from polyshape.ir.variant import Variant
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Size
 from polyshape.lowering.errors import ShapeError, Suggestion
+from polyshape.lowering.types import Array, DType
 
 # NumPy lets no other thread run while it reads a list, so it gets this many items at a time.
 _RUN = 2**14
+# What JSON may hold for the elements of each kind of dtype.
+_INTEGERS = list[int | Annotated[float, msgspec.Meta(multiple_of=1)]]
+_FLOATS = list[int | float | Literal["NaN", "Infinity", "-Infinity"]]
+_ELEMENTS = {"b": list[bool], "i": _INTEGERS, "u": _INTEGERS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,31 +70,32 @@ def as_numbers(spec: ArraySpec) -> ArraySpec:
     return dataclasses.replace(spec, shape=shape, dtype=np.dtype(np.uint32))
 
 
-def from_json(data: Any, dtype: Any, name: str) -> Any:
+def from_json(data: object, dtype: DType, name: str) -> Array:
     """Nested lists as an array. No value is wrapped, truncated or read as another kind."""
     if type(data) is list and len(data) > _RUN:
         runs = [from_json(data[i : i + _RUN], dtype, name) for i in range(0, len(data), _RUN)]
         if len({run.shape[1:] for run in runs}) > 1:
             raise ShapeError(f"The data of {name!r} is not rectangular.")
         return np.concatenate(runs)
-    kinds = {"b": (bool,), "i": (int,), "u": (int,)}.get(dtype.kind, (int, float))
     try:
         values = np.array(data, object)
     except ValueError:
         raise ShapeError(f"The data of {name!r} is not rectangular.") from None
-    for value in values.reshape(-1):
-        if type(value) not in kinds and not (
-            int in kinds and type(value) is float and value.is_integer()
-        ):
-            if float in kinds and value in ("NaN", "Infinity", "-Infinity"):
-                continue
-            if float in kinds and value is None:  # What some encoders make of all three.
-                raise ShapeError(
-                    f"The data of {name!r} holds null; it must be an array of {dtype}.",
-                    Suggestion('write "NaN", "Infinity" or "-Infinity", or send binary data.'),
-                )
-            problem = "is not rectangular" if type(value) is list else f"holds {repr(value)[:40]}"
-            raise ShapeError(f"The data of {name!r} {problem}; it must be an array of {dtype}.")
+    flat, kind = values.reshape(-1).tolist(), _ELEMENTS.get(dtype.kind, _FLOATS)
+    try:
+        msgspec.convert(flat, kind)
+    except fields.INVALID as error:
+        place = re.search(r"`\$\[(\d+)\]`$", str(error))
+        value = flat[int(place[1])] if place else getattr(error, "object", None)
+        if kind is _FLOATS and value is None:  # What some encoders make of all three.
+            raise ShapeError(
+                f"The data of {name!r} holds null; it must be an array of {dtype}.",
+                Suggestion('write "NaN", "Infinity" or "-Infinity", or send binary data.'),
+            ) from None
+        problem = "is not rectangular" if type(value) is list else f"holds {repr(value)[:40]}"
+        raise ShapeError(
+            f"The data of {name!r} {problem}; it must be an array of {dtype}."
+        ) from None
     try:
         wide = values.astype(dtype if dtype.kind in "biu" else np.float64)
     except OverflowError as error:
@@ -95,7 +103,7 @@ def from_json(data: Any, dtype: Any, name: str) -> Any:
     return narrowed(wide, dtype, name)
 
 
-def narrowed(x: Any, dtype: Any, name: str) -> Any:
+def narrowed(x: Array, dtype: DType, name: str) -> Array:
     """`x` in another dtype of its kind. Floats may be rounded, but nothing may overflow."""
     if x.dtype == dtype:
         return x
@@ -108,7 +116,7 @@ def narrowed(x: Any, dtype: Any, name: str) -> Any:
     return result
 
 
-def check_names(given: Sequence[str], known: Mapping[str, Any], what: str, required: bool) -> None:
+def check_names(given: Sequence[str], known: Collection[str], what: str, required: bool) -> None:
     problems = [f"unknown {what} {name[:80]!r}" for name in given[:64] if name not in known]
     if required:
         problems += [f"missing {what} {name!r}" for name in known if name not in given]
@@ -121,7 +129,7 @@ def check_names(given: Sequence[str], known: Mapping[str, Any], what: str, requi
         )
 
 
-def arguments(specs: Mapping[str, ArraySpec], given: Mapping[str, Any]) -> list[Any]:
+def arguments(specs: Mapping[str, ArraySpec], given: Mapping[str, Array]) -> list[Array]:
     """Named NumPy arrays as a call's arrays. As under `jax.jit`, 64 bits stand for 32."""
     check_names(list(given), specs, "input", True)
     arrays = []
@@ -145,7 +153,7 @@ def arguments(specs: Mapping[str, ArraySpec], given: Mapping[str, Any]) -> list[
     return arrays
 
 
-def results(variant: Variant, arrays: Sequence[Any]) -> dict[str, Any]:
+def results(variant: Variant, arrays: Sequence[Array]) -> dict[str, Array]:
     return {
         name: np.asarray(jax.random.key_data(x) if is_key(x.dtype) else x)
         for name, x in zip(outputs(variant), arrays, strict=True)

@@ -1,11 +1,10 @@
-"""A file's `prefill` and `decode` with a tokenizer: checks an order, and starts its sequences."""
+"""A file's `prefill` and `decode` with a tokenizer: checks a request, and starts it."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import os
-import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,18 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from polyshape._generator import Generator, engine_of
-from polyshape._load import load
 from polyshape._model import Model, method_of
 from polyshape.artifact.reading import Artifact
 from polyshape.generation.stream import Stream
-from polyshape.inputs.options import check_names
 from polyshape.inputs.trees import label
-from polyshape.logs import logger
+from polyshape.ir.steps import MAX_BATCH
 from polyshape.lowering.errors import BusyError, Error, ShapeError, SpecError, Suggestion
 from polyshape.runtime.arrays.weights import Packed
 from polyshape.runtime.method import Method
-from polyshape.serving.limits import TextLimits
-from polyshape.serving.openai import Order, Refusal
+from polyshape.serving.limits import MAX_SIZE, ServerOptions
+from polyshape.serving.loading import load_methods
+from polyshape.serving.openai import ApiError, CompletionRequest
 from polyshape.serving.pieces import Pieces
 from polyshape.serving.tokenizer import Tokenizer
 
@@ -32,10 +30,8 @@ from polyshape.serving.tokenizer import Tokenizer
 _CHARACTERS = 32
 
 
-def load_methods(
-    path: str | os.PathLike[str], method: str, buckets: Any = None, **options: Any
-) -> dict[str, Model]:
-    """`prefill`, `decode` and `method`, each with the buckets of its own dimensions."""
+def load_pair(path: str | os.PathLike[str], method: str, **options: Any) -> dict[str, Model]:
+    """`prefill` and `decode`, and `method` too."""
     artifact = Artifact(path)
     if not {"prefill", "decode"} <= artifact.packages.keys():
         raise SpecError(
@@ -44,12 +40,7 @@ def load_methods(
             Suggestion('save it with ps.save(path, {"prefill": prefill, "decode": decode}).'),
         )
     names = "prefill", "decode", artifact.choose(method)
-    dims = {name: artifact.packages[name].signature.dims for name in names}
-    own = dict.fromkeys(dims, buckets)
-    if isinstance(buckets, Mapping):
-        check_names("buckets", buckets, {dim: None for each in dims.values() for dim in each})
-        own = {name: {d: buckets[d] for d in buckets if d in dims[name]} for name in dims}
-    return {name: load(path, method=name, buckets=own[name], **options) for name in dims}
+    return load_methods(path, {name: artifact.packages[name] for name in names}, **options)
 
 
 def _check_prefill(prefill: Method) -> None:
@@ -88,29 +79,29 @@ def _state_budget(decode: Method) -> int | None:
 
 @dataclasses.dataclass(eq=False)
 class Choice:
-    """One of an order's completions. `echo` goes before its text."""
+    """One of a request's completions. `echo` goes before its text."""
 
     stream: Stream
     pieces: Pieces
     echo: str
 
 
-class Job:
-    """An order's sequences. Closing it frees their slots, even while a thread still adds some."""
+class Choices:
+    """Those of a request. Closing them frees their slots, even while a thread still adds some."""
 
     def __init__(self) -> None:
-        self.choices: list[Choice] = []
+        self.listed: list[Choice] = []
         self.prompt_tokens = self.completion_tokens = 0
         self.is_closed = False
 
     def add(self, choice: Choice) -> None:
-        self.choices.append(choice)
+        self.listed.append(choice)
         if self.is_closed:
             choice.stream.close()
 
     def close(self) -> None:
         self.is_closed = True
-        for choice in self.choices:
+        for choice in self.listed:
             choice.stream.close()
 
 
@@ -127,16 +118,15 @@ class TextModel:
         decode: Model,
         tokenizer: str | os.PathLike[str],
         stop_tokens: Iterable[int | str] | None,
-        limits: TextLimits,
-        max_batch: int,
-        max_queue: int,
+        options: ServerOptions,
     ) -> None:
-        self._prefill, self._limits = method_of(prefill), limits
+        self._prefill, self._options = method_of(prefill), options
         _check_prefill(self._prefill)
         (self._tokens,) = self._prefill.package.signature.arrays.values()
         budget = _state_budget(method_of(decode))
+        lanes, waiting = options.max_batch or MAX_BATCH, options.max_queue
         self._generator = Generator(
-            prefill, decode, max_batch=max_batch, max_waiting=max_queue, memory_budget=budget
+            prefill, decode, max_batch=lanes, max_waiting=waiting, memory_budget=budget
         )
         self.engine = engine_of(self._generator)
         vocabulary = self._prefill.package.variants[0].outputs[0].shape[-1]
@@ -146,30 +136,35 @@ class TextModel:
                 f"of tokens, whose ids fit its {self._tokens.dtype}."
             )
         self._tokenizer = Tokenizer(tokenizer, vocabulary, stop_tokens)
+        first, step = (method_of(model).package.signature.limits for model in (prefill, decode))
+        exported = sum(filter(None, [*first.values(), *step.values()]))
+        # The most tokens in a prompt and its `max_tokens` together, and in a prompt alone.
+        self._max_total = options.max_size or max(MAX_SIZE, exported)
+        longest = first.get(str(self._tokens.shape[-1]))
+        self._max_prompt = min(self._max_total, longest or self._max_total)
+        # The most completions in a request, and the option that sets that.
+        room = lanes + waiting
+        self._max_count = min((room, "max_queue"), (options.max_rows or room, "max_rows"))
 
-    def warm_up(self, stop: threading.Event) -> None:
-        try:
-            self.engine.warm_up(True, stop)
-        except SpecError as error:
-            if not self._prefill.runner.store.options.may_compile:
-                raise
-            logger.warning("Completions will wait for compiles: %s", error)
-
-    def start(self, order: Order, job: Job) -> None:
-        """Adds the order's choices to the job, which the caller must close. It is for a thread."""
-        self._limits.check_count(len(order.prompts) * order.n)
-        prompts = [self._encode(prompt, order) for prompt in order.prompts if not job.is_closed]
-        echoes = [self._echo(prompt) if order.echo else "" for prompt in order.prompts]
-        self._limits.check_result(
-            order.n * sum(len(echo.encode()) + 4 * order.max_tokens for echo in echoes)
-        )
-        job.prompt_tokens = sum(map(len, prompts))
+    def start(self, request: CompletionRequest, choices: Choices) -> None:
+        """Adds to the choices, which the caller must close. It is for a thread."""
+        given, (most, option) = request.prompts, self._max_count
+        if len(given) * request.n > most:
+            raise ShapeError(
+                f"The request's prompts, times n, make more than {most} completions.",
+                Suggestion(f"send smaller requests, or raise the server's {option}."),
+            )
+        prompts = [self._encode(p, request.max_tokens) for p in given if not choices.is_closed]
+        echoes = [self._echo(prompt) if request.echo else "" for prompt in given]
+        size = request.n * sum(len(echo.encode()) + 4 * request.max_tokens for echo in echoes)
+        self._options.check_result(size, "The completions could")
+        choices.prompt_tokens = sum(map(len, prompts))
         for tokens, echo in zip(prompts, echoes, strict=False):
-            for i in range(order.n):
-                if job.is_closed:
+            for i in range(request.n):
+                if choices.is_closed:
                     return
-                pieces = Pieces(self._tokenizer, tokens[-1], order.stops)
-                job.add(Choice(self._stream(tokens, order, i), pieces, echo))
+                pieces = Pieces(self._tokenizer, tokens[-1], request.stops)
+                choices.add(Choice(self._stream(tokens, request.sampling(i)), pieces, echo))
 
     def _echo(self, prompt: str | list[int]) -> str:
         return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
@@ -177,8 +172,8 @@ class TextModel:
     def _shape(self, length: int) -> tuple[int, ...]:
         return (1, length)[-len(self._tokens.shape) :]
 
-    def _encode(self, prompt: str | list[int], order: Order) -> list[int]:
-        most = self._limits.prompt
+    def _encode(self, prompt: str | list[int], max_tokens: int) -> list[int]:
+        most = self._max_prompt
         if isinstance(prompt, str):  # A long text would keep the tokenizer busy for nothing.
             most *= max(self._tokenizer.longest, _CHARACTERS)
         if len(prompt) > most:
@@ -186,34 +181,27 @@ class TextModel:
             raise self._too_long(f"{len(prompt)} {unit}")
         try:
             tokens = self._tokenizer.encode(prompt)
-            if len(tokens) > self._limits.prompt:
+            if len(tokens) > self._max_prompt:
                 raise self._too_long(f"{len(tokens)} tokens")
             self._prefill.package.signature.bind([self._shape(len(tokens))])
         except ShapeError as error:
-            raise Refusal(error.reason, "prompt") from None
-        if len(tokens) + order.max_tokens > self._limits.total:
-            raise Refusal(
-                f"The prompt's {len(tokens)} tokens and max_tokens, {order.max_tokens}, come to "
-                f"more than the server's max_size, {self._limits.total}.",
+            raise ApiError(error.reason, "prompt") from None
+        if len(tokens) + max_tokens > self._max_total:
+            raise ApiError(
+                f"The prompt's {len(tokens)} tokens and max_tokens, {max_tokens}, come to "
+                f"more than the server's max_size, {self._max_total}.",
                 "max_tokens",
                 "context_length_exceeded",
             )
         return tokens
 
-    def _too_long(self, size: str) -> Refusal:
-        message = f"The prompt has {size}; this server takes up to {self._limits.prompt} tokens."
-        return Refusal(message, "prompt", "context_length_exceeded")
+    def _too_long(self, size: str) -> ApiError:
+        message = f"The prompt has {size}; this server takes up to {self._max_prompt} tokens."
+        return ApiError(message, "prompt", "context_length_exceeded")
 
-    def _stream(self, tokens: list[int], order: Order, i: int) -> Stream:
+    def _stream(self, tokens: list[int], sampling: Mapping[str, Any]) -> Stream:
+        ids = np.array(tokens, self._tokens.dtype).reshape(self._shape(len(tokens)))
         try:
-            return self._generator.stream(
-                np.array(tokens, self._tokens.dtype).reshape(self._shape(len(tokens))),
-                max_tokens=order.max_tokens,
-                temperature=order.temperature,
-                top_k=order.top_k,
-                top_p=order.top_p,
-                seed=None if order.seed is None else order.seed + i,
-                stop_tokens=self._tokenizer.stop_tokens,
-            )
+            return self._generator.stream(ids, stop_tokens=self._tokenizer.stop_tokens, **sampling)
         except BusyError:
-            raise Refusal("The queue is full.", code="rate_limit_exceeded", status=429) from None
+            raise ApiError("The queue is full.", code="rate_limit_exceeded", status=429) from None

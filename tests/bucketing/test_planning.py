@@ -1,5 +1,6 @@
 """Optimal buckets, packing, and logs of sizes."""
 
+import gzip
 import itertools
 
 import numpy as np
@@ -112,6 +113,10 @@ LOGS = [
     b"3\n17\n4",
     b"\xef\xbb\xbfsize\r\n3\r\n\r\n17\r\n4\r\n",
     "size\tid\n3\ta\n17\tb\n4\tc\n".encode("utf-16"),
+    "size\n3\n17\n4".encode("utf-16-le"),
+    "3\n17\n4".encode("utf-16-be"),
+    "长度\n3\n17\n4".encode("utf-32"),
+    "Länge\n3\n17\n4".encode("cp1252"),
     b"# comment\r 3 \r17.0\r4e0\r",
     b'text,Length\n"a, b",3\n"two\nlines",17\n\xe9,"4"\n,\n',
     b"sep=;\nwhen;n\n09:00;3,0\n09:01;17\n09:02;4\n",
@@ -152,6 +157,11 @@ def test_logs_as_people_save_them(log):
         (b'id,words\n1,"1,200"\n2,"3,400"\n', None, "Line 2 has '1,200'"),
         (b"a,b\n1,2\n", "c", "no column 'c'"),
         (b"id,size\n1,3\nTotal,3\n", None, "Line 3 is a total"),
+        ("长度\n3\n17\n".encode("utf-16-le"), None, "(?s)NUL bytes.*UTF-8"),
+        (gzip.compress(b"3\n17\n", mtime=0), None, "(?s)not text.*unpack"),
+        ("3\n17".encode("utf-16")[:-1], None, "Line 2"),
+        (b"size\n1\xa0024\n", None, "Line 2"),
+        ("a,Länge\n1,2".encode("cp1252"), "Länge", "(?s)no column.*UTF-8"),
         (b"size\n\n", None, "no sizes"),
         (b"Weekly report\nwords\n3\n", None, "if line 1 is a title"),
         (b"Weekly report\na,3\nb,4\n", None, "if line 1 is a title"),

@@ -37,6 +37,12 @@ def test_the_distribution(options, weights):
     np.testing.assert_allclose(shares, expected, atol=0.04)
 
 
+def test_options_may_be_numpy_scalars_and_any_seed():
+    plain = sampler(temperature=2, top_k=3, seed=2**64 - 1)
+    other = sampler(temperature=np.float32(2), top_k=np.int64(3), seed=-1, stop_tokens=np.arange(2))
+    assert [plain(CHANCES) for _ in range(20)] == [other(CHANCES) for _ in range(20)]
+
+
 def test_top_p_in_a_large_flat_vocabulary():
     draw, logits = sampler(top_p=0.5), -np.arange(3000, dtype=np.float32) * 1e-6
     assert 1400 < max(draw(logits) for _ in range(100)) < 1500

@@ -16,7 +16,7 @@ from polyshape.runtime.batching.mapping import Mapper
 from polyshape.serving import tensors
 from polyshape.serving.app import Server
 from polyshape.serving.batcher import Batcher
-from polyshape.serving.limits import Limits
+from polyshape.serving.limits import Limits, ServerOptions
 from polyshape.serving.protocol import Codec
 from tests.harness import assert_same, encode, floats, ids
 from tests.serving.client import message
@@ -69,23 +69,23 @@ def test_limits_on_rows_and_sizes():
         limits.check([np.broadcast_to(np.float32(0), shape)])
 
     free = package(lambda x: x.sum(1), floats(2, 3), axes=({0: "b", 1: ps.Dim("s", min=0)},))
-    limits = Limits(free, None, None, None)
+    limits = Limits(free, ServerOptions())
     check(limits, 65536, 65536)
     with pytest.raises(ps.ShapeError, match=r"(?s)b is 20000000 \(b is axis 0 of x\).*max_rows"):
         check(limits, 20_000_000, 0)
     with pytest.raises(ps.ShapeError, match=r"(?s)s is 65537.*max_size"):
         check(limits, 1, 65537)
-    check(Limits(free, 10**6, 10**5, None), 10**5, 10**6)
+    check(Limits(free, ServerOptions(max_size=10**6, max_rows=10**5)), 10**5, 10**6)
 
     bounded = package(jnp.sum, floats(3), axes=({0: ps.Dim("n", max=10**6)},))
-    check(Limits(bounded, None, None, None), 10**6)
+    check(Limits(bounded, ServerOptions()), 10**6)
     with pytest.raises(ps.ShapeError, match=r"up to 10\b"):
-        check(Limits(bounded, 10, None, None), 11)
+        check(Limits(bounded, ServerOptions(max_size=10)), 11)
 
 
 def test_a_long_request_is_refused_before_its_numbers_are_read(monkeypatch):
     cut = package(lambda x, k: x[:k], floats(3, 2), 2, axes={"x": "n, 2", "k": "k"})
-    codec, check = Codec("m", cut, "literal"), Limits(cut, 20_000, None, None).check
+    codec, check = Codec("m", cut, "literal"), Limits(cut, ServerOptions(max_size=20_000)).check
 
     def decode(x, data):
         inputs = message(x, "x", "FP32", data=data)["inputs"] + message(np.int32(2), "k")["inputs"]
@@ -108,13 +108,13 @@ def test_limits_on_ints_and_results():
         limits.check([integers.carrier(size, "k") for size in sizes])
 
     grid = package(lambda h, w: jnp.ones((h, w)), 2, 3, axes={"h": "h", "w": "w"})
-    limits = Limits(grid, None, None, None)
+    limits = Limits(grid, ServerOptions())
     check(limits, 8192, 8192)
     with pytest.raises(ps.ShapeError, match="w is the argument w"):
         check(limits, 1, 2**31 - 1)
     with pytest.raises(ps.ShapeError, match=r"(?s)6400000000 bytes.*max_result_bytes"):
         check(limits, 40_000, 40_000)
-    check(Limits(grid, None, None, 2**33), 40_000, 40_000)
+    check(Limits(grid, ServerOptions(max_result_bytes=2**33)), 40_000, 40_000)
 
 
 @pytest.mark.parametrize(

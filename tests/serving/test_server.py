@@ -128,6 +128,15 @@ BAD = [
     (message(X) | {"parameters": {"non_finite": "null"}}, {}, 400, "'literal' or 'string'"),
     (message(X, datatype="FP32", data=[None] * 6), {}, 400, 'write "NaN"'),
     (message(X, data=["NaN"] * 6), {}, 400, "holds 'NaN'"),
+    (message(X, data=[1, 2, True] * 2), {}, 400, "holds True"),
+    (message(X, data=[np.inf] * 6), {}, 400, "holds inf"),
+    (message(X, datatype="FP32", data=["\ud800"] * 6), {}, 400, "holds '\\ud800'"),
+    (message(X, data=None), {}, 400, "either data or a binary_data_size"),
+    (message(X, shape=None), {}, 400, "input 'ids', shape must be a list"),
+    (message(X, shape=[2**16, 2**16]), {}, 400, "at most 2147483647 elements"),
+    (message(X, parameters={"classification": 2}), {}, 400, "which this server lacks"),
+    (message(X) | {"id": 7}, {}, 400, "id must be a string; got 7"),
+    ({"inputs": [[]]}, {}, 400, "inputs must be a list of objects"),
     (bytes(100_001), {}, 413, "limit of 100000"),
     (gzip.compress(bytes(50_000_000)), {"Content-Encoding": "gzip"}, 413, "once decompressed"),
     (gzip.compress(HEAD)[:-1], {"Content-Encoding": "gzip"}, 400, "whole gzip"),
@@ -213,7 +222,7 @@ def test_load_loses_nothing_and_compiles_nothing(server):
 GATED = """
 import sys
 from polyshape.runtime import warmup
-from polyshape.runtime.batching import ragged
+from polyshape.runtime.batching import mapping
 def gate(owner, name):
     original = getattr(owner, name)
     def gated(*args):
@@ -222,7 +231,7 @@ def gate(owner, name):
         return original(*args)
     setattr(owner, name, gated)
 gate(warmup, "compile_all")
-gate(ragged.Mapper, "run")
+gate(mapping.Mapper, "run")
 """
 
 
