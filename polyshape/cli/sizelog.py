@@ -178,9 +178,9 @@ def read(data: bytes, column: str | None = None) -> tuple[str, list[int]]:
     """The column's name, and its sizes. Blank lines, and comments after # or //, are skipped."""
     # UTF-8, -16 or -32. Of a code page only the ASCII is kept, which is all that a size has.
     whole = data.decode(json.detect_encoding(data), "replace")
-    if "\0" in whole:
+    if re.match(r".*\n?\x00", whole):  # Further on, one may be a stray in a cell of text.
         raise SpecError(
-            "The log has NUL bytes, so it is not text, or its encoding cannot be told.",
+            "The log has NUL bytes in line 1: it is not text, or its encoding cannot be told.",
             Suggestion("unpack it if it is compressed, or save it as CSV in UTF-8."),
         )
     numbered = enumerate(re.split(r"\r\n|\r|\n", whole.rstrip("\x1a")), 1)

@@ -123,6 +123,7 @@ LOGS = [
     b"2026-01-01,3\n2026-01-02,17\n2026-01-03,4\n",
     b"GET  3\nGET 17\nPUT  4\n",
     b'# made today\ntext,n\n#tag,3\n# a note, with a comma\n"a\n# title",17\nb,4\n',
+    b"text,n\na\0b,3\nc,17\nd,4\n",
     b"0,3\n1,17\n2,4\n",
     b"3,\n17,\n4,\n",
     b'{"id": "a", "n": 3}\n\n{"id": "b", "n": 17}\n{"n": 4}\n',
