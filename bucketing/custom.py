@@ -13,9 +13,11 @@ from jax.interpreters import ad, batching
 from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.site import RULES, Rule, Site
 from polyshape.lowering import compat
+from polyshape.lowering.dims import Size
 from polyshape.lowering.errors import SpecError, Suggestion
+from polyshape.lowering.types import Array, Equation
 
-_REGISTERED: dict[Any, Rule] = {}
+_REGISTERED: dict[core.Primitive | str, Rule] = {}
 
 
 class PaddedArray:
@@ -62,7 +64,7 @@ def with_padding(fn: Callable[..., Any], rule: str | Callable[..., Any]) -> Call
     """
     parsed = _as_rule(rule)
 
-    def flat(*arrays: Any) -> list[Any]:
+    def flat(*arrays: Array) -> list[Array]:
         return jax.tree.leaves(fn(*arrays))
 
     @functools.wraps(fn)
@@ -79,7 +81,7 @@ def with_padding(fn: Callable[..., Any], rule: str | Callable[..., Any]) -> Call
     return wrapped
 
 
-def _batch(_: Any, args: Sequence[Any], axes: Sequence[Any], *, fn: Any, **__: Any) -> Any:
+def _batch(_: Any, args: Sequence[Array], axes: Sequence[Any], *, fn: Any, **__: Any) -> Any:
     results = jax.vmap(fn, tuple(axes))(*args) if any(a is not None for a in axes) else fn(*args)
     return results, [0 if any(a is not None for a in axes) else None] * len(results)
 
@@ -99,13 +101,13 @@ RULES[_opaque_p.name] = Rule(
 )
 
 
-def label(eqn: Any) -> str:
+def label(eqn: Equation) -> str:
     """The equation's name in messages."""
     name: str = eqn.primitive.name
     return f"{name} {eqn.params['target_name']!r}" if name == "ffi_call" else name
 
 
-def rule_for(eqn: Any) -> Rule | None:
+def rule_for(eqn: Equation) -> Rule | None:
     is_ffi = eqn.primitive.name == "ffi_call"
     return _REGISTERED.get(eqn.params["target_name"] if is_ffi else eqn.primitive)
 
@@ -114,7 +116,7 @@ def _as_rule(rule: str | Callable[..., Any]) -> Rule:
     if callable(rule):
 
         def by_function(site: Site, *operands: Operand, **_: Any) -> Any:
-            def op(*arrays: Any) -> Any:
+            def op(*arrays: Array) -> Any:
                 results = site.bind(*arrays)
                 return results[0] if isinstance(results, list) and len(results) == 1 else results
 
@@ -136,7 +138,7 @@ def _by_declaration(
 ) -> Any:
     if len(terms) != len(operands):
         site.refuse(f"has {len(operands)} operands, but its rule is {text!r}")
-    independent: set[Any] = set()
+    independent: set[Size] = set()
     for term, x in zip(terms, operands, strict=True):
         if term[:1] == ["..."]:
             term = ["..."] * (x.ndim - len(term) + 1) + term[1:]

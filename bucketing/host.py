@@ -16,9 +16,10 @@ from jax.experimental import multihost_utils
 
 from polyshape.bucketing.arrays import fit, is_key
 from polyshape.lowering import compat
+from polyshape.lowering.types import Array, DType
 
 # Makes the buffer that an argument is copied into. No result depends on what it holds.
-blank: Callable[[Sequence[int], Any], Any] = np.zeros
+blank: Callable[[Sequence[int], DType], Array] = np.zeros
 
 
 def own_transfers() -> contextlib.AbstractContextManager[Any]:
@@ -26,7 +27,7 @@ def own_transfers() -> contextlib.AbstractContextManager[Any]:
     return jax.transfer_guard("allow") if compat.guards_transfers() else contextlib.nullcontext()
 
 
-def fetch(x: Any) -> Any:
+def fetch(x: Array) -> Array:
     """An array on the host. One that is spread over processes needs all of them to call this."""
     if getattr(x, "is_fully_addressable", True) or x.is_fully_replicated:
         return np.asarray(x)
@@ -44,7 +45,7 @@ def short_corner(shape: tuple[int, ...], padded: tuple[int, ...]) -> Any:
     return slice(shape[0]) if shape and shape[1:] == padded[1:] else corner(shape)
 
 
-def pad(x: Any, shape: Sequence[int], dtype: Any, fill: Any = None) -> Any:
+def pad(x: Array, shape: Sequence[int], dtype: DType, fill: Any = None) -> Array:
     """`x` in the leading corner of an array of `shape`."""
     if type(x) is not np.ndarray and is_key(dtype):
         words = np.asarray(jax.random.key_data(x))
@@ -59,7 +60,7 @@ def pad(x: Any, shape: Sequence[int], dtype: Any, fill: Any = None) -> Any:
     return out if is_plain else _placed_like(out, x)
 
 
-def widened(x: Any, shape: tuple[int, ...]) -> Any:
+def widened(x: Array, shape: tuple[int, ...]) -> Array:
     """A cotangent, padded to `shape`. Only under a trace is that done by an op."""
     if np.shape(x) == shape:
         return x
@@ -69,7 +70,7 @@ def widened(x: Any, shape: tuple[int, ...]) -> Any:
         return pad(x, shape, x.dtype)
 
 
-def crop(x: Any, shape: Sequence[int], on_device: bool) -> Any:
+def crop(x: Array, shape: Sequence[int], on_device: bool) -> Array:
     """The leading corner of `x`, as a `jax.Array` or a NumPy array."""
     if is_key(x.dtype):
         words = jax.random.key_data(x)
@@ -93,7 +94,7 @@ def sharding_for(x: jax.Array, shape: Sequence[int]) -> Any:
     return sharding
 
 
-def _placed_like(values: Any, x: jax.Array) -> jax.Array:
+def _placed_like(values: Array, x: jax.Array) -> jax.Array:
     """`values` where `x` is, in the same kind of memory."""
     if x.sharding.num_devices == 1 and x.sharding.memory_kind == "device":
         return compat.to_device(values, x.weak_type, x)

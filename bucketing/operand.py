@@ -33,12 +33,10 @@ class Operand:
         data: The array, at capacity. What is not real is garbage.
         shape: The true shape.
         layout: One entry per axis.
-        slice_of: In the body of a `scan`, the array that it is a slice of, and the index.
-        packed: There too, a copy that was packed for the kernel before the loop.
         is_mask: Whether its elements are converted booleans.
     """
 
-    __slots__ = ("_derived", "data", "extents", "is_mask", "layout", "packed", "shape", "slice_of")
+    __slots__ = ("_derived", "data", "extents", "is_mask", "layout", "shape")
 
     def __init__(
         self, extents: Extents, data: Any, shape: Shape, layout: Sequence[Layout] | None = None
@@ -48,8 +46,6 @@ class Operand:
         self.shape = shape
         self.layout = (Order.LEADING,) * len(shape) if layout is None else tuple(layout)
         self.is_mask = False
-        self.packed: Any = None
-        self.slice_of: tuple[Any, Any] | None = None
         self._derived: dict[Any, Any] = {}
 
     @property

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import jax
 import numpy as np
 from jax import lax
 
 from polyshape.bucketing import arrays
+from polyshape.bucketing.extents import Extents
 from polyshape.bucketing.operand import Layout, Operand
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Shape, Size, names
-
-if TYPE_CHECKING:
-    from polyshape.bucketing.interpreter import Interpreter
+from polyshape.lowering.types import Array, Aval, Equation, Extent, Jaxpr
 
 
 class Rule(NamedTuple):
@@ -54,7 +53,7 @@ class Unpaddable(Exception):
         super().__init__(reason)
         self.variables = frozenset(variables)
         self.reason = reason
-        self.eqns: list[Any] = []
+        self.eqns: list[Equation] = []
         self.strategy = strategy
 
 
@@ -69,6 +68,17 @@ def map_dims(value: Any, fn: Callable[[Any], Any]) -> Any:
     return value
 
 
+class Transform(Protocol):
+    """What a rule needs of the `Interpreter`, to run the jaxprs inside its equation."""
+
+    extents: Extents
+    recomputing: bool
+
+    def shape_of(self, aval: Aval) -> Shape: ...
+    def run(self, body: Jaxpr, operands: Sequence[Operand]) -> list[Operand]: ...
+    def call_nested(self, jaxpr: Jaxpr, *args: Array) -> list[Array]: ...
+
+
 class Site:
     """One equation under the mask transform.
 
@@ -76,7 +86,7 @@ class Site:
         shapes: The true shapes of its results.
     """
 
-    def __init__(self, interpreter: Interpreter, eqn: Any, variables: frozenset[str]) -> None:
+    def __init__(self, interpreter: Transform, eqn: Equation, variables: frozenset[str]) -> None:
         self.interpreter = interpreter
         self.eqn = eqn
         self.name: str = eqn.primitive.name
@@ -92,7 +102,7 @@ class Site:
     def shape(self) -> Shape:
         return self.shapes[0]
 
-    def bind(self, *operands: Any, **overrides: Any) -> Any:
+    def bind(self, *operands: Array, **overrides: Any) -> Any:
         """Applies the primitive, with each size in its parameters replaced by its capacity."""
 
         def at_capacity(value: Any) -> Any:
@@ -107,7 +117,7 @@ class Site:
         results = primitive.bind(*operands, **primitive.get_bind_params(params | overrides))
         return list(results) if primitive.multiple_results else results
 
-    def result(self, data: Any, layout: Sequence[Layout]) -> Operand:
+    def result(self, data: Array, layout: Sequence[Layout]) -> Operand:
         return Operand(self.extents, data, self.shape, layout)
 
     def refuse(self, why: str, *sizes: Size, strategy: str = "exact") -> NoReturn:
@@ -131,7 +141,9 @@ class Site:
             self.refuse("compares sizes in its own code")
         return self.interpreter.run(jaxpr, operands)
 
-    def shift(self, data: Any, axis: int, offset: Size, extent: Any, fill: Any = None) -> Any:
+    def shift(
+        self, data: Array, axis: int, offset: Size, extent: Extent, fill: Any = None
+    ) -> Array:
         """Moves `data` up an axis by `offset`, in a window of `extent`; `fill` comes in."""
         low, high = self.extents.interval(offset)
         slack = arrays.at_least(high - low, 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -75,6 +75,17 @@ def walk(jaxpr: Any, seen: set[int] | None = None) -> Iterator[Any]:
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     return (eqn for inner in walk(jaxpr) for eqn in inner.eqns)
+
+
+def runs_any(eqn: Any, primitives: Collection[str]) -> bool:
+    """Whether the equation, or one at any depth inside it, is one of these."""
+    inner = (each for jaxpr in subjaxprs(eqn) for each in equations(jaxpr))
+    return any(each.primitive.name in primitives for each in (eqn, *inner))
+
+
+def makes_mask(eqn: Any) -> bool:
+    """Whether it converts truth values. XLA turns a product with its result into a `select`."""
+    return bool(eqn.primitive.name == "convert_element_type" and eqn.invars[0].aval.dtype == bool)
 
 
 def int32_sizes(jaxpr: Any) -> set[Size]:

@@ -17,8 +17,8 @@ from jax.extend import core
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
-from polyshape.kernels import library
 from polyshape.lowering import compat
+from polyshape.lowering.types import Array
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -62,10 +62,10 @@ def bytecode(module: Any) -> bytes:
 
 def call(
     source: Callable[[str], bytes],
-    args: Sequence[Any],
+    args: Sequence[Array],
     results: Sequence[jax.ShapeDtypeStruct],
     indexed: Sequence[str] = (),
-) -> list[Any]:
+) -> list[Array]:
     """Calls a module's `main`, under a JAX trace.
 
     Args:
@@ -79,7 +79,7 @@ def call(
 
 
 def compile_function(
-    fn: Callable[..., list[Any]],
+    fn: Callable[..., list[Array]],
     arguments: Sequence[jax.ShapeDtypeStruct],
     results: Sequence[jax.ShapeDtypeStruct],
     donated: Sequence[int] = (),
@@ -101,12 +101,10 @@ def precision(x64: bool) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if x64 == compat.x64_mode.value else jax.enable_x64(x64)
 
 
-def run(executable: Callable[..., list[Any]], *args: Any) -> list[Any]:
+def run(executable: Callable[..., list[Array]], *args: Array) -> list[Array]:
     """Runs whatever JAX's debugging modes say: there is no Python to step through, and a NaN in
     the padding is no fault.
     """
-    if not compat.is_debugging():
-        return executable(*args)
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         return executable(*args)
 
@@ -132,32 +130,3 @@ def platform_of(device: Any) -> str:
 def platform() -> str:
     """The default back end, as `jax.export` names it."""
     return str(jax.export.default_export_platform())
-
-
-def capabilities() -> dict[str, dict[str, Any]]:
-    """What each platform supports.
-
-    Returns:
-        Per platform: `available` (a device is present), `dynamic_shapes` (polyshape serves
-        variable shapes on it), `native_dynamic_shapes` (XLA itself takes dynamic inputs, which
-        it does nowhere), `dim_dtype`, and `kernels`: the instruction set of the kernels that
-        compute only true sizes, or None, in which case `why_no_kernels` says why.
-    """
-
-    def available(name: str) -> bool:
-        try:
-            return bool(jax.devices(name))
-        except RuntimeError:
-            return False
-
-    return {
-        name: {
-            "available": available(name),
-            "dynamic_shapes": True,
-            "native_dynamic_shapes": False,
-            "dim_dtype": "int32",
-            "kernels": library.instruction_set() if name == "cpu" else None,
-            "why_no_kernels": library.why_missing() if name == "cpu" else "they are for the CPU",
-        }
-        for name in PLATFORMS
-    }

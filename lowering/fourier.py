@@ -15,6 +15,7 @@ from jax.extend import core
 from jax.interpreters import batching
 
 from polyshape.lowering import compat
+from polyshape.lowering.types import Array
 
 TARGET = "polyshape.fft"
 
@@ -31,14 +32,14 @@ def _batch(_: Any, operands: Any, axes: Any, **params: Any) -> Any:
     return fft_p.bind(jnp.moveaxis(x, axis, 0), **params), 0
 
 
-def _real_axis_last(x: Any, *, fft_type: Any, fft_lengths: Any) -> Any:
+def _real_axis_last(x: Array, *, fft_type: Any, fft_lengths: Any) -> Any:
     """On several axes at once, cuFFT's inverse assumes more symmetry than JAX's does."""
     x = jnp.moveaxis(x, -1, 0)
     x = fft_p.bind(x, fft_type=lax.FftType.IFFT, fft_lengths=fft_lengths[:-1])
     return fft_p.bind(jnp.moveaxis(x, 0, -1), fft_type=fft_type, fft_lengths=fft_lengths[-1:])
 
 
-def _lower(ctx: Any, x: Any, *, fft_type: Any, fft_lengths: Any) -> Any:
+def _lower(ctx: Any, x: Array, *, fft_type: Any, fft_lengths: Any) -> Any:
     if not any(map(jax.export.is_symbolic_dim, fft_lengths)):
         fn: Any = lax.fft
     elif fft_type == lax.FftType.IRFFT and len(fft_lengths) > 1:

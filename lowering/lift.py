@@ -8,16 +8,21 @@ overflow behaviour.
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from jaxlib.mlir import ir
 
-from polyshape.lowering import rules
 from polyshape.lowering.dims import Bounds, Condition, Ranges, Shape, Size
 from polyshape.lowering.errors import RefinementError
-from polyshape.lowering.program import Block, Instruction, Routine, Text, Value, dense_attribute
-from polyshape.lowering.site import RULES, OpSite, source_line
+from polyshape.lowering.program import (
+    Block,
+    Instruction,
+    Routine,
+    Value,
+    dense_attribute,
+    source_line,
+)
 
 
 class Declared(NamedTuple):
@@ -29,7 +34,7 @@ class Declared(NamedTuple):
     bounds: tuple[int, ...] = ()
 
 
-class Check(NamedTuple):
+class SizeCheck(NamedTuple):
     """A condition that valid sizes meet. `{0}`, `{1}`... in `message` stand for `inputs`."""
 
     condition: Condition
@@ -41,6 +46,9 @@ class Check(NamedTuple):
 class Lifter:
     """The state of lifting one module.
 
+    Args:
+        lift_op: Appends the static form of one op to a block, as `site.lift_op` does.
+
     Attributes:
         kernels: Whether to take the kernels that the module offers.
         checks: Assertions and bounds, to be tested at each binding.
@@ -48,7 +56,10 @@ class Lifter:
             is not, the module is lifted again with numbers.
     """
 
-    def __init__(self, module: Any, ranges: Ranges, kernels: bool = False) -> None:
+    def __init__(
+        self, module: Any, ranges: Ranges, lift_op: Callable[..., None], kernels: bool = False
+    ) -> None:
+        self._lift_op = lift_op
         self.module = module
         self.kernels = kernels
         self.symbols = {
@@ -56,7 +67,7 @@ class Lifter:
             for op in module.body.operations
         }
         self.bounds = Bounds(ranges)
-        self.checks: list[Check] = []
+        self.checks: list[SizeCheck] = []
         self.assumptions: set[Size] = set()
         self.summaries: dict[str, str | None] = {}
         self._declared: dict[Any, Declared] = {}
@@ -70,12 +81,6 @@ class Lifter:
             found = self._declared[kind] = _read_type(kind)
         return found
 
-    def static_value(self, kind: Any, site: OpSite) -> Value:
-        declared = self.declared(kind)
-        if declared.dynamic:
-            raise site.error(f"no shape is known for its argument of type {kind}")
-        return Value(declared.shape, declared.element)
-
     def check_bounds(self, shape: Shape, bounds: Sequence[int], op: Any) -> None:
         for axis, (size, bound) in enumerate(zip(shape, bounds, strict=False)):
             if bound >= 0:
@@ -83,7 +88,7 @@ class Lifter:
                 self.require(Condition.of(size, "<=", bound), message, [size], op)
 
     def require(self, condition: Condition, message: str, inputs: Sequence[Size], op: Any) -> None:
-        self.checks.append(Check(condition, message, inputs, op))
+        self.checks.append(SizeCheck(condition, message, inputs, op))
 
     def assume(self, *sizes: Size) -> bool:
         """Takes the sizes to be non-negative, unless one is known not to be."""
@@ -131,7 +136,7 @@ class Lifter:
         constants = []
         for value in (body.arguments[i] for i in dropped if body.arguments[i] in live):
             literal = ("" if value.known is None else value.known.item(),)
-            attributes: dict[str, Text | None] = {"value": dense_attribute(value, literal)}
+            attributes = {"value": dense_attribute(value, literal)}
             constants.append(
                 Instruction("stablehlo.constant", [], [value], main.source, attributes, False)
             )
@@ -143,16 +148,7 @@ class Lifter:
         block = Block(arguments, [])
         env.update(zip(source.arguments, arguments, strict=True))
         for view in source.operations:
-            op = view.operation
-            site = OpSite(self, op, env, block)
-            if site.name in ("func.return", "stablehlo.return", "sdy.return"):
-                block.nodes.append(Instruction(site.name, site.operands, [], op, {}))
-                continue
-            try:
-                results = RULES.get(site.name, rules.unknown_op)(site, *site.operands)
-            except ZeroDivisionError:
-                raise site.error("one of its sizes divides by zero") from None
-            env.update(zip(site.outputs, results, strict=True))
+            self._lift_op(self, view.operation, env, block)
         return block
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax.extend import mlir as jax_mlir
 
-from polyshape.lowering import compat
+from polyshape.lowering import compat, rules  # noqa: F401 (It registers the rules.)
 from polyshape.lowering.dims import (
     INT32_MAX,
     Ranges,
@@ -19,9 +19,9 @@ from polyshape.lowering.dims import (
 )
 from polyshape.lowering.errors import RefinementError, ShapeError, Suggestion
 from polyshape.lowering.lift import Lifter
-from polyshape.lowering.program import Routine, Value
-from polyshape.lowering.site import RULES, NeedsSizes, describe, source_line
-from polyshape.lowering.template import Template
+from polyshape.lowering.program import Routine, Value, describe, source_line
+from polyshape.lowering.site import RULES, NeedsSizes, lift_op
+from polyshape.lowering.template import ModuleTemplate
 
 
 def read_module(serialized: bytes) -> Any:
@@ -77,13 +77,13 @@ class Lifted:
         self._ranges = ranges
         self._platform_index = platform_index
         self._shape_only = shape_only
-        self._lifter = Lifter(module, ranges, kernels)
+        self._lifter = Lifter(module, ranges, lift_op, kernels)
         try:
             self._main: Routine | None = self._lift()
         except NeedsSizes:
             self._main = None
         else:
-            self._template = Template(module, self._main)
+            self._template = ModuleTemplate(module, self._main)
 
     @property
     def custom_calls(self) -> frozenset[str]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -60,7 +61,7 @@ class Instruction:
     operands: list[Value]
     results: list[Value]
     source: Any
-    attributes: dict[str, Text | None]
+    attributes: Mapping[str, Text | None]
     inherits: bool = True
     regions: Sequence[Block] = ()
     callees: Sequence[Routine] = ()
@@ -139,3 +140,15 @@ def padding_attribute(pairs: Sequence[Sequence[Size]]) -> Text:
 
 def dense_attribute(value: Value, literal: Text) -> Text:
     return ("dense<", *literal, "> : ", *value.type_text())
+
+
+def source_line(op: Any) -> str | None:
+    """The innermost `file:line` in an op's location. JAX records the user's frames only."""
+    found = re.search(r'"((?:[^"\\]|\\.)*)":(\d+):\d+', str(op.location))
+    return f"{found[1]}:{found[2]}" if found else None
+
+
+def describe(op: Any) -> str:
+    if op.name == "stablehlo.custom_call":
+        return f"stablehlo.custom_call {op.attributes['call_target_name']}"
+    return str(op.name)

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from polyshape.lowering.dims import Shape, Size
 from polyshape.lowering.errors import RefinementError, Suggestion
-from polyshape.lowering.program import Block, Instruction, Routine, Text, Value, dense_attribute
-
-if TYPE_CHECKING:
-    from polyshape.lowering.lift import Lifter
+from polyshape.lowering.lift import Lifter
+from polyshape.lowering.program import (
+    Block,
+    Instruction,
+    Routine,
+    Text,
+    Value,
+    dense_attribute,
+    describe,
+    source_line,
+)
 
 # A rule returns the values that stand for the op's results.
 Rule: TypeAlias = Callable[..., Sequence[Value]]
@@ -31,18 +37,6 @@ def rule(*ops: str) -> Callable[[Rule], Rule]:
         return fn
 
     return register
-
-
-def source_line(op: Any) -> str | None:
-    """The innermost `file:line` in an op's location. JAX records the user's frames only."""
-    found = re.search(r'"((?:[^"\\]|\\.)*)":(\d+):\d+', str(op.location))
-    return f"{found[1]}:{found[2]}" if found else None
-
-
-def describe(op: Any) -> str:
-    if op.name == "stablehlo.custom_call":
-        return f"stablehlo.custom_call {op.attributes['call_target_name']}"
-    return str(op.name)
 
 
 class OpSite:
@@ -112,9 +106,13 @@ class OpSite:
         callees: Sequence[Routine] = (),
         effectful: bool = False,
         results: list[Value] | None = None,
-        attributes: dict[str, Text | None] | None = None,
+        attributes: Mapping[str, Text | None] | None = None,
+        inherits: bool = True,
     ) -> list[Value]:
-        """Emits this op, or its twin `name`, with results of the given shapes."""
+        """Emits this op, or its twin `name`, with results of the given shapes.
+
+        It has `attributes`, and if it `inherits`, the others of this op.
+        """
         results = self.results(shapes) if results is None else results
         if regions is None:
             regions = [self.region(i) for i in range(len(self.op.regions))]
@@ -133,6 +131,7 @@ class OpSite:
                 results,
                 self.op,
                 attributes or {},
+                inherits=inherits,
                 regions=regions,
                 callees=callees,
                 effectful=effectful,
@@ -142,9 +141,7 @@ class OpSite:
 
     def build(self, name: str, operands: Sequence[Value], result: Value, **attrs: Text) -> Value:
         """Emits a helper op that takes no attributes from this one."""
-        node = Instruction(
-            f"stablehlo.{name}", list(operands), [result], self.op, dict(attrs), False
-        )
+        node = Instruction(f"stablehlo.{name}", list(operands), [result], self.op, attrs, False)
         self.block.nodes.append(node)
         return result
 
@@ -160,6 +157,27 @@ class OpSite:
     def region(self, index: int, arguments: Sequence[Value] | None = None) -> Block:
         """Lifts a region. Its arguments default to their declared, static types."""
         source = self.op.regions[index].blocks[0]
-        if arguments is None:
-            arguments = [self.lifter.static_value(a.type, self) for a in source.arguments]
+        arguments = self.static_arguments(source) if arguments is None else arguments
         return self.lifter.block(source, list(arguments), self.env)
+
+    def static_arguments(self, block: Any) -> list[Value]:
+        """New values for the arguments of a block of the source, which must not be dynamic."""
+        values = []
+        for argument in block.arguments:
+            declared = self.lifter.declared(argument.type)
+            if declared.dynamic:
+                raise self.error(f"no shape is known for its argument of type {argument.type}")
+            values.append(Value(declared.shape, declared.element))
+        return values
+
+
+def lift_op(lifter: Lifter, op: Any, env: dict[Any, Value], block: Block) -> None:
+    """Applies an op's rule. One without a rule is kept if its results are static."""
+    site = OpSite(lifter, op, env, block)
+    found = RULES.get(site.name)
+    try:
+        # An unknown op may have effects.
+        results = found(site, *site.operands) if found else site.emit(effectful=True)
+    except ZeroDivisionError:
+        raise site.error("one of its sizes divides by zero") from None
+    env.update(zip(site.outputs, results, strict=True))

@@ -14,15 +14,22 @@ from jaxlib.mlir import ir
 
 from polyshape.lowering.dims import Expr, Size, product
 from polyshape.lowering.errors import RefinementError
-from polyshape.lowering.program import Block, Instruction, Routine, Text, Value
-from polyshape.lowering.site import describe, source_line
+from polyshape.lowering.program import (
+    Block,
+    Instruction,
+    Routine,
+    Text,
+    Value,
+    describe,
+    source_line,
+)
 
 # Constants with more elements than this skip the text, and are attached after parsing.
 _LARGE_CONSTANT = 4096
 _MARKER = "polyshape.constant"
 
 
-class Template:
+class ModuleTemplate:
     """The static module, with its sizes left open.
 
     Attributes:

@@ -1,6 +1,7 @@
 """Variable shapes in JAX: the same answer as per-shape `jax.jit`, with a handful of compiles."""
 
 from polyshape import buckets, ops
+from polyshape._capabilities import capabilities
 from polyshape._compare import compare
 from polyshape._export import export
 from polyshape._exported import from_exported
@@ -13,7 +14,6 @@ from polyshape._save import save
 from polyshape.bucketing.custom import register_padding, with_padding
 from polyshape.bucketing.policies import Policy
 from polyshape.inputs.dim import Dim
-from polyshape.lowering.backend import capabilities
 from polyshape.lowering.errors import (
     ArtifactError,
     BusyError,

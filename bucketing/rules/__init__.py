@@ -18,22 +18,3 @@ from polyshape.bucketing.rules import (
     slicing,
 )
 from polyshape.bucketing.rules.fallbacks import FALLBACKS
-
-__all__ = [
-    "FALLBACKS",
-    "callbacks",
-    "computed",
-    "control",
-    "convolution",
-    "decompositions",
-    "elementwise",
-    "fourier",
-    "indexing",
-    "linalg",
-    "ordering",
-    "pooling",
-    "random",
-    "reductions",
-    "reshape",
-    "slicing",
-]

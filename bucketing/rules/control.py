@@ -7,11 +7,10 @@ Derivatives are taken before masking, so custom derivative rules are never neede
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 
 from polyshape.bucketing import arrays
@@ -19,9 +18,8 @@ from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.rules import loops
 from polyshape.bucketing.site import Site, rule
 from polyshape.bucketing.survey import subjaxprs
-from polyshape.kernels import packing
 from polyshape.lowering import compat
-from polyshape.lowering.dims import Size, names
+from polyshape.lowering.types import Array, Jaxpr
 
 
 @rule(
@@ -60,13 +58,13 @@ def high_level(site: Site, *operands: Operand, **_: Any) -> list[Operand]:
 
 
 @rule("linear_call", merged=True)
-def linear_call(site: Site, *operands: Operand, callee: Any, **_: Any) -> list[Operand]:
+def linear_call(site: Site, *operands: Operand, callee: Jaxpr, **_: Any) -> list[Operand]:
     return site.interpreter.run(callee, operands)
 
 
 @rule("remat2", merged=True)
 def remat(
-    site: Site, *operands: Operand, jaxpr: Any, prevent_cse: Any, differentiated: bool, **_: Any
+    site: Site, *operands: Operand, jaxpr: Jaxpr, prevent_cse: Any, differentiated: bool, **_: Any
 ) -> list[Operand]:
     if differentiated and prevent_cse:  # Without the barrier, XLA would undo the recomputation.
         fenced = lax.optimization_barrier([x.data for x in operands])
@@ -108,8 +106,8 @@ def cond(site: Site, index: Operand, *operands: Operand, branches: Any, **params
 def while_(
     site: Site,
     *operands: Operand,
-    cond_jaxpr: Any,
-    body_jaxpr: Any,
+    cond_jaxpr: Jaxpr,
+    body_jaxpr: Jaxpr,
     cond_nconsts: int,
     body_nconsts: int,
 ) -> Any:
@@ -118,7 +116,7 @@ def while_(
     run = site.interpreter.call_nested
     lanes = site.interpreter.shape_of(cond_jaxpr.out_avals[0])
 
-    def active(carry: Sequence[Any]) -> Any:
+    def active(carry: Sequence[Array]) -> Any:
         # Under `vmap` there is a predicate per lane. Padded lanes are done from the start, in every
         # nested loop too, so garbage never decides whether a loop goes on.
         with site.extents.nested():
@@ -126,7 +124,7 @@ def while_(
             going = Operand(site.extents, going, lanes).masked(False)
             return going if site.extents.live is None else going & site.extents.live
 
-    def step(carry: Sequence[Any]) -> list[Any]:
+    def step(carry: Sequence[Array]) -> list[Array]:
         after = run(body_jaxpr, *data[cond_nconsts:split], *carry)
         if not lanes:
             return after
@@ -140,48 +138,32 @@ def while_(
 
 
 @rule("scan")
-def scan(
-    site: Site,
-    *operands: Operand,
-    jaxpr: Any,
-    length: Size,
-    reverse: bool,
-    unroll: int,
-    **params: Any,
-) -> list[Any]:
+def scan(site: Site, *operands: Operand, jaxpr: Jaxpr, **params: Any) -> list[Array]:
     fixed, carried = compat.scan_counts(params, operands)
     data = [x.data for x in operands]
-    consts, initial, xs = data[:fixed], data[fixed : fixed + carried], data[fixed + carried :]
+    run = functools.partial(site.interpreter.call_nested, jaxpr, *data[:fixed])
+    return scan_with(site, run, data[fixed : fixed + carried], data[fixed + carried :], params)
 
-    is_schedule = not hasattr(jaxpr, "eqns")
-    for i, var in enumerate(jaxpr.invars[:fixed] if is_schedule else ()):
-        if var not in jaxpr.packed and (form := jaxpr.form(var)) is not None:
-            consts[i] = operands[i].like(data[i])
-            consts[i].packed = packing.pack_traced(data[i], form)
 
-    def body(carry: Sequence[Any], row: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        results = site.interpreter.call_nested(jaxpr, *consts, *carry, *row)
+def scan_with(
+    site: Site,
+    run: Callable[..., list[Array]],
+    initial: list[Array],
+    xs: list[Array],
+    params: Mapping[str, Any],
+) -> list[Array]:
+    """The site's `scan`, with `run(*carry, *row)` as its body."""
+    length, reverse, unroll = params["length"], params["reverse"], params["unroll"]
+    carried = len(initial)
+
+    def body(carry: Sequence[Array], row: Sequence[Array]) -> loops.State:
+        results = run(*carry, *row)
         return results[:carried], results[carried:]
 
-    def body_with_number(carry: Sequence[Any], numbered: Any) -> tuple[list[Any], list[Any]]:
-        """Tells the kernel where in its stack each slice is."""
-        number, row = numbered
-        slices = []
-        for data, x in zip(row, operands[fixed + carried :], strict=True):
-            slices.append(Operand(site.extents, data, x.shape[1:]))
-            if not names(*x.shape):
-                slices[-1].slice_of = x.data, number
-        return body(carry, slices)
-
-    if isinstance(length, int) and is_schedule:
-        numbered = lax.iota(np.int32, length), xs
-        carry, ys = lax.scan(body_with_number, initial, numbered, length, reverse, unroll)
-        return [*carry, *ys]
-    if not site.is_padded(length):
+    if site.is_padded(length):
+        outputs = zip(site.shapes[carried:], site.avals[carried:], strict=True)
+        blank = [arrays.zeros(site.extents.shape(shape), aval.dtype) for shape, aval in outputs]
+        carry, ys = loops.padded_scan(site, body, initial, xs, blank, length, reverse, unroll)
+    else:
         carry, ys = lax.scan(body, initial, xs, site.capacity(length), reverse, unroll)  # type: ignore[arg-type]
-        return [*carry, *ys]
-
-    outputs = zip(site.shapes[carried:], site.avals[carried:], strict=True)
-    blank = [arrays.zeros(site.extents.shape(shape), aval.dtype) for shape, aval in outputs]
-    carry, ys = loops.padded_scan(site, body, initial, xs, blank, length, reverse, unroll)
     return [*carry, *ys]

@@ -10,13 +10,14 @@ import jax
 from jax import lax
 
 from polyshape.lowering.compat.names import private
+from polyshape.lowering.types import Array, Aval, DType
 
 
-def _public_convert(x: Any, dtype: Any, weak_type: bool) -> Any:
+def _public_convert(x: Array, dtype: DType, weak_type: bool) -> Array:
     return lax.convert_element_type_p.bind(x, new_dtype=dtype, weak_type=weak_type, sharding=None)
 
 
-def _public_put(aval: Any, sharding: Any, arrays: Any, _: Any, committed: bool) -> Any:
+def _public_put(aval: Aval, sharding: Any, arrays: Any, _: Any, committed: bool) -> Array:
     with jax.core.eval_context(), jax.default_device(next(iter(sharding.device_set))):
         array = jax.device_put(arrays[0], sharding if committed else None)
         return with_weak_type(array, aval.weak_type)
@@ -34,13 +35,13 @@ def _holder(ref: Any) -> Any:
     return holder if hasattr(holder, "_buf") else None
 
 
-def ref_buffer(ref: Any) -> Any:
+def ref_buffer(ref: Any) -> Array:
     """The array that a `jax.Ref` holds now. Unlike `ref[...]`, it is no copy."""
     holder = _holder(ref)
     return ref[...] if holder is None else holder._buf
 
 
-def set_ref_buffer(ref: Any, array: Any) -> None:
+def set_ref_buffer(ref: Any, array: Array) -> None:
     holder = _holder(ref)
     if holder is None:
         ref[...] = array
@@ -48,19 +49,19 @@ def set_ref_buffer(ref: Any, array: Any) -> None:
         holder._buf = array
 
 
-def with_weak_type(x: Any, weak: bool) -> Any:
+def with_weak_type(x: Array, weak: bool) -> Array:
     if jax.typeof(x).weak_type == weak:
         return x
     return _convert_element_type(x, jax.typeof(x).dtype, weak_type=weak)
 
 
-def varying_alike(arrays: Sequence[Any]) -> list[Any]:
+def varying_alike(arrays: Sequence[Array]) -> list[Array]:
     """Under `shard_map`, the arrays typed to differ between shards wherever one of them does."""
     varies = any(jax.typeof(x).mat.varying for x in arrays)
     return list(_auto_insert_reshard(*arrays) if varies else arrays)
 
 
-def varying_like(aval: Any, operands: Sequence[Any]) -> Any:
+def varying_like(aval: Aval, operands: Sequence[Aval]) -> Aval:
     """Under `shard_map`, a result differs between shards wherever an operand does."""
     found = max(operands, key=lambda operand: len(operand.mat.varying), default=None)
     if found is None or not found.mat.varying:
@@ -69,14 +70,14 @@ def varying_like(aval: Any, operands: Sequence[Any]) -> Any:
     return aval.update(sharding=sharding, manual_axis_type=found.mat)
 
 
-def to_device(x: Any, weak: bool, like: jax.Array) -> jax.Array:
+def to_device(x: Array, weak: bool, like: jax.Array) -> jax.Array:
     """`jax.device_put` onto the device of `like`: faster, and it can keep a weak type."""
     aval = jax.core.ShapedArray(x.shape, x.dtype, weak_type=weak)
     array: jax.Array = _put(aval, like.sharding, [x], list(like.devices()), like.committed)
     return array
 
 
-def to_default_device(x: Any) -> jax.Array:
+def to_default_device(x: Array) -> jax.Array:
     """A NumPy array, uncommitted on the first device, whatever is being traced or guarded."""
     device, aval = jax.local_devices()[0], jax.core.ShapedArray(x.shape, x.dtype)
     sharding = jax.sharding.make_single_device_sharding(device)
@@ -86,10 +87,10 @@ def to_default_device(x: Any) -> jax.Array:
 
 
 @functools.cache
-def _generator(dtype: Any) -> tuple[str, tuple[int, ...]]:
+def _generator(dtype: DType) -> tuple[str, tuple[int, ...]]:
     names = []
 
-    def words(key: Any) -> Any:
+    def words(key: Array) -> Any:
         names.append(str(jax.random.key_impl(key)))
         return jax.random.key_data(key)
 
@@ -97,11 +98,11 @@ def _generator(dtype: Any) -> tuple[str, tuple[int, ...]]:
     return names[0], shape
 
 
-def generator_name(dtype: Any) -> str:
+def generator_name(dtype: DType) -> str:
     """The name of the generator behind a PRNG key dtype."""
     return _generator(dtype)[0]
 
 
-def key_words(dtype: Any) -> tuple[int, ...]:
+def key_words(dtype: DType) -> tuple[int, ...]:
     """The shape of the uint32 words of one PRNG key."""
     return _generator(dtype)[1]

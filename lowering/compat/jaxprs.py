@@ -11,6 +11,7 @@ import jax
 from jax.extend import source_info_util
 
 from polyshape.lowering.compat.names import Feature, has, private
+from polyshape.lowering.types import Array, Jaxpr
 
 JAX_ROOT = os.path.dirname(jax.__file__) + os.sep
 PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
@@ -46,12 +47,12 @@ def own_lines() -> Iterator[None]:
         yield
 
 
-def plain_jaxpr(traced: Any) -> Any:
+def plain_jaxpr(traced: Any) -> Jaxpr:
     """The closed jaxpr of `jit(f).trace(...)`, with high-level primitives expanded."""
     return traced.lojax.jaxpr if traced.jaxpr.is_high else traced.jaxpr
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Array]]:
     """A jaxpr's equations and its constants; 0.10 has separate open and closed classes."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 

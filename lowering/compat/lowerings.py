@@ -6,7 +6,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jax.interpreters import mlir
+
 from polyshape.lowering.compat.names import has, private
+from polyshape.lowering.types import Array
 
 
 def _mlir(name: str) -> Any:
@@ -16,27 +19,16 @@ def _mlir(name: str) -> Any:
 ir_context: Callable[[], Any] = _mlir("make_ir_context")
 ir_type: Callable[..., Any] = _mlir("aval_to_ir_type")
 _merge_mlir_modules = _mlir("merge_mlir_modules")
-_register_lowering = _mlir("register_lowering")
-_lower_fun = _mlir("lower_fun")
 _custom_call = private("interpreters.mlir:custom_call")
 _sizes_as_tensor = private("interpreters.mlir:eval_dynamic_shape_as_tensor")
 _TABLES = "interpreters.mlir:_lowerings", "interpreters.mlir:_platform_specific_lowerings"
+_LOWERS_A_FUNCTION = mlir.lower_fun(tuple).__code__
 _default_rules, _platform_rules = map(private, _TABLES)
 geqrf: Callable[..., Any] = private("lax.linalg:geqrf")
 geqp3: Callable[..., Any] = private("lax.linalg:geqp3")
 _poisson = private("random.core:_poisson_impl_local")
 _gamma = private("random.core:_gamma_impl_local", "random.core:_gamma_impl")
 _ragged_dot = private("lax.lax:_ragged_dot_general_impl")
-
-
-def register_lowering(primitive: Any, rule: Callable[..., Any], **options: Any) -> None:
-    if has("interpreters.mlir:register_lowering"):
-        _register_lowering(primitive, rule, **options)
-
-
-def lower_fun(fn: Callable[..., Any], multiple_results: bool) -> Callable[..., Any]:
-    """The lowering rule that traces `fn`."""
-    return lambda *args, **params: _lower_fun(fn, multiple_results)(*args, **params)
 
 
 def merge_module(ctx: Any, module: Any) -> str:
@@ -52,22 +44,15 @@ def lowerings(primitive: Any) -> dict[str, Any]:
     return {name: getattr(entry, "rule", None) for name, entry in found.items()}
 
 
-@functools.cache
-def _wrappers() -> dict[Any, str]:
-    """The code of the rules that JAX's `lower_fun` and ours make, and their name for `fn`."""
-    return {_lower_fun(tuple).__code__: "fun", lower_fun(tuple, True).__code__: "fn"}
-
-
 def lowered_function(rule: Any) -> Callable[..., Any] | None:
     """The function that `mlir.lower_fun` made a lowering rule of, if it made this one."""
     if isinstance(rule, functools.partial) and not rule.args:
         inner = lowered_function(rule.func)
         return None if inner is None else functools.partial(inner, **rule.keywords)
     code: Any = getattr(rule, "__code__", None)
-    name = _wrappers().get(code)
-    if name is None or name not in code.co_freevars:
+    if code is not _LOWERS_A_FUNCTION or "fun" not in code.co_freevars:
         return None
-    fn: Callable[..., Any] = rule.__closure__[code.co_freevars.index(name)].cell_contents
+    fn: Callable[..., Any] = rule.__closure__[code.co_freevars.index("fun")].cell_contents
     return fn
 
 
@@ -86,7 +71,9 @@ def sampler(name: str, params: Mapping[str, Any]) -> Callable[..., Any]:
     return functools.partial(_gamma, log_space=params["log_space"], use_vmap=True)
 
 
-def dense_ragged_dot(lhs: Any, rhs: Any, group_sizes: Any, numbers: Any, **options: Any) -> Any:
+def dense_ragged_dot(
+    lhs: Array, rhs: Array, group_sizes: Array, numbers: Any, **options: Any
+) -> Any:
     """`lax.ragged_dot_general` as the plain ops that JAX lowers it to on a CPU."""
     known = ("precision", "preferred_element_type", "group_offset")
     return _ragged_dot(lhs, rhs, group_sizes, numbers, *map(options.get, known))

@@ -12,18 +12,3 @@ from polyshape.lowering.rules import (
     static,
     windows,
 )
-from polyshape.lowering.rules.static import unknown_op
-
-__all__ = [
-    "calls",
-    "collectives",
-    "custom_calls",
-    "dynamic",
-    "elementwise",
-    "gather",
-    "layout",
-    "offers",
-    "static",
-    "unknown_op",
-    "windows",
-]

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from polyshape.lowering.dims import apply, var
+from polyshape.lowering.lift import Lifter
 from polyshape.lowering.program import Value
 from polyshape.lowering.rules import integers
-from polyshape.lowering.site import OpSite, rule
+from polyshape.lowering.site import OpSite, lift_op, rule
 
 
 @rule("func.call")
@@ -41,7 +42,7 @@ def _floor_division(site: OpSite, name: str, operands: Sequence[Value]) -> Value
         return None
     lifter, element = site.lifter, operands[-1].element
     if name not in lifter.summaries:
-        probe = type(lifter)(lifter.module, dict.fromkeys("ab", integers.LIMITS[element]))
+        probe = Lifter(lifter.module, dict.fromkeys("ab", integers.LIMITS[element]), lift_op)
         arguments = [x.fresh() for x in operands]
         for argument, symbol in zip(arguments[-2:], "ab", strict=True):
             argument.known = np.array(var(symbol), object)

@@ -31,17 +31,6 @@ def _group_size(site: OpSite) -> int:
     )
 
 
-@rule(
-    "all_reduce",
-    "collective_permute",
-    "collective_broadcast",
-    "collective_reduce",
-    "cross-replica-sum",
-)
-def same_shape(site: OpSite, *operands: Value) -> list[Value]:
-    return site.emit([x.dims for x in operands])
-
-
 @rule("all_gather", "reduce_scatter", "all_to_all")
 def resized(site: OpSite, *operands: Value) -> list[Value]:
     split, joined = {

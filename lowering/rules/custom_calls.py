@@ -54,8 +54,7 @@ def _kernel(
     callees = []
     for reference in site.attribute("called_computations") or ():
         source = site.lifter.symbols[reference.value].regions[0].blocks[0]
-        arguments = [site.lifter.static_value(a.type, site) for a in source.arguments]
-        callees.append(site.lifter.function(reference.value, arguments))
+        callees.append(site.lifter.function(reference.value, site.static_arguments(source)))
     if callees:
         attributes["called_computations"] = (f"[{', '.join(f'@{f.name}' for f in callees)}]",)
     effect = site.attribute("has_side_effect")
@@ -123,46 +122,46 @@ def legacy_top_k(site: OpSite, x: Value) -> list[Value]:
 def dynamic_top_k(site: OpSite, x: Value, count: Value) -> list[Value]:
     """Becomes the composite that a static `top_k` serialises to, which XLA recognises."""
     (k,) = site.sizes(count, "k")
-    results = site.results([(*x.dims[:-1], k)] * 2)
-    if 0 in results[0].dims:
-        return [site.zeros(result) for result in results]
-    axis = (f"{len(x.dims) - 1} : i64",)
-
-    def node(
-        name: str, operands: list[Value], out: list[Value], **attrs: Text | None
-    ) -> Instruction:
-        return Instruction(name, operands, out, site.op, attrs, inherits=False)
-
-    scalars = [Value((), e) for e in (x.element, x.element, "i32", "i32")]
-    compare = node("stablehlo.compare", scalars[:2], [Value((), "i1")])
-    compare.attributes["comparison_direction"] = ("#stablehlo<comparison_direction GT>",)
-    if "f" in x.element:
-        compare.attributes["compare_type"] = ("#stablehlo<comparison_type TOTALORDER>",)
-    outer, site.block = site.block, Block([x.fresh()], [])
-    columns = [
-        site.block.arguments[0],
-        site.build("iota", [], Value(x.shape, "i32"), iota_dimension=axis),
-    ]
-    sort = node(
-        "stablehlo.sort", columns, [c.fresh() for c in columns], dimension=axis, is_stable=("true",)
+    shape = site.results([(*x.dims[:-1], k)] * 2)[0].dims
+    callee = _top_k_by_sorting(site, x.fresh(), shape)
+    return site.emit(
+        [shape, shape],
+        name="stablehlo.composite",
+        operands=[x],
+        callees=[callee],
+        attributes={
+            "version": ("1 : i32",),
+            "name": ('"chlo.top_k"',),
+            "composite_attributes": ("{k = ", k, " : i64}"),
+            "decomposition": (f"@{callee.name}",),
+        },
+        inherits=False,
     )
-    sort.regions = [Block(scalars, [compare, node("stablehlo.return", compare.results, [])])]
-    site.block.nodes.append(sort)
-    window = [[0] * len(x.dims), results[0].dims, [1] * len(x.dims)]
-    heads = [
-        static_slice(site, c, r.fresh(), *window)
-        for c, r in zip(sort.results, results, strict=True)
-    ]
-    site.block.nodes.append(node("func.return", heads, []))
-    callee = Routine(site.lifter.symbol("chlo.top_k.impl"), site.block, [0])
 
-    call = node("stablehlo.composite", [x], results, version=("1 : i32",))
-    call.attributes["name"] = ('"chlo.top_k"',)
-    call.attributes["composite_attributes"] = ("{k = ", k, " : i64}")
-    call.attributes["decomposition"] = (f"@{callee.name}",)
-    call.callees = [callee]
-    outer.nodes.append(call)
-    return results
+
+def _top_k_by_sorting(site: OpSite, x: Value, shape: Shape) -> Routine:
+    def node(name: str, operands: list[Value], results: list[Value], **attrs: Text) -> Instruction:
+        return Instruction(name, operands, results, site.op, attrs, inherits=False)
+
+    order = {"comparison_direction": ("#stablehlo<comparison_direction GT>",)}
+    if "f" in x.element:
+        order["compare_type"] = ("#stablehlo<comparison_type TOTALORDER>",)
+    scalars = [Value((), e) for e in (x.element, x.element, "i32", "i32")]
+    compare = node("stablehlo.compare", scalars[:2], [Value((), "i1")], **order)
+
+    inner = OpSite(site.lifter, site.op, site.env, Block([x], []))
+    axis = (f"{len(shape) - 1} : i64",)
+    columns = [x, inner.build("iota", [], Value(x.shape, "i32"), iota_dimension=axis)]
+    ordered = [column.fresh() for column in columns]
+    sort = node("stablehlo.sort", columns, ordered, dimension=axis, is_stable=("true",))
+    sort.regions = [Block(scalars, [compare, node("stablehlo.return", compare.results, [])])]
+    inner.block.nodes.append(sort)
+    window = [0] * len(shape), shape, [1] * len(shape)
+    heads = [
+        static_slice(inner, column, Value(shape, column.element), *window) for column in ordered
+    ]
+    inner.block.nodes.append(node("func.return", heads, []))
+    return Routine(site.lifter.symbol("chlo.top_k.impl"), inner.block, [0])
 
 
 @rule("@stablehlo.dynamic_approx_top_k")
@@ -180,11 +179,10 @@ def dynamic_approx_top_k(site: OpSite, *operands: Value) -> list[Value]:
 
 @rule("@stablehlo.dynamic_rng_bit_generator")
 def dynamic_rng_bit_generator(site: OpSite, state: Value, shape: Value) -> list[Value]:
-    results = site.results([state.dims, site.sizes(shape, "output shape")])
-    attributes: dict[str, Text | None] = {"rng_algorithm": (str(site.attribute("rng_algorithm")),)}
-    site.block.nodes.append(
-        Instruction(
-            "stablehlo.rng_bit_generator", [state], results, site.op, attributes, inherits=False
-        )
+    return site.emit(
+        [state.dims, site.sizes(shape, "output shape")],
+        name="stablehlo.rng_bit_generator",
+        operands=[state],
+        attributes={"rng_algorithm": (str(site.attribute("rng_algorithm")),)},
+        inherits=False,
     )
-    return results

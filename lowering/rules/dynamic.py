@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from polyshape.lowering.dims import Size
-from polyshape.lowering.program import Text, Value, array_attribute
+from polyshape.lowering.program import Value, array_attribute
 from polyshape.lowering.rules import equality, layout
 from polyshape.lowering.site import OpSite, rule
 
@@ -54,9 +54,7 @@ def dynamic_pad(site: OpSite, x: Value, fill: Value, *amounts: Value) -> list[Va
     config = [site.sizes(amount, "padding") for amount in amounts]
     if all(size == 0 for sizes in config for size in sizes):
         return [x]
-    attributes: dict[str, Text | None] = dict(
-        zip(layout.PAD_ATTRIBUTES, map(array_attribute, config), strict=True)
-    )
+    attributes = dict(zip(layout.PAD_ATTRIBUTES, map(array_attribute, config), strict=True))
     shapes = [layout.padded_shape(site, x, *config)]
     return site.emit(shapes, name="stablehlo.pad", operands=[x, fill], attributes=attributes)
 

@@ -129,11 +129,6 @@ def reverse(site: OpSite, x: Value) -> list[Value]:
     return [result]
 
 
-@rule("transpose")
-def transpose(site: OpSite, x: Value) -> list[Value]:
-    return site.emit([[x.dims[axis] for axis in site.ints("permutation")]])
-
-
 def padded_shape(site: OpSite, x: Value, *config: Sequence[Size]) -> list[Size]:
     return [
         size + low + high + interior * site.lifter.bounds.max(size - 1, 0)

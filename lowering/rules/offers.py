@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from polyshape.kernels import calls, library
 from polyshape.lowering.program import Text, Value
 from polyshape.lowering.site import OpSite, rule
 
+# The targets of two custom calls: the one that a saved module has, and the one that XLA runs.
+OFFER = "polyshape.offer"
+KERNEL = "polyshape_kernel"
 
-@rule(f"@{calls.OFFER}")
+
+@rule(f"@{OFFER}")
 def offer(site: OpSite, *operands: Value) -> Sequence[Value]:
     count = len(site.outputs)
     if not 0 < count < len(operands):
@@ -18,8 +21,8 @@ def offer(site: OpSite, *operands: Value) -> Sequence[Value]:
     if not site.lifter.kernels:
         return plain
     results = [x.fresh() for x in plain]
-    attributes: dict[str, Text | None] = {
-        "call_target_name": (f'"{library.TARGET}"',),
+    attributes = {
+        "call_target_name": (f'"{KERNEL}"',),
         "api_version": ("4 : i32",),
         "backend_config": (f"{{plans = {site.attribute('backend_config')}}}",),
         "operand_layouts": _row_major(inputs),

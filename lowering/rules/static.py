@@ -2,56 +2,47 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
+
 from jaxlib.mlir.dialects import stablehlo
 
 from polyshape.lowering import fourier
+from polyshape.lowering.dims import Shape, Size
 from polyshape.lowering.program import Value, array_attribute, joined
 from polyshape.lowering.site import OpSite, rule
 
-
-def unknown_op(site: OpSite, *_: Value) -> list[Value]:
-    """An op without a rule is kept if its results are static. It may have effects."""
-    return site.emit(effectful=True)
-
-
-@rule(
-    "cholesky",
-    "dynamic_update_slice",
-    "select_and_scatter",
-    "batch_norm_inference",
-    "sdy.sharding_constraint",
-    "sdy.reshard",
-    "sdy.propagation_barrier",
-    "@Sharding",
-    "@LayoutConstraint",
-    "@annotate_device_placement",
-    "@mhlo.erf",
-    "@mhlo.tan",
-)
-def like_first_operand(site: OpSite, x: Value, *_: Value) -> list[Value]:
-    return site.emit([x.dims])
-
-
-@rule("sort", "scatter", "optimization_barrier")
-def like_each_operand(site: OpSite, *operands: Value) -> list[Value]:
-    return site.emit([x.dims for x in operands])
+_LIKE_FIRST_OPERAND = """
+    cholesky dynamic_update_slice select_and_scatter batch_norm_inference sdy.sharding_constraint
+    sdy.reshard sdy.propagation_barrier @Sharding @LayoutConstraint @annotate_device_placement
+    @mhlo.erf @mhlo.tan
+"""
+_LIKE_EACH_OPERAND = """
+    sort scatter optimization_barrier all_reduce collective_permute collective_broadcast
+    collective_reduce cross-replica-sum
+"""
+_ALWAYS_STATIC = "dynamic_slice after_all create_token rng_bit_generator partition_id replica_id"
+# For some ops, the shapes of their results. None stands for those that are declared.
+_SHAPES: dict[str, Callable[..., Sequence[Sequence[Size]] | None]] = {
+    _LIKE_FIRST_OPERAND: lambda site, x, *_: [x.dims],
+    _LIKE_EACH_OPERAND: lambda site, *operands: [x.dims for x in operands],
+    _ALWAYS_STATIC: lambda *_: None,
+    "func.return return sdy.return": lambda *_: [],
+    "batch_norm_training batch_norm_grad": lambda site, x, y, *_: [x.dims, y.dims, y.dims],
+    "broadcast": lambda site, x: [(*site.ints("broadcast_sizes"), *x.dims)],
+    "chlo.top_k": lambda site, x: [(*x.dims[:-1], site.scalar("k"))] * 2,
+    "dot": lambda site, left, right: [left.dims[:-1] + right.dims[1:]],
+    "transpose": lambda site, x: [[x.dims[axis] for axis in site.ints("permutation")]],
+    "triangular_solve": lambda site, a, b: [b.dims],
+}
 
 
-@rule(
-    "dynamic_slice", "after_all", "create_token", "rng_bit_generator", "partition_id", "replica_id"
-)
-def always_static(site: OpSite, *_: Value) -> list[Value]:
-    return site.emit()
+def _emit(ops: str, site: OpSite, *operands: Value) -> list[Value]:
+    return site.emit(_SHAPES[ops](site, *operands))
 
 
-@rule("triangular_solve")
-def triangular_solve(site: OpSite, _: Value, b: Value) -> list[Value]:
-    return site.emit([b.dims])
-
-
-@rule("batch_norm_training", "batch_norm_grad")
-def batch_norm(site: OpSite, x: Value, scale: Value, *_: Value) -> list[Value]:
-    return site.emit([x.dims, scale.dims, scale.dims])
+for _ops in _SHAPES:
+    rule(*_ops.split())(functools.partial(_emit, _ops))
 
 
 @rule("bitcast_convert")
@@ -80,11 +71,6 @@ def dot_general(site: OpSite, left: Value, right: Value) -> list[Value]:
     return site.emit([shape])
 
 
-@rule("dot")
-def dot(site: OpSite, left: Value, right: Value) -> list[Value]:
-    return site.emit([left.dims[:-1] + right.dims[1:]])
-
-
 @rule("einsum", "unary_einsum")
 def einsum(site: OpSite, *operands: Value) -> list[Value]:
     inputs, _, output = site.scalar("einsum_config").replace(" ", "").partition("->")
@@ -101,17 +87,14 @@ def index_select(site: OpSite, x: Value, index: Value) -> list[Value]:
     return site.emit([x.dims[:axis] + index.dims[site.scalar("batch_dims") :] + x.dims[axis + 1 :]])
 
 
-@rule("broadcast")
-def broadcast(site: OpSite, x: Value) -> list[Value]:
-    return site.emit([(*site.ints("broadcast_sizes"), *x.dims)])
+def _fft_shape(x: Value, kind: str, length: Size) -> Shape:
+    return (*x.dims[:-1], {"RFFT": length // 2 + 1, "IRFFT": length}.get(kind, x.dims[-1]))
 
 
 @rule("fft")
 def fft(site: OpSite, x: Value) -> list[Value]:
     kind = stablehlo.FftTypeAttr(site.attribute("fft_type")).value
-    length = site.ints("fft_length")[-1]
-    last = {"RFFT": length // 2 + 1, "IRFFT": length}.get(kind, x.dims[-1])
-    return site.emit([(*x.dims[:-1], last)])
+    return site.emit([_fft_shape(x, kind, site.ints("fft_length")[-1])])
 
 
 @rule(f"@{fourier.TARGET}")
@@ -119,8 +102,7 @@ def dynamic_fft(site: OpSite, x: Value, lengths: Value) -> list[Value]:
     kind, sizes = site.scalar("backend_config"), site.sizes(lengths, "length")
     if kind not in ("FFT", "IFFT", "RFFT", "IRFFT") or not sizes:
         raise site.error("it is no kind of FFT")
-    last = {"RFFT": sizes[-1] // 2 + 1, "IRFFT": sizes[-1]}.get(kind, x.dims[-1])
-    (result,) = site.results([(*x.dims[:-1], last)])
+    (result,) = site.results([_fft_shape(x, kind, sizes[-1])])
     if 0 in x.dims or 0 in result.dims:
         return [site.zeros(result)]
     fft_type = (f"#stablehlo<fft_type {kind}>",)
@@ -132,8 +114,3 @@ def rng(site: OpSite, low: Value, high: Value, shape: Value) -> list[Value]:
     sizes = site.sizes(shape, "shape")
     literal = site.constant(shape.fresh(), *joined("[", sizes, "]")) if sizes else shape
     return site.emit([sizes], operands=[low, high, literal], effectful=True)
-
-
-@rule("chlo.top_k")
-def top_k(site: OpSite, x: Value) -> list[Value]:
-    return site.emit([(*x.dims[:-1], site.scalar("k"))] * 2)

@@ -8,9 +8,6 @@ from jaxlib.mlir.dialects import stablehlo
 
 from polyshape.lowering.dims import Size
 from polyshape.lowering.program import (
-    Block,
-    Instruction,
-    Text,
     Value,
     array_attribute,
     padding_attribute,
@@ -63,7 +60,7 @@ def convolution(site: OpSite, x: Value, kernel: Value, amounts: Value | None = N
     shapes = [[sizes[axis] for axis in sorted(sizes)]]
     if 0 in kernel.dims or 0 in x.dims:
         return [site.zeros(site.results(shapes)[0])]
-    attributes: dict[str, Text | None] = {"padding": padding_attribute(padding)}
+    attributes = {"padding": padding_attribute(padding)}
     return site.emit(
         shapes, name="stablehlo.convolution", operands=[x, kernel], attributes=attributes
     )
@@ -82,22 +79,14 @@ def dynamic_reduce_window(site: OpSite, *operands: Value) -> list[Value]:
     data, count = operands[:-5], (len(operands) - 5) // 2
     window = [site.sizes(value, "window") for value in operands[-5:-1]]
     padding = _pairs(site.sizes(operands[-1], "padding"))
-    results = site.results([_window_counts(site, data[0].dims, padding, *window)] * count)
-    if 0 in results[0].dims:
-        return [site.zeros(result) for result in results]
-
+    shapes = [_window_counts(site, data[0].dims, padding, *window)] * count
     reducer = site.lifter.symbols[site.attribute("called_computations")[0].value]
     source = reducer.regions[0].blocks[0]
-    scalars = [site.lifter.static_value(argument.type, site) for argument in source.arguments]
-    body: Block = site.lifter.block(source, scalars, {})
+    body = site.lifter.block(source, site.static_arguments(source), {})
     body.nodes[-1].name = "stablehlo.return"
-    attributes: dict[str, Text | None] = dict(
-        zip(_WINDOW, map(array_attribute, window), strict=True)
-    )
+    attributes = dict(zip(_WINDOW, map(array_attribute, window), strict=True))
     attributes["padding"] = padding_attribute(padding)
-    site.block.nodes.append(
-        Instruction(
-            "stablehlo.reduce_window", list(data), results, site.op, attributes, False, [body]
-        )
+    name = "stablehlo.reduce_window"
+    return site.emit(
+        shapes, name=name, operands=data, regions=[body], attributes=attributes, inherits=False
     )
-    return results

@@ -10,7 +10,7 @@ from polyshape.compiler.masking import large_constants
 from polyshape.ir.steps import MAX_BATCH
 from polyshape.ir.variant import Variant
 from polyshape.kernels.grouping import work
-from polyshape.kernels.grouping.schedule import Call, Nested
+from polyshape.kernels.grouping.schedule import PlainStep
 
 
 def group(job: Job, variant: Variant) -> Variant:
@@ -26,19 +26,14 @@ def pack(job: Job, variant: Variant) -> Variant:
     schedule = job.schedule
     if schedule is None:
         return variant
-    eqns = [
-        s.eqn if isinstance(s, Nested) else s for s in schedule.steps if not isinstance(s, Call)
-    ]
+    eqns = [step.eqn for step in schedule.steps if isinstance(step, PlainStep)]
     bodies = (body for eqn in eqns for top in survey.subjaxprs(eqn) for body in survey.walk(top))
     used_inside = {id(value) for body in bodies for value, _ in survey.constants(body)}
     by_id = {id(x): var for var, x in schedule.constants.items() if id(x) not in used_inside}
     params = schedule.invars[: len(schedule.invars) - len(job.signature.arrays)]
     weights = [*(by_id.get(id(x)) for x in large_constants(job.trace)), *params]
-    packed = {}
-    for position, var in enumerate(weights):
-        if (form := schedule.form(var)) is not None:
-            schedule.pack(var)
-            packed[position] = form
+    packed = {i: form for i, var in enumerate(weights) if (form := schedule.form(var)) is not None}
+    schedule.pack({weights[i] for i in packed})
     return dataclasses.replace(variant, packed=packed)
 
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from polyshape.bucketing import survey
 from polyshape.bucketing.extents import Extents, to_jax
-from polyshape.bucketing.interpreter import Interpreter
 from polyshape.compiler.job import Job, symbolic_limits
 from polyshape.frontend.symbolic.observer import make_scope
 from polyshape.frontend.symbolic.tracing import resumed
@@ -23,6 +22,7 @@ from polyshape.ir.program import Program
 from polyshape.ir.sizes import BY_POLICY
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant
+from polyshape.kernels.grouping.running import ScheduleInterpreter
 from polyshape.kernels.grouping.schedule import Schedule
 from polyshape.lowering import compat
 from polyshape.lowering.dims import INT32_MAX, Ranges, Size
@@ -166,7 +166,7 @@ class Masked:
         )
         sizes = {name: vector[0][i] for i, name in enumerate(self.layout.padded)}
         extents = Extents(self._capacities, dims, sizes, live)
-        interpreter = Interpreter(
+        interpreter = ScheduleInterpreter(
             extents,
             {id(constant): x for constant, x in taken},
             strip_debug=self._job.options.strip_debug,

@@ -19,11 +19,10 @@ from polyshape.ir.module import Module
 from polyshape.ir.package import Package
 from polyshape.ir.program import Program
 from polyshape.ir.variant import Variant
-from polyshape.kernels import library
-from polyshape.kernels.calls import OFFER
 from polyshape.logs import logger
 from polyshape.lowering import compat, fourier, portable
 from polyshape.lowering.errors import RefinementError, ShapeError
+from polyshape.lowering.rules.offers import KERNEL, OFFER
 
 
 def _export(source: Symbolic, platforms: tuple[str, ...]) -> jax.export.Exported:
@@ -45,7 +44,7 @@ def _export(source: Symbolic, platforms: tuple[str, ...]) -> jax.export.Exported
 def _unstable(exported: jax.export.Exported) -> frozenset[str]:
     """The targets that `jax.export` would have refused, other than our own."""
     targets = (check.is_custom_call() for check in exported.disabled_safety_checks)
-    return frozenset(t for t in targets if t and t not in (OFFER, fourier.TARGET, library.TARGET))
+    return frozenset(t for t in targets if t and t not in (OFFER, fourier.TARGET, KERNEL))
 
 
 def warn_of_unstable_calls(package: Package) -> None:

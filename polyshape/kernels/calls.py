@@ -20,8 +20,9 @@ from jaxlib.mlir.dialects import stablehlo
 
 from polyshape.kernels import library
 from polyshape.lowering import compat
+from polyshape.lowering.rules.offers import KERNEL, OFFER
+from polyshape.lowering.types import Array
 
-OFFER = "polyshape.offer"
 # As in native/binding.h.
 _IDLE = np.int32(-(2**31))
 
@@ -30,15 +31,17 @@ _offer_p.multiple_results = True
 _offer_p.def_abstract_eval(lambda *avals, plans, count: avals[-count:])
 
 
-def call(plans: str, sizes: Any, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-    """Runs the kernel. `results` are `jax.ShapeDtypeStruct`s. Their padding is not written."""
+def call(
+    plans: str, sizes: Array, inputs: Sequence[Array], results: Sequence[jax.ShapeDtypeStruct]
+) -> list[Array]:
+    """Runs the kernel. The padding of the results is not written."""
     library.load()
-    return list(jax.ffi.ffi_call(library.TARGET, results)(sizes, *inputs, plans=plans))
+    return list(jax.ffi.ffi_call(KERNEL, results)(sizes, *inputs, plans=plans))
 
 
 def offer(
-    plans: str, sizes: Any, inputs: Sequence[Any], plain: Sequence[Any], live: Any = None
-) -> list[Any]:
+    plans: str, sizes: Array, inputs: Sequence[Array], plain: Sequence[Array], live: Array = None
+) -> list[Array]:
     """In a lane that is not `live`, the kernel does nothing."""
     live = np.True_ if live is None else live
     return list(_offer_p.bind(live, sizes, *inputs, *plain, plans=plans, count=len(plain)))

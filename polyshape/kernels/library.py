@@ -10,7 +10,7 @@ import re
 
 import jax
 
-TARGET = "polyshape_kernel"
+from polyshape.lowering.rules.offers import KERNEL
 
 
 class Missing(Exception):
@@ -31,7 +31,7 @@ def load() -> ctypes.CDLL:
     if library.polyshape_ffi_version() > _ffi_version():
         raise Missing("they were built for a newer jaxlib; install polyshape again")
     library.polyshape_isa.restype = ctypes.c_char_p
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.polyshape_kernel), "cpu")
+    jax.ffi.register_ffi_target(KERNEL, jax.ffi.pycapsule(library.polyshape_kernel), "cpu")
     return library
 
 

@@ -8,10 +8,12 @@ The order is the same for every instruction set.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+
+from polyshape.lowering.types import Array
 
 PANEL = 16
 
@@ -24,27 +26,27 @@ class Form(NamedTuple):
     is_transposed: bool
 
 
-def pack(plain: Any, form: Form) -> Any:
+def pack(plain: Array, form: Form) -> Array:
     packed = np.empty(plain.shape, plain.dtype)
     for source, target in _pieces(plain, packed, form):
         target[...] = source
     return packed
 
 
-def pack_traced(plain: Any, form: Form) -> Any:
+def pack_traced(plain: Array, form: Form) -> Array:
     """`pack`, in JAX's ops."""
     pieces = [piece.reshape(len(piece), -1) for piece in _split(plain, form) if piece.size]
     return jnp.concatenate(pieces, 1).reshape(plain.shape)
 
 
-def unpack(packed: Any, form: Form) -> Any:
+def unpack(packed: Array, form: Form) -> Array:
     plain = np.empty(packed.shape, packed.dtype)
     for target, source in _pieces(plain, packed, form):
         target[...] = source
     return plain
 
 
-def _split(plain: Any, form: Form) -> tuple[Any, Any]:
+def _split(plain: Array, form: Form) -> tuple[Array, Array]:
     """For each matrix, its whole panels and the rest, with their axes in the packed order."""
     depth, columns, is_transposed = form
     if is_transposed:
@@ -56,7 +58,7 @@ def _split(plain: Any, form: Form) -> tuple[Any, Any]:
     return panels.swapaxes(1, 2), matrices[..., whole:]
 
 
-def _pieces(plain: Any, packed: Any, form: Form) -> Iterator[tuple[Any, Any]]:
+def _pieces(plain: Array, packed: Array, form: Form) -> Iterator[tuple[Array, Array]]:
     """Views of the same elements in both arrays."""
     panels, rest = _split(plain, form)
     flat = packed.reshape(len(panels), -1)

@@ -36,7 +36,7 @@ class Role(enum.IntEnum):
     WIDTH = 4  # The columns of the second product.
 
 
-class View(NamedTuple):
+class BufferView(NamedTuple):
     """Where the elements of an operand are.
 
     Attributes:
@@ -53,7 +53,7 @@ class View(NamedTuple):
     is_packed: bool = False
 
 
-class Instruction(NamedTuple):
+class RowInstruction(NamedTuple):
     """`result = op(a, b, c)`, on registers that are wide (a row each) or narrow (one value).
 
     For `load`, `a` is a view; for `constant`, the bits of a float. `store` writes `result` to the
@@ -68,26 +68,26 @@ class Instruction(NamedTuple):
     c: int = 0
 
 
-class Plan(NamedTuple):
+class KernelPlan(NamedTuple):
     """The axes with their true sizes, and the stages. An absent product's views are -1."""
 
     axes: Sequence[tuple[Role, Number]]
-    views: Sequence[View]
-    program: Sequence[Instruction]
+    views: Sequence[BufferView]
+    program: Sequence[RowInstruction]
     left: int = -1
     right: int = -1
     values: int = -1
     mixed: int = -1
 
 
-def write(plans: Sequence[Plan]) -> tuple[str, list[Number]]:
+def write(plans: Sequence[KernelPlan]) -> tuple[str, list[Number]]:
     """The text of plans that run side by side, and the keys of the vector that goes with it."""
     keys: dict[Number, int] = {}
 
     def number(n: Number) -> int:
         return n if isinstance(n, int) else -1 - keys.setdefault(n, len(keys))
 
-    def integers(plan: Plan) -> Iterator[int]:
+    def integers(plan: KernelPlan) -> Iterator[int]:
         yield len(plan.axes)
         for role, size in plan.axes:
             yield from (role, number(size))

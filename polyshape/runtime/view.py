@@ -10,8 +10,7 @@ from polyshape.lowering.dims import INT32_MAX, Bounds, Size, names, parse, subst
 from polyshape.lowering.dims.expr import from_terms, terms_of
 from polyshape.lowering.errors import ShapeError
 from polyshape.lowering.lifted import Lifted
-from polyshape.lowering.program import Block, Value
-from polyshape.lowering.site import describe
+from polyshape.lowering.program import Block, Value, describe
 
 
 class View:

@@ -18,7 +18,7 @@ import polyshape as ps
 from polyshape._model import method_of
 from polyshape.kernels import library
 from polyshape.kernels.grouping import work
-from polyshape.kernels.grouping.schedule import Call, Nested
+from polyshape.kernels.grouping.schedule import Call
 from polyshape.kernels.packing import Form
 from polyshape.runtime.arrays.weights import Packed
 from tests.harness import assert_same, check, floats, ids, kernels_for_anything
@@ -130,7 +130,7 @@ def schedules():
 
 def steps_of(schedule):
     for step in schedule.steps:
-        if isinstance(step, Nested):
+        if not isinstance(step, Call) and step.bodies:
             yield from (inner for body in step.bodies for inner in steps_of(body))
         else:
             yield step
@@ -144,7 +144,7 @@ def test_what_the_kernels_take(name, reloaded):
         model = ps.export(fn, *CALLS[0], params=params, **AXES)
     variant = variant_of(model)
     steps = list(steps_of(made[0]))
-    left = [step.primitive.name for step in steps if not isinstance(step, Call)]
+    left = [step.eqn.primitive.name for step in steps if not isinstance(step, Call)]
     assert set(left).isdisjoint({"dot_general", "reduce_sum", "reduce_max", "exp", "tanh", "stack"})
     assert model.explain().kernel_share == 1
     assert (len(steps) - len(left), len(variant.packed)) == (calls, packed), str(made[0])

@@ -11,7 +11,7 @@ from jax import lax
 
 import polyshape as ps
 from polyshape.kernels import calls, library, packing, plan
-from polyshape.kernels.plan import Instruction, Plan, Role, View
+from polyshape.kernels.plan import BufferView, KernelPlan, Role, RowInstruction
 from tests.harness import (
     ROOT,
     assert_as_accurate,
@@ -61,12 +61,12 @@ def product_plan(k, n, transposed=False, packed=False):
     none, first, second = (-1, 0), (0, 1), (1, 1)
     right = [none, first, second] if transposed else [none, second, first]
     views = [
-        View(0, (0, 0), [first, none, second]),
-        View(1, (0, 0), right, packed),
-        View(2, (0, 0), [first, second, none]),
+        BufferView(0, (0, 0), [first, none, second]),
+        BufferView(1, (0, 0), right, packed),
+        BufferView(2, (0, 0), [first, second, none]),
     ]
     axes = [(Role.ROW, "m"), (Role.COLUMN, n), (Role.DEPTH, k)]
-    return Plan(axes, views, [Instruction("store", True, 0, 2)], left=0, right=1)
+    return KernelPlan(axes, views, [RowInstruction("store", True, 0, 2)], left=0, right=1)
 
 
 def padded(x, *shape):
@@ -264,7 +264,7 @@ INVALID = {
         "not a whole matrix",
     ),
     "no such register": (
-        GOOD._replace(program=[Instruction("add", True, 0, 0, 5)]),
+        GOOD._replace(program=[RowInstruction("add", True, 0, 0, 5)]),
         [3],
         [X, W],
         "malformed",

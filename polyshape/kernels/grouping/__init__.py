@@ -1,13 +1,13 @@
 """Finds the ops of a jaxpr that the CPU kernel can run together, by data flow alone.
 
 1. `flatten` inlines calls, and keeps a repeated op once.
-2. `graph` sorts the ops into views, nodes and the rest.
+2. `graph` sorts the ops into views, nodes and the rest, by the `facts` about their arrays.
 3. `recompute` repeats nodes that would otherwise be stored for long.
 4. `duplicates` finds the ops that may compute the same numbers.
 5. `placement` has `groups` join nodes, until duplicates are all the kernel's or all XLA's.
 6. `plans` writes what the kernel does for each group.
 7. `schedule` puts all in order.
 
-`work` decides whether that is worthwhile. The mask transform then runs the schedule in place of the
-jaxpr, with `running` for each call of the kernel.
+`work` decides whether that is worthwhile. `running` then takes the schedule through the mask
+transform, in place of the jaxpr.
 """

@@ -16,8 +16,8 @@ in the copies that `recompute` makes. Too large a class costs a little speed, an
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -29,6 +29,7 @@ from polyshape.kernels.grouping import programs, rewrites, view_rules
 from polyshape.kernels.grouping.graph import Graph
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Size, product
+from polyshape.lowering.types import Array, Aval, DType, Equation, Jaxpr, Var
 
 # Each result has the elements of the operand at its position.
 _PAIRED = frozenset("sort optimization_barrier device_put".split())
@@ -47,13 +48,6 @@ _SAMPLE = 64
 _SCALAR = jax.core.ShapedArray((), np.float32)
 
 
-class Body(NamedTuple):
-    """A graph, and by position the bodies of those loops and branches that have graphs too."""
-
-    graph: Graph
-    inner: Mapping[int, Sequence[Body]]
-
-
 class _Op(NamedTuple):
     """An equation on classes. `var` is its result, if the kernel might round that differently."""
 
@@ -61,13 +55,13 @@ class _Op(NamedTuple):
     detail: Hashable
     operands: Sequence[int]
     result: int
-    var: Any = None
+    var: Var = None
 
 
-def find_duplicates(body: Body) -> list[list[Any]]:
-    """The results of each set of duplicates, in the body and in all that it calls."""
-    finder = _Finder(body.graph.capacities)
-    finder.visit(body, [finder.new() for _ in body.graph.flat.invars])
+def find_duplicates(graph: Graph) -> list[list[Var]]:
+    """The results of each set of duplicates, in the graph and in all that it calls."""
+    finder = _Finder(graph.capacities)
+    finder.visit(graph, [finder.new() for _ in graph.flat.invars])
     sets = ([op.var for op in ops if op.var is not None] for ops in finder.sorted_ops())
     return [results for results in sets if len(results) > 1]
 
@@ -79,7 +73,7 @@ class _Finder:
         self._capacities = capacities
         self._parents: list[int] = []
         self._fills: set[int] = set()  # The scalars that do not depend on the arguments.
-        self._literals: dict[int, Any] = {}
+        self._literals: dict[int, Var] = {}
         self._ops: list[_Op] = []
 
     def new(self) -> int:
@@ -113,18 +107,18 @@ class _Finder:
             if not has_joined:
                 return list(found.values())
 
-    def visit(self, body: Any, arguments: Sequence[int]) -> list[int]:
-        """The classes of the results of a `Body` or a jaxpr."""
-        if isinstance(body, Body):
-            jaxpr, constants, inner = body.graph.flat, body.graph.flat.constants, body.inner
+    def visit(self, body: Graph | Jaxpr, arguments: Sequence[int]) -> list[int]:
+        """The classes of the results of a graph or a jaxpr."""
+        if isinstance(body, Graph):
+            jaxpr, constants, inner = body.flat, body.flat.constants, body.bodies
         else:
             jaxpr, values = compat.open_jaxpr(body)
             constants, inner = dict(zip(jaxpr.constvars, values, strict=True)), {}
         env = dict(zip(jaxpr.invars, arguments, strict=True))
         env |= {v: self._constant(value, v.aval) for v, value in constants.items()}
 
-        def read(atoms: Sequence[Any]) -> list[int]:
-            return [self._literal(x) if isinstance(x, core.Literal) else env[x] for x in atoms]
+        def read(atoms: Sequence[Var]) -> list[int]:
+            return [env[x] if isinstance(x, core.Var) else self._literal(x) for x in atoms]
 
         for position, eqn in enumerate(jaxpr.eqns):
             operands, bodies = read(eqn.invars), inner.get(position)
@@ -132,18 +126,18 @@ class _Finder:
             env.update(zip(eqn.outvars, results, strict=True))
         return read(jaxpr.outvars)
 
-    def _add(self, op: _Op, aval: Any) -> int:
+    def _add(self, op: _Op, aval: Aval) -> int:
         if self._fills.issuperset(op.operands) and getattr(aval, "shape", None) == ():
             self._fills.add(op.result)
         self._ops.append(op)
         return op.result
 
-    def _constant(self, value: Any, aval: Any) -> int:
+    def _constant(self, value: Array, aval: Aval) -> int:
         is_known = aval.dtype == np.float32 and not isinstance(value, survey.Hole | jax.core.Tracer)
         sample = np.asarray(value, np.float32).flat[:_SAMPLE].tobytes() if is_known else None
         return self._add(_Op("constant", (aval.dtype, aval.shape, sample), (), self.new()), aval)
 
-    def _literal(self, atom: Any) -> int:
+    def _literal(self, atom: Var) -> int:
         result = self._constant(atom.val, atom.aval)
         self._literals[result] = atom
         return result
@@ -157,7 +151,9 @@ class _Finder:
             self._join(first, other)
         return first
 
-    def _call(self, eqn: Any, operands: list[int], bodies: Sequence[Body] | None) -> list[int]:
+    def _call(
+        self, eqn: Equation, operands: list[int], bodies: Sequence[Graph] | None
+    ) -> list[int]:
         """The results of a call, a loop or a branch. Of any other op, none."""
         name, params = eqn.primitive.name, eqn.params
         if name == "cond":
@@ -181,14 +177,14 @@ class _Finder:
             return self.visit(bodies[0] if bodies else jaxprs[0], operands)
         return []
 
-    def _loop(self, body: Any, operands: list[int], start: int, count: int) -> list[int]:
+    def _loop(self, body: Jaxpr, operands: list[int], start: int, count: int) -> list[int]:
         """`count` operands from `start` on are carried."""
         stop = start + count
         carry = [self._any_of([self.new(), x]) for x in operands[start:stop]]
         results = self.visit(body, operands[:start] + carry + operands[stop:])
         return [*map(self._any_of, zip(carry, results, strict=False)), *results[count:]]
 
-    def _plain(self, eqn: Any, operands: list[int]) -> list[int]:
+    def _plain(self, eqn: Equation, operands: list[int]) -> list[int]:
         name = eqn.primitive.name
         if name in _PAIRED:
             return operands
@@ -213,7 +209,7 @@ class _Finder:
                 results.append(self._add(op, var.aval))
         return results
 
-    def _terms(self, eqn: Any) -> Size | None:
+    def _terms(self, eqn: Equation) -> Size | None:
         """How many terms a sum or a product adds up for each element."""
         if eqn.primitive.name == "reduce_sum":
             axes = eqn.params["axes"]
@@ -224,11 +220,11 @@ class _Finder:
         return product(self._capacities.size(eqn.invars[0].aval.shape[axis]) for axis in axes)
 
 
-def _dtype(atom: Any) -> Any:
+def _dtype(atom: Var) -> DType:
     return getattr(atom.aval, "dtype", None)
 
 
-def _takes_all(jaxpr: Any, eqn: Any) -> bool:
+def _takes_all(jaxpr: Jaxpr, eqn: Equation) -> bool:
     """Whether the op calls the jaxpr on its operands, unlike a reduction with its reducer."""
     counts = len(jaxpr.invars), len(jaxpr.outvars)
     return counts == (len(eqn.invars), len(eqn.outvars)) and "reduce" not in eqn.primitive.name

@@ -13,11 +13,10 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from jax.extend import core
-
-from polyshape.kernels.grouping.graph import Graph, Kind, Node
-from polyshape.kernels.grouping.views import Parts, View, cut, quotient
+from polyshape.kernels.grouping.graph import Graph, KernelNode, Kind
+from polyshape.kernels.grouping.views import Parts, StridedView, cut, quotient
 from polyshape.lowering.dims import Shape, Size, product
+from polyshape.lowering.types import Var
 
 
 @dataclasses.dataclass(eq=False, frozen=True)
@@ -31,7 +30,7 @@ Labels: TypeAlias = tuple[Label, ...]
 class Read(NamedTuple):
     """A view, with the parts that each label runs through."""
 
-    view: View
+    view: StridedView
     parts: Mapping[Label, Parts]
 
     def walks(self, label: Label) -> bool:
@@ -41,7 +40,7 @@ class Read(NamedTuple):
 class Member(NamedTuple):
     """A node in a group, with the labels of each factor of its result."""
 
-    node: Node
+    node: KernelNode
     labels: Sequence[Labels]
     reads: Sequence[Read]
 
@@ -57,8 +56,8 @@ class Group:
         depth: The labels that the first product sums over, and `width` those of the second's
             columns.
         members: The last comes first.
-        product: The member that is the first product, with its right operand second.
-        mixing: The member that is the second product, with its `values` second.
+        first_product: That member, with its right operand second.
+        second_product: That member, with its `values` second.
         cuts: Where a label must be divided, because a view has several parts along it.
     """
 
@@ -68,10 +67,17 @@ class Group:
     depth: Labels = ()
     width: Labels = ()
     members: tuple[Member, ...] = ()
-    product: Member | None = None
-    mixing: Member | None = None
+    first_product: Member | None = None
+    second_product: Member | None = None
     cuts: Mapping[Label, frozenset[int]] = dataclasses.field(default_factory=dict)
-    outputs: tuple[Any, ...] = ()
+    outputs: tuple[Var, ...] = ()
+
+
+class Grouping(NamedTuple):
+    """A graph's groups, and the positions of its equations that stay with XLA, views aside."""
+
+    groups: list[Group]
+    plain: set[int]
 
 
 class _Use(NamedTuple):
@@ -86,19 +92,11 @@ def flat(nested: Iterable[Iterable[Any]]) -> tuple[Any, ...]:
     return tuple(itertools.chain.from_iterable(nested))
 
 
-def find_groups(
-    graph: Graph, starts_group: Callable[[Graph, Node], bool]
-) -> tuple[list[Group], set[int]]:
-    """The groups, and the positions of the equations that stay with XLA, views aside."""
+def find_groups(graph: Graph, starts_group: Callable[[Graph, KernelNode], bool]) -> Grouping:
     eqns, groups, plain = graph.flat.eqns, [], set()
-    uses: dict[Any, list[_Use]] = collections.defaultdict(list)
-
-    def use(base: Any, how: _Use) -> None:
-        if not isinstance(base, core.Literal):
-            uses[base].append(how)
-
+    uses: dict[Var, list[_Use]] = collections.defaultdict(list)
     for atom in graph.flat.outvars:
-        use(graph.base(atom), _Use(len(eqns)))
+        uses[graph.base(atom)].append(_Use(len(eqns)))
     for position, eqn in reversed(list(enumerate(eqns))):
         var = eqn.outvars[0] if eqn.outvars else None
         node = graph.nodes.get(var)
@@ -111,32 +109,33 @@ def find_groups(
         if not group:
             plain.add(position)
             for atom in eqn.invars:
-                use(graph.base(atom), _Use(position))
+                uses[graph.base(atom)].append(_Use(position))
             continue
         member = group.members[-1]
         if any(how.group is not group for how in uses[var]):
             group.outputs += (var,)
         for i, read in enumerate(member.reads):
-            is_operand = member is group.product or (member is group.mixing and i == 1)
-            use(read.view.base, _Use(group.position, group, None if is_operand else read))
-    return groups[::-1], plain
+            is_values = member is group.second_product and i == 1
+            is_operand = member is group.first_product or is_values
+            uses[read.view.base].append(_Use(group.position, group, None if is_operand else read))
+    return Grouping(groups[::-1], plain)
 
 
 def _new_labels(sizes: Shape) -> Labels:
     return tuple(map(Label, sizes))
 
 
-def _start(graph: Graph, node: Node, position: int) -> Group | None:
+def _start(graph: Graph, node: KernelNode, position: int) -> Group | None:
     """A group whose last node is `node`."""
     shaped = node.eqn.invars[0] if node.kind is Kind.JOIN else node.var
     labels = [(label,) for label in _new_labels(graph.dims(shaped))]
     group = Group(position, flat(labels))
     if node.kind is Kind.PRODUCT and (scores := _scores(graph, node)) is not None:
-        return _add_mixing(graph, group, node, labels, scores)
+        return _add_second_product(graph, group, node, labels, scores)
     return _add(graph, group, node, labels)
 
 
-def _join(graph: Graph, node: Node, uses: Sequence[_Use]) -> Group | None:
+def _join(graph: Graph, node: KernelNode, uses: Sequence[_Use]) -> Group | None:
     group = min(uses, key=lambda how: how.position).group
     if group is None or node.kind is Kind.JOIN:
         return None
@@ -175,16 +174,16 @@ def _by_axis(factors: Sequence[Shape], labels: Sequence[Labels]) -> list[Labels]
     return [flat(itertools.islice(rest, len(sizes))) for sizes in factors]
 
 
-def _add(graph: Graph, group: Group, node: Node, labels: Sequence[Labels]) -> Group | None:
+def _add(graph: Graph, group: Group, node: KernelNode, labels: Sequence[Labels]) -> Group | None:
     """Adds a node if it fits. Otherwise the group stays as it is."""
     missing = tuple(label for label in group.labels if label not in flat(labels))
     shaped = node.eqn.invars[0] if node.kind is Kind.JOIN else node.var
     axes = _by_axis(graph.factors(shaped), labels)
     if node.kind is Kind.PRODUCT:
-        return None if missing else _add_product(graph, group, node, labels, axes)
+        return None if missing else _add_first_product(graph, group, node, labels, axes)
     changes: dict[str, Any] = {}
     if missing or node.kind is Kind.REDUCTION:  # It has one value for each row.
-        if Kind.REDUCTION not in node.follows or (group.product and not group.mixing):
+        if Kind.REDUCTION not in node.follows or (group.first_product and not group.second_product):
             return None
         if group.columns and set(missing) != set(group.columns):
             return None
@@ -219,7 +218,9 @@ def _deal(labels: Labels, sizes: Sequence[Size]) -> list[Labels] | None:
 
 
 def _member(
-    node: Node, labels: Sequence[Labels], operands: Sequence[tuple[View, Sequence[Labels]]]
+    node: KernelNode,
+    labels: Sequence[Labels],
+    operands: Sequence[tuple[StridedView, Sequence[Labels]]],
 ) -> Member | None:
     reads = []
     for view, axes in operands:
@@ -254,7 +255,7 @@ class _Sides(NamedTuple):
     summed: Labels
 
 
-def _sides(graph: Graph, node: Node, result: Sequence[Labels]) -> _Sides:
+def _sides(graph: Graph, node: KernelNode, result: Sequence[Labels]) -> _Sides:
     summed, batch = node.numbers
     factors = graph.factors(node.eqn.invars[0])
     shared = [_new_labels(factors[axis]) for axis in summed[0]]
@@ -267,13 +268,13 @@ def _sides(graph: Graph, node: Node, result: Sequence[Labels]) -> _Sides:
     return sides
 
 
-def _add_product(
-    graph: Graph, group: Group, node: Node, labels: Sequence[Labels], axes: Sequence[Labels]
+def _add_first_product(
+    graph: Graph, group: Group, node: KernelNode, labels: Sequence[Labels], axes: Sequence[Labels]
 ) -> Group | None:
-    if group.product or (group.columns and not group.mixing):
+    if group.first_product or (group.columns and not group.second_product):
         return None
     sides = _sides(graph, node, axes)
-    if group.mixing:
+    if group.second_product:
         choices = [i for i in (0, 1) if set(group.columns) == set(sides.free[i])]
     else:  # The right operand is the weights, or else has the axis that will be stored innermost.
         order = graph.orders.get(node.var, range(len(labels)))
@@ -287,14 +288,16 @@ def _add_product(
     right = choices[-1]
     member = _member(node, labels, [(node.operands[i], sides.axes[i]) for i in (1 - right, right)])
     columns = group.columns or sides.free[right]
-    return member and _commit(group, member, product=member, columns=columns, depth=sides.summed)
+    return member and _commit(
+        group, member, first_product=member, columns=columns, depth=sides.summed
+    )
 
 
-def _scores(graph: Graph, node: Node) -> int | None:
+def _scores(graph: Graph, node: KernelNode) -> int | None:
     """Which operand of a product is attention's weights: rows that are best kept in the cache."""
     summed, batch = node.numbers
     for i, view in enumerate(node.operands):
-        source = graph.node(view.base) if node.eqn.primitive.name == "dot_general" else None
+        source = graph.nodes.get(view.base) if node.eqn.primitive.name == "dot_general" else None
         if source is None or source.kind is not Kind.ELEMENTWISE or len(summed[i]) != 1:
             continue
         parts, dims = view.axes[summed[i][0]], graph.dims(view.base)
@@ -310,8 +313,8 @@ def _scores(graph: Graph, node: Node) -> int | None:
     return None
 
 
-def _add_mixing(
-    graph: Graph, group: Group, node: Node, labels: Sequence[Labels], scores: int
+def _add_second_product(
+    graph: Graph, group: Group, node: KernelNode, labels: Sequence[Labels], scores: int
 ) -> Group | None:
     sides = _sides(graph, node, _by_axis(graph.factors(node.var), labels))
     width = sides.free[1 - scores]
@@ -320,4 +323,4 @@ def _add_mixing(
         node, labels, [(node.operands[i], sides.axes[i]) for i in (scores, 1 - scores)]
     )
     changes = {"labels": rows + sides.summed, "columns": sides.summed, "width": width}
-    return member and _commit(group, member, mixing=member, **changes)
+    return member and _commit(group, member, second_product=member, **changes)

@@ -11,11 +11,12 @@ from polyshape.kernels import plan
 from polyshape.kernels.grouping import programs
 from polyshape.kernels.grouping.graph import Graph, Kind
 from polyshape.kernels.grouping.groups import Group, Label, Member, Read, flat
-from polyshape.kernels.grouping.programs import Builder, Value
-from polyshape.kernels.grouping.views import Part, Parts, View, cut
+from polyshape.kernels.grouping.programs import Builder, RowValue
+from polyshape.kernels.grouping.views import AxisPart, Parts, StridedView, cut
 from polyshape.kernels.packing import PANEL, Form
-from polyshape.kernels.plan import Plan, Role
+from polyshape.kernels.plan import KernelPlan, Role
 from polyshape.lowering.dims import Shape, Size
+from polyshape.lowering.types import Var
 
 
 class Written(NamedTuple):
@@ -27,9 +28,9 @@ class Written(NamedTuple):
         form: How the right operand can be packed, if it can.
     """
 
-    plan: Plan
-    bases: Sequence[Any]
-    orders: Mapping[Any, Sequence[int]]
+    plan: KernelPlan
+    bases: Sequence[Var]
+    orders: Mapping[Var, Sequence[int]]
     form: Form | None
 
 
@@ -45,10 +46,10 @@ class _Writer:
         labels = (*rows, *self._columns, *group.depth, *group.width)
         self._sizes = {label: self._divided(label) for label in labels}
         self._builder = Builder()
-        self._views: list[plan.View] = []
-        self._bases: list[Any] = []
-        self._values: dict[Any, Value] = {}
-        self._orders: dict[Any, Sequence[int]] = {}
+        self._views: list[plan.BufferView] = []
+        self._bases: list[Var] = []
+        self._values: dict[Var, RowValue] = {}
+        self._orders: dict[Var, Sequence[int]] = {}
 
     def _divided(self, label: Label) -> Shape:
         points: list[Size] = [1, *sorted(self._group.cuts.get(label, ())), label.size]
@@ -63,7 +64,7 @@ class _Writer:
             if member.node.kind is Kind.JOIN:
                 for i, read in enumerate(reads):
                     self._store(self._read(read, True), self._piece(member, i))
-            elif group.mixing and var is group.mixing.node.var:
+            elif group.second_product and var is group.second_product.node.var:
                 scores = self._read(reads[0], True)
                 views |= {"values": self._view(reads[1]), "mixed": self._result(member)}
             else:
@@ -75,12 +76,12 @@ class _Writer:
                 if var in group.outputs:
                     self._store(self._values[var], self._result(member))
         matrices = [self._views[views[name]] for name in ("right", "values") if name in views]
-        made = Plan(
+        made = KernelPlan(
             self._axes(matrices), self._views, self._builder.instructions(first, scores), **views
         )
         return Written(made, self._bases, self._orders, self._form(made))
 
-    def _axes(self, matrices: Sequence[plan.View]) -> list[tuple[Role, Size]]:
+    def _axes(self, matrices: Sequence[plan.BufferView]) -> list[tuple[Role, Size]]:
         roles = dict.fromkeys(self._columns, Role.COLUMN)
         roles |= dict.fromkeys(self._group.depth, Role.DEPTH)
         roles |= dict.fromkeys(self._group.width, Role.WIDTH)
@@ -91,7 +92,7 @@ class _Writer:
                 axes.append((roles.get(label, Role.BATCH if is_batch else Role.ROW), size))
         return axes
 
-    def _compute(self, member: Member) -> Value:
+    def _compute(self, member: Member) -> RowValue:
         eqn = member.node.eqn
         if member.node.kind is Kind.REDUCTION:
             return self._builder.add(eqn.primitive.name, False, self._read(member.reads[0], True))
@@ -101,25 +102,25 @@ class _Writer:
             return self._builder.op("select_n", operands[mask], 0, operands[1 - mask])
         return programs.elementwise(self._builder, eqn, operands)
 
-    def _read(self, read: Read, is_wide: bool) -> Value:
+    def _read(self, read: Read, is_wide: bool) -> RowValue:
         base, builder = read.view.base, self._builder
         if (literal := self._graph.literal(base)) is not None:
             return builder.constant(literal, is_wide)
-        value = self._values.get(base) if self._graph.node(base) else None
+        value = self._values.get(base)
         if value is None:
             return builder.add("load", is_wide, number=self._view(read))
         return value if value.is_wide == is_wide else builder.add("spread", True, value)
 
-    def _store(self, value: Value, view: int) -> None:
+    def _store(self, value: RowValue, view: int) -> None:
         self._builder.add("store", value.is_wide, value, number=view)
 
     def _view(self, read: Read) -> int:
         moves = []
         for label, sizes in self._sizes.items():
-            dealt = cut(read.parts.get(label, (Part(label.size),)), sizes)
+            dealt = cut(read.parts.get(label, (AxisPart(label.size),)), sizes)
             assert dealt is not None
             moves += [(-1 if part.axis is None else part.axis, part.step) for (part,) in dealt]
-        view = plan.View(0, read.view.starts, moves)
+        view = plan.BufferView(0, read.view.starts, moves)
         for i, (known, base) in enumerate(zip(self._views, self._bases, strict=True)):
             if base is read.view.base and known == view:
                 return i
@@ -132,7 +133,7 @@ class _Writer:
         for axis, labels in enumerate(member.labels):
             step: Any = 1
             for label in reversed(labels):
-                parts[label] = (Part(label.size, axis, step),)
+                parts[label] = (AxisPart(label.size, axis, step),)
                 step = step * label.size
         return self._written(member.node.var, (0,) * len(member.labels), parts)
 
@@ -142,37 +143,37 @@ class _Writer:
         is_stack = eqn.primitive.name == "stack"
         axis = eqn.params["axis" if is_stack else "dimension"]
         size: Any = 1 if is_stack else graph.shape(eqn.invars[0])[axis]
-        view = View.whole(eqn.outvars[0], graph.factors(eqn.outvars[0])).sliced(
+        view = StridedView.whole(eqn.outvars[0], graph.factors(eqn.outvars[0])).sliced(
             axis, i * size, size
         )
         assert view is not None
         pairs = zip(flat(member.labels), flat(view.axes), strict=True)
         return self._written(view.base, view.starts, {label: (part,) for label, part in pairs})
 
-    def _written(self, var: Any, starts: tuple[int, ...], parts: Mapping[Label, Parts]) -> int:
+    def _written(self, var: Var, starts: tuple[int, ...], parts: Mapping[Label, Parts]) -> int:
         """Lays a result out as its users read it, but with the axes along a row innermost."""
         group = self._group
-        is_mixed = group.mixing is not None and var is group.mixing.node.var
-        along = group.width if is_mixed else self._columns
+        is_second = group.second_product is not None and var is group.second_product.node.var
+        along = group.width if is_second else self._columns
         inner = list(dict.fromkeys(parts[label][0].axis for label in along if label in parts))
         order = self._graph.orders.get(var, range(len(starts)))
-        if group.product or is_mixed:
+        if group.first_product or is_second:
             order = [*(axis for axis in order if axis not in inner), *inner]  # type: ignore[list-item]
         else:
             order = range(len(starts))
         self._orders[var] = list(order)
-        return self._view(Read(View(var, starts, ()), parts))
+        return self._view(Read(StridedView(var, starts, ()), parts))
 
-    def _form(self, made: Plan) -> Form | None:
+    def _form(self, made: KernelPlan) -> Form | None:
         """The right operand must be whole matrices of an array, each dense."""
         if made.right < 0 or not self._graph.is_given(self._bases[made.right]):
             return None
         view = made.views[made.right]
         dims: Any = self._graph.dims(self._bases[made.right])
         strides = [math.prod(dims[axis + 1 :]) for axis in range(len(dims))]
-        along: dict[Role, list[Part]] = {role: [] for role in Role}
+        along: dict[Role, list[AxisPart]] = {role: [] for role in Role}
         for (role, size), (axis, step) in zip(made.axes, view.moves, strict=True):
-            along[role].append(Part(size, 0, step * strides[axis] if axis >= 0 else 0))  # type: ignore[arg-type]
+            along[role].append(AxisPart(size, 0, step * strides[axis] if axis >= 0 else 0))  # type: ignore[arg-type]
         depth, columns = (math.prod(p.size for p in along[r]) for r in (Role.DEPTH, Role.COLUMN))
         if not isinstance(depth, int) or not isinstance(columns, int) or columns < PANEL:
             return None
@@ -182,7 +183,7 @@ class _Writer:
             return None
         orders = {False: (Role.DEPTH, Role.COLUMN), True: (Role.COLUMN, Role.DEPTH)}
         for is_transposed, (outer, inner) in orders.items():
-            dense = [(Part(depth * columns, 0, 1),)]
+            dense = [(AxisPart(depth * columns, 0, 1),)]
             if cut(along[outer] + along[inner], (depth * columns,)) == dense:
                 return Form(depth, columns, is_transposed)
         return None

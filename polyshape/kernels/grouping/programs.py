@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from polyshape.kernels.plan import OPS, Instruction
+from polyshape.kernels.plan import OPS, RowInstruction
+from polyshape.lowering.types import Array, Equation
 
 # A truth value is 0.0 or 1.0 in a register.
 DTYPES = (np.dtype(np.float32), np.dtype(np.bool_))
@@ -18,12 +18,12 @@ _MAX_POWER = 64
 
 
 @dataclasses.dataclass(eq=False, frozen=True)
-class Value:
+class RowValue:
     """An instruction before it has registers. `number` is its view or its constant's bits."""
 
     op: str
     is_wide: bool
-    operands: Sequence[Value] = ()
+    operands: Sequence[RowValue] = ()
     number: int = 0
 
 
@@ -31,21 +31,23 @@ class Builder:
     """Collects values in the order in which they are computed. Equal ones are computed once."""
 
     def __init__(self) -> None:
-        self._values: dict[Any, Value] = {}
+        self._values: dict[Hashable, RowValue] = {}
 
-    def add(self, op: str, is_wide: bool, *operands: Value, number: int = 0) -> Value:
+    def add(self, op: str, is_wide: bool, *operands: RowValue, number: int = 0) -> RowValue:
         key = (op, is_wide, operands, number)
-        return self._values.setdefault(key, Value(op, is_wide, operands, number))
+        return self._values.setdefault(key, RowValue(op, is_wide, operands, number))
 
-    def constant(self, value: Any, is_wide: bool) -> Value:
+    def constant(self, value: Array, is_wide: bool) -> RowValue:
         return self.add("constant", is_wide, number=int(np.float32(value).view(np.uint32)))
 
-    def op(self, op: str, *operands: Value | float) -> Value:
-        is_wide = next(x.is_wide for x in operands if isinstance(x, Value))
-        values = (x if isinstance(x, Value) else self.constant(x, is_wide) for x in operands)
+    def op(self, op: str, *operands: RowValue | float) -> RowValue:
+        is_wide = next(x.is_wide for x in operands if isinstance(x, RowValue))
+        values = (x if isinstance(x, RowValue) else self.constant(x, is_wide) for x in operands)
         return self.add(op, is_wide, *values)
 
-    def instructions(self, product: Value | None, scores: Value | None) -> list[Instruction]:
+    def instructions(
+        self, product: RowValue | None, scores: RowValue | None
+    ) -> list[RowInstruction]:
         """Gives out registers. `product` starts in register 0, and `scores` ends there."""
         values = [value for value in self._values.values() if value is not product]
         last_use = {x: i for i, value in enumerate(values) for x in value.operands}
@@ -58,7 +60,7 @@ class Builder:
             operands = [registers[x] for x in value.operands]
             dead = {registers[x] for x in value.operands if last_use[x] == i}
             if value.op == "store":
-                program.append(Instruction("store", value.is_wide, operands[0], value.number))
+                program.append(RowInstruction("store", value.is_wide, operands[0], value.number))
             else:
                 # An elementwise op may overwrite its operand. One that changes width may not.
                 # A constant that is not overwritten costs the kernel less.
@@ -67,15 +69,15 @@ class Builder:
                 registers[value] = min(reusable) if reusable else heapq.heappop(free)
                 dead.discard(registers[value])
                 fields = operands or [value.number]
-                program.append(Instruction(value.op, value.is_wide, registers[value], *fields))
+                program.append(RowInstruction(value.op, value.is_wide, registers[value], *fields))
             for register in dead:
                 heapq.heappush(free, register)
         if scores is not None and registers[scores] != 0:
-            program.append(Instruction("copy", True, 0, registers[scores]))
+            program.append(RowInstruction("copy", True, 0, registers[scores]))
         return program
 
 
-def _power(b: Builder, x: Value, exponent: int) -> Value:
+def _power(b: Builder, x: RowValue, exponent: int) -> RowValue:
     if exponent < 0:
         return b.op("div", 1, _power(b, x, -exponent))
     if exponent <= 1:
@@ -85,7 +87,7 @@ def _power(b: Builder, x: Value, exponent: int) -> Value:
     return b.op("mul", square, x) if exponent % 2 else square
 
 
-_SPELLED_OUT: dict[str, Callable[..., Value]] = {
+_SPELLED_OUT: dict[str, Callable[..., RowValue]] = {
     "add_any": lambda b, _, x, y: b.op("add", x, y),
     "and": lambda b, _, x, y: b.op("mul", x, y),
     "clamp": lambda b, _, low, x, high: b.op("min", b.op("max", low, x), high),
@@ -114,7 +116,7 @@ def is_rounded(name: str) -> bool:
     return is_known and name not in _EXACT
 
 
-def is_elementwise(eqn: Any) -> bool:
+def is_elementwise(eqn: Equation) -> bool:
     """Whether `elementwise` takes it, given that its types are among `DTYPES`."""
     name = eqn.primitive.name
     if name not in _ON_TRUTH_VALUES and eqn.invars[0].aval.dtype == np.bool_:
@@ -126,7 +128,7 @@ def is_elementwise(eqn: Any) -> bool:
     return (name in _DIRECT or name in _SPELLED_OUT) and eqn.params.get("accuracy") is None
 
 
-def elementwise(builder: Builder, eqn: Any, operands: Sequence[Value]) -> Value:
+def elementwise(builder: Builder, eqn: Equation, operands: Sequence[RowValue]) -> RowValue:
     name = eqn.primitive.name
     if name in _DIRECT:
         return builder.op(name, *operands)

@@ -8,12 +8,12 @@ that a copy has the same bits as its original.
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 from jax.extend import core
 
 from polyshape.kernels.grouping.flatten import Flat
 from polyshape.kernels.grouping.graph import Graph, Kind
+from polyshape.lowering.types import Equation, Var
 
 # A chain of this many elementwise ops takes less time than a trip through memory.
 _MAX_DEPTH = 8
@@ -24,28 +24,28 @@ def with_recomputation(graph: Graph) -> Flat | None:
     eqns = graph.flat.eqns
     # Products end groups, so they mark the time: an op's epoch is how many come before it.
     epochs = [0, *itertools.accumulate(eqn.primitive.name == "dot_general" for eqn in eqns)]
-    made: dict[Any, int] = {}
-    needed: dict[int, int] = {}
+    made: dict[Var, int] = {}
+    needed: dict[Var, int] = {}
     for eqn, epoch in zip(eqns, epochs, strict=False):
         made |= dict.fromkeys(eqn.outvars, epoch)
         if not graph.view_eqns.keys() & set(eqn.outvars):
-            needed |= {id(graph.base(atom)): epoch for atom in eqn.invars}
+            needed |= {graph.base(atom): epoch for atom in eqn.invars}
 
-    def is_free(base: Any, epoch: int, depth: int) -> bool:
+    def is_free(base: Var, epoch: int, depth: int) -> bool:
         """Whether it follows cheaply from small arrays, and from those that are kept anyway."""
-        node = graph.node(base)
+        node = graph.nodes.get(base)
         if node is None or node.kind is not Kind.ELEMENTWISE or depth == 0:
             return False
         large = (v.base for v in node.operands if len(v.starts) >= len(graph.dims(base)))
-        return all(needed[id(x)] >= epoch or is_free(x, epoch, depth - 1) for x in large)
+        return all(needed[x] >= epoch or is_free(x, epoch, depth - 1) for x in large)
 
-    rewritten: list[Any] = []
-    copies: dict[tuple[Any, int], Any] = {}
+    rewritten: list[Equation] = []
+    copies: dict[tuple[Var, int], Var] = {}
 
-    def at(atom: Any, epoch: int, depth: int = _MAX_DEPTH) -> Any:
+    def at(atom: Var, epoch: int, depth: int = _MAX_DEPTH) -> Var:
         """What an op of this epoch should read in place of `atom`."""
         base = graph.base(atom)
-        if isinstance(base, core.Literal) or made.get(base, epoch) + 1 >= epoch:
+        if made.get(base, epoch) + 1 >= epoch:
             return atom
         if (atom, epoch) not in copies:
             if not is_free(base, epoch, depth):
@@ -63,7 +63,7 @@ def with_recomputation(graph: Graph) -> Flat | None:
         return copies[atom, epoch]
 
     for eqn, epoch in zip(eqns, epochs, strict=False):
-        node = graph.node(eqn.outvars[0]) if eqn.outvars else None
+        node = graph.nodes.get(eqn.outvars[0]) if eqn.outvars else None
         if node is not None and node.kind is Kind.ELEMENTWISE:
             size = len(graph.dims(node.var))
             pairs = zip(eqn.invars, node.operands, strict=True)

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jax.extend import core
 
 from polyshape.bucketing.survey import Hole
+from polyshape.lowering.types import Equation, Var
 
 _POWERS = ("square", "integer_pow", "pow")
 CONSUMERS = (*_POWERS, "log", "div", "mul", "sqrt", "add", "add_any")
@@ -24,12 +24,7 @@ _MAX_DIVISOR = 2.0**126
 _NEUTRAL = {"mul": (1, (0, 1)), "div": (1, (1,)), "add": (0, (0, 1)), "sub": (0, (1,))}
 
 
-def is_mask(eqn: Any) -> bool:
-    """Whether it makes floats of truth values."""
-    return _name(eqn) == "convert_element_type" and eqn.invars[0].aval.dtype == np.bool_
-
-
-def unchanged_operand(eqn: Any, atoms: Sequence[Any]) -> int | None:
+def unchanged_operand(eqn: Equation, atoms: Sequence[Var]) -> int | None:
     """Which operand `x * 1`, `x + 0` and the like hand on. XLA drops them before all else.
 
     `atoms` stand for the operands, with literals where a caller passed some.
@@ -41,7 +36,7 @@ def unchanged_operand(eqn: Any, atoms: Sequence[Any]) -> int | None:
     return None
 
 
-def is_rewritten(eqn: Any, makers: Sequence[Any], follows_rewrite: bool) -> bool:
+def is_rewritten(eqn: Equation, makers: Sequence[Equation], follows_rewrite: bool) -> bool:
     """Whether one of `CONSUMERS` must stay with XLA, and its makers too.
 
     Args:
@@ -67,17 +62,17 @@ def is_rewritten(eqn: Any, makers: Sequence[Any], follows_rewrite: bool) -> bool
     return follows_rewrite or names[0] in _POWERS
 
 
-def _number(atom: Any) -> float | None:
+def _number(atom: Var) -> float | None:
     """The value of a float32 literal."""
-    is_known = isinstance(atom, core.Literal) and not isinstance(atom.val, Hole)
+    is_known = not isinstance(atom, core.Var) and not isinstance(atom.val, Hole)
     is_number = is_known and atom.aval.dtype == np.float32 and not atom.aval.shape
     return float(atom.val) if is_number else None
 
 
-def _factor(eqn: Any) -> float | None:
+def _factor(eqn: Equation) -> float | None:
     """The constant by which an op multiplies."""
     return (_number(eqn.invars[0]) or _number(eqn.invars[1])) if _name(eqn) == "mul" else None
 
 
-def _name(eqn: Any) -> str | None:
+def _name(eqn: Equation) -> str | None:
     return None if eqn is None else eqn.primitive.name

@@ -2,65 +2,67 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import textwrap
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
-
-from jax.extend import core
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 from polyshape.bucketing import custom, survey
 from polyshape.bucketing.extents import Capacities
 from polyshape.kernels.grouping import plans
-from polyshape.kernels.grouping.duplicates import Body
 from polyshape.kernels.grouping.flatten import flatten
-from polyshape.kernels.grouping.graph import Graph, Node
-from polyshape.kernels.grouping.groups import Group
-from polyshape.kernels.grouping.placement import Placement, place
+from polyshape.kernels.grouping.graph import Graph, KernelNode
+from polyshape.kernels.grouping.groups import Group, Grouping
+from polyshape.kernels.grouping.placement import place
 from polyshape.kernels.grouping.plans import Written
 from polyshape.kernels.grouping.recompute import with_recomputation
 from polyshape.kernels.packing import Form
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Shape
+from polyshape.lowering.types import Array, Equation, Jaxpr, Var
 
 # The parameters that hold a body in which groups are looked for.
 _BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches", "remat2": "jaxpr"}
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Call:
     """One call of the kernel, for groups that do not depend on each other.
 
     Attributes:
         eqns: The same as plain ops, from the arrays that it reads.
-        dims: By id, the shape in which it takes or returns each array, before reordering.
+        dims: The shape in which it takes or returns each array, before reordering.
     """
 
     written: list[Written]
-    eqns: list[Any]
-    dims: dict[int, Shape]
+    eqns: list[Equation]
+    dims: dict[Var, Shape]
 
-    @property
-    def outputs(self) -> dict[Any, Sequence[int]]:
+    @functools.cached_property
+    def outputs(self) -> dict[Var, Sequence[int]]:
         return {var: order for each in self.written for var, order in each.orders.items()}
 
     @property
-    def inputs(self) -> list[Any]:
-        found = {id(base): base for each in self.written for base in each.bases}
-        return [found[key] for key in found if key not in set(map(id, self.outputs))]
+    def inputs(self) -> list[Var]:
+        return [base for base in self.dims if base not in self.outputs]
+
+    def joined(self, other: Call) -> Call:
+        return Call(self.written + other.written, self.eqns + other.eqns, self.dims | other.dims)
 
 
-class Nested(NamedTuple):
-    """A loop or a branch, and the parameters in which schedules replace its bodies."""
+class PlainStep(NamedTuple):
+    """An equation that stays with XLA. If a body of it has a schedule, `bodies` lists them all."""
 
-    eqn: Any
-    params: Mapping[str, Any]
+    eqn: Equation
+    bodies: Sequence[Schedule | Jaxpr] = ()
 
     @property
-    def bodies(self) -> Sequence[Any]:
-        (found,) = self.params.values()
-        return found if isinstance(found, tuple) else [found]
+    def params(self) -> dict[str, Any]:
+        """The parameter that `bodies` replaces."""
+        key = _BODIES[self.eqn.primitive.name]
+        return {key: tuple(self.bodies) if key == "branches" else self.bodies[0]}
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,205 +70,171 @@ class Schedule:
     """What the mask transform runs in place of a jaxpr.
 
     Attributes:
-        steps: Each is an equation, a `Call` or a `Nested`.
         packed: The arguments and constants that arrive packed.
     """
 
-    invars: Sequence[Any]
-    constants: Mapping[Any, Any]
-    steps: list[Any]
-    outvars: Sequence[Any]
-    packed: set[Any] = dataclasses.field(default_factory=set)
+    invars: Sequence[Var]
+    constants: Mapping[Var, Array]
+    steps: Sequence[Call | PlainStep]
+    outvars: Sequence[Var]
+    packed: set[Var] = dataclasses.field(default_factory=set)
 
     def __str__(self) -> str:
         lines = []
         for step in self.steps:
             if isinstance(step, Call):
                 lines.append(f"kernel: {' '.join(eqn.primitive.name for eqn in step.eqns)}")
-            elif isinstance(step, Nested):
+            elif step.bodies:
                 lines.append(f"{step.eqn.primitive.name}:")
                 lines += (textwrap.indent(str(body), "  ") for body in step.bodies)
             else:
-                lines.append(f"{step.primitive.name}: {[v.aval for v in step.outvars]}")
+                lines.append(f"{step.eqn.primitive.name}: {[v.aval for v in step.eqn.outvars]}")
         return "\n".join(lines)
 
-    def forms(self, var: Any) -> set[Form | None]:
-        """How each use of an argument could take it packed. None stands for one that cannot."""
-        return {
-            form
-            for use, inner in self._uses.get(var, ())
-            for form in (use.forms(inner) if isinstance(use, Schedule) else [use])
-        }
+    def form(self, var: Var) -> Form | None:
+        """The one form in which all uses of an argument could take it packed, if there is one."""
+        forms = self._forms.get(var, set())
+        is_usable = len(forms) == 1 and var.aval.size and not var.aval.weak_type
+        return next(iter(forms)) if is_usable else None
 
-    def form(self, var: Any) -> Form | None:
-        """The one form in which all uses could take it packed, if there is one."""
-        forms = self.forms(var)
-        is_usable = (
-            len(forms) == 1 and None not in forms and var.aval.size and not var.aval.weak_type
-        )
-        return forms.pop() if is_usable else None
-
-    def pack(self, var: Any) -> None:
-        self.packed.add(var)
-        for use, inner in self._uses[var]:
-            if isinstance(use, Schedule):
-                use.pack(inner)
+    def pack(self, variables: Collection[Var]) -> None:
+        """Notes that these arrive packed, here and in the loops that they are handed to."""
+        self.packed.update(variables)
+        for step in self.steps:
+            if isinstance(step, PlainStep) and (handed := _handed_on(step)):
+                inner = {v for i, v in handed.items() if step.eqn.invars[i] in variables}
+                step.bodies[0].pack(inner)
 
     @functools.cached_property
-    def _uses(self) -> dict[Any, list[tuple[Any, Any]]]:
-        found: dict[Any, list[tuple[Any, Any]]] = {}
-        for atom, use, inner in self._list_uses():
-            if not isinstance(atom, core.Literal):
-                found.setdefault(atom, []).append((use, inner))
-        return found
-
-    def _list_uses(self) -> Iterator[tuple[Any, Any, Any]]:
-        """Each array that is used, with a form or None; or with a loop's body and its argument."""
-        yield from ((atom, None, None) for atom in self.outvars)
+    def _forms(self) -> dict[Var, set[Form | None]]:
+        """How the uses of each array could take it packed. None stands for one that cannot."""
+        forms: dict[Var, set[Form | None]] = collections.defaultdict(set)
+        for atom in self.outvars:
+            forms[atom].add(None)
         for step in self.steps:
             if isinstance(step, Call):
                 for each in step.written:
                     shared = {each.plan.left, *(i.a for i in each.plan.program if i.op == "load")}
                     for i, base in enumerate(each.bases):
                         is_right = i == each.plan.right and i not in (*shared, each.plan.values)
-                        yield base, each.form if is_right else None, None
-            elif isinstance(step, Nested) and step.eqn.primitive.name == "scan":
-                body = step.params["jaxpr"]
-                fixed, carried = compat.scan_counts(step.eqn.params, step.eqn.invars)
-                for i, pair in enumerate(zip(step.eqn.invars, body.invars, strict=True)):
-                    yield pair[0], None if fixed <= i < fixed + carried else body, pair[1]
+                        forms[base].add(each.form if is_right else None)
             else:
-                eqn = step.eqn if isinstance(step, Nested) else step
-                yield from ((atom, None, None) for atom in eqn.invars)
+                handed = _handed_on(step)
+                for i, atom in enumerate(step.eqn.invars):
+                    forms[atom] |= step.bodies[0]._forms[handed[i]] if i in handed else {None}  # noqa: SLF001
+        return forms
 
 
-class Scheduler:
-    """Makes schedules.
+def _handed_on(step: PlainStep) -> dict[int, Var]:
+    """By position, the arguments of a `scan`'s schedule that are an operand or a slice of one."""
+    if not step.bodies or step.eqn.primitive.name != "scan":
+        return {}
+    fixed, carried = compat.scan_counts(step.eqn.params, step.eqn.invars)
+    return {i: v for i, v in enumerate(step.bodies[0].invars) if not fixed <= i < fixed + carried}
+
+
+def make_schedule(
+    jaxpr: Jaxpr,
+    capacities: Capacities,
+    replaced: Collection[int],
+    is_worthwhile: Callable[[Graph, KernelNode], bool],
+) -> Schedule | None:
+    """None if the kernel would do nothing.
 
     Args:
         replaced: The ids of the constants and literals whose values are given only at run time.
         is_worthwhile: Whether a node should start a group, rather than stay with XLA.
     """
+    products = survey.Survey(frozenset(), frozenset({"dot_general"}))
 
-    def __init__(
-        self,
-        capacities: Capacities,
-        replaced: Collection[int],
-        is_worthwhile: Callable[[Graph, Node], bool],
-    ) -> None:
-        self._capacities = capacities
-        self._replaced = replaced
-        self._is_worthwhile = is_worthwhile
-        self._survey = survey.Survey(frozenset(), frozenset({"dot_general"}))
+    def matters(eqn: Equation) -> bool:
+        uses = products.uses(eqn)
+        return uses.marked or not uses.variables.isdisjoint(capacities.padded)
 
-    def schedule(self, closed: Any) -> Schedule | None:
-        """None if the kernel would do nothing."""
-        body = self._body(closed)
-        return _in_order(body, place(body, self._is_worthwhile))
-
-    def _body(self, closed: Any) -> Body:
-        graph = Graph(flatten(closed, self._matters), self._capacities, self._replaced)
+    def graph_of(closed: Jaxpr) -> Graph:
+        graph = Graph(flatten(closed, matters), capacities, replaced)
         if (recomputing := with_recomputation(graph)) is not None:
-            graph = Graph(recomputing, self._capacities, self._replaced)
-        inner = {
-            position: [*map(self._body, _jaxprs(eqn))]
-            for position, eqn in enumerate(graph.flat.eqns)
-            if self._is_entered(eqn)
-        }
-        return Body(graph, inner)
+            graph = Graph(recomputing, capacities, replaced)
+        for position, eqn in enumerate(graph.flat.eqns):
+            is_plain = not eqn.effects and custom.rule_for(eqn) is None
+            if eqn.primitive.name in _BODIES and is_plain and products.uses(eqn).marked:
+                graph.bodies[position] = [*map(graph_of, _jaxprs(eqn))]
+        return graph
 
-    def _matters(self, eqn: Any) -> bool:
-        uses = self._survey.uses(eqn)
-        return uses.marked or not uses.variables.isdisjoint(self._capacities.padded)
-
-    def _is_entered(self, eqn: Any) -> bool:
-        if eqn.primitive.name not in _BODIES or eqn.effects or custom.rule_for(eqn):
-            return False
-        return self._survey.uses(eqn).marked
+    graph = graph_of(jaxpr)
+    return _in_order(graph, place(graph, is_worthwhile))
 
 
-def _jaxprs(eqn: Any) -> Sequence[Any]:
+def _jaxprs(eqn: Equation) -> Sequence[Jaxpr]:
     found = eqn.params[_BODIES[eqn.primitive.name]]
     return found if isinstance(found, tuple) else [found]
 
 
-def _in_order(body: Body, placements: Mapping[Graph, Placement]) -> Schedule | None:
-    flat, (groups, plain) = body.graph.flat, placements[body.graph]
+def _in_order(graph: Graph, groupings: Mapping[Graph, Grouping]) -> Schedule | None:
+    flat, (groups, plain) = graph.flat, groupings[graph]
     by_position = {group.position: group for group in groups}
-    order = _Order(body.graph)
+    order = _Order(graph)
     for position, eqn in enumerate(flat.eqns):
         if position in by_position:
             order.add_group(by_position[position])
         elif position in plain:
-            schedules = [_in_order(inner, placements) for inner in body.inner.get(position, ())]
-            order.add_plain(eqn, _nested(eqn, schedules) if any(schedules) else eqn)
+            inner = [_in_order(body, groupings) for body in graph.bodies.get(position, ())]
+            pairs = zip(inner, _jaxprs(eqn), strict=True) if any(inner) else ()
+            order.make_views(eqn.invars)
+            order.add(PlainStep(eqn, [each or jaxpr for each, jaxpr in pairs]))
     order.make_views(flat.outvars)
-    if not any(isinstance(step, Call | Nested) for step in order.steps):
+    if not any(isinstance(step, Call) or step.bodies for step in order.steps):
         return None
     return Schedule(flat.invars, flat.constants, order.steps, flat.outvars)
-
-
-def _nested(eqn: Any, schedules: Sequence[Schedule | None]) -> Nested:
-    key = _BODIES[eqn.primitive.name]
-    bodies = tuple(each or jaxpr for each, jaxpr in zip(schedules, _jaxprs(eqn), strict=True))
-    return Nested(eqn, {key: bodies if key == "branches" else bodies[0]})
 
 
 class _Order:
     """Lists steps. A view is made just before XLA needs it, since its base may come late."""
 
     def __init__(self, graph: Graph) -> None:
-        self.steps: list[Any] = []
+        self.steps: list[Call | PlainStep] = []
         self._graph = graph
-        self._made_at: dict[Any, int] = {}
-        self._by_left: dict[int, int] = {}
+        self._made_at: dict[Var, int] = {}
+        self._by_left: dict[Var, int] = {}
 
-    def make_views(self, atoms: Sequence[Any]) -> None:
+    def make_views(self, atoms: Sequence[Var]) -> None:
         for eqn in self._view_eqns(atoms, self._made_at):
-            self._append(eqn, eqn.outvars)
+            self.add(PlainStep(eqn))
 
-    def _view_eqns(self, atoms: Sequence[Any], known: Collection[Any]) -> list[Any]:
+    def _view_eqns(self, atoms: Sequence[Var], known: Collection[Var]) -> list[Equation]:
         """The ops that make those of the atoms that are views, and are not known yet."""
-        found: dict[int, Any] = {}
+        found: dict[int, Equation] = {}
         for atom in atoms:
             chain = []
-            while (
-                isinstance(atom, core.Var) and atom in self._graph.view_eqns and atom not in known
-            ):
+            while atom in self._graph.view_eqns and atom not in known:
                 chain.append(self._graph.view_eqns[atom])
                 atom = chain[-1].invars[0]
             found |= {id(eqn): eqn for eqn in reversed(chain)}
         return list(found.values())
 
-    def _append(self, step: Any, results: Collection[Any]) -> None:
+    def add(self, step: Call | PlainStep) -> None:
+        results = step.outputs if isinstance(step, Call) else step.eqn.outvars
         self._made_at |= dict.fromkeys(results, len(self.steps))
         self.steps.append(step)
 
-    def add_plain(self, eqn: Any, step: Any) -> None:
-        self.make_views(eqn.invars)
-        self._append(step, eqn.outvars)
-
     def add_group(self, group: Group) -> None:
         written, eqns = plans.write(self._graph, group), []
-        made: set[Any] = set()
+        made: set[Var] = set()
         for member in reversed(group.members):
             for eqn in (*self._view_eqns(member.node.eqn.invars, made), member.node.eqn):
                 eqns.append(eqn)
                 made.update(eqn.outvars)
-        call = Call([written], eqns, {id(base): self._graph.dims(base) for base in written.bases})
-        if group.product is None or group.mixing is not None:
-            self._append(call, call.outputs)
+        call = Call([written], eqns, {base: self._graph.dims(base) for base in written.bases})
+        if group.first_product is None or group.second_product is not None:
+            self.add(call)
             return
         # Products of one input, such as queries, keys and values, share a call.
-        left = id(written.bases[written.plan.left])
-        taken = (x for eqn in eqns for x in eqn.invars if isinstance(x, core.Var) and x not in made)
+        left = written.bases[written.plan.left]
+        taken = (x for eqn in eqns for x in eqn.invars if x not in made)
         ready = max((self._made_at.get(x, -1) for x in taken), default=-1)
-        if self._by_left.get(left, -1) > ready:
-            sibling = self.steps[self._by_left[left]]
-            sibling.written += call.written
-            sibling.eqns += call.eqns
-            sibling.dims |= call.dims
-            self._made_at |= dict.fromkeys(call.outputs, self._by_left[left])
+        if (position := self._by_left.get(left, -1)) > ready:
+            self.steps[position] = cast(Call, self.steps[position]).joined(call)
+            self._made_at |= dict.fromkeys(call.outputs, position)
         else:
             self._by_left[left] = len(self.steps)
-            self._append(call, call.outputs)
+            self.add(call)

@@ -6,12 +6,13 @@ A transpose, a reshape, a broadcast and a slice at a fixed start each make a vie
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from polyshape.lowering.dims import Shape, Size
+from polyshape.lowering.types import Var
 
 
-class Part(NamedTuple):
+class AxisPart(NamedTuple):
     """`size` elements that lie `step` apart along an axis of the base, or are all one (None)."""
 
     size: Size
@@ -20,40 +21,40 @@ class Part(NamedTuple):
 
 
 # What makes up one axis, the outermost first. An axis of size 1 has no part.
-Parts: TypeAlias = tuple[Part, ...]
+Parts: TypeAlias = tuple[AxisPart, ...]
 
 
-class View(NamedTuple):
+class StridedView(NamedTuple):
     """An array in terms of its `base`, a variable or a literal.
 
     The base's axes are its *factors*: one of size `b*s` that a reshape merged counts as two.
     """
 
-    base: Any
+    base: Var
     starts: tuple[int, ...]
     axes: tuple[Parts, ...]
 
     @staticmethod
-    def whole(base: Any, factors: Sequence[Shape]) -> View:
+    def whole(base: Var, factors: Sequence[Shape]) -> StridedView:
         """`factors` are those of each axis."""
         axes, count = [], 0
         for sizes in factors:
-            axes.append(tuple(Part(size, count + i, 1) for i, size in enumerate(sizes)))
+            axes.append(tuple(AxisPart(size, count + i, 1) for i, size in enumerate(sizes)))
             count += len(sizes)
-        return View(base, (0,) * count, tuple(axes))
+        return StridedView(base, (0,) * count, tuple(axes))
 
     @property
     def repeats(self) -> bool:
         return any(part.axis is None for parts in self.axes for part in parts)
 
-    def with_axes(self, axes: Iterable[Parts]) -> View:
+    def with_axes(self, axes: Iterable[Parts]) -> StridedView:
         return self._replace(axes=tuple(axes))
 
-    def reshaped(self, shape: Shape) -> View | None:
+    def reshaped(self, shape: Shape) -> StridedView | None:
         axes = cut([part for parts in self.axes for part in parts], shape)
         return None if axes is None else self.with_axes(axes)
 
-    def sliced(self, axis: int, start: int, size: Size, step: int = 1) -> View | None:
+    def sliced(self, axis: int, start: int, size: Size, step: int = 1) -> StridedView | None:
         """The caller vouches that the slice is within the axis."""
         parts = self.axes[axis]
         if len(parts) != 1:
@@ -61,8 +62,10 @@ class View(NamedTuple):
         (part,), starts = parts, list(self.starts)
         if part.axis is not None:
             starts[part.axis] += start * part.step
-        kept = () if size == 1 else (Part(size, part.axis, part.step * step),)
-        return View(self.base, tuple(starts), (*self.axes[:axis], kept, *self.axes[axis + 1 :]))
+        kept = () if size == 1 else (AxisPart(size, part.axis, part.step * step),)
+        return StridedView(
+            self.base, tuple(starts), (*self.axes[:axis], kept, *self.axes[axis + 1 :])
+        )
 
 
 def quotient(a: Size, b: Size) -> Size | None:
@@ -71,11 +74,11 @@ def quotient(a: Size, b: Size) -> Size | None:
     return result if result * b == a else None
 
 
-def cut(parts: Sequence[Part], sizes: Shape) -> list[Parts] | None:
+def cut(parts: Sequence[AxisPart], sizes: Shape) -> list[Parts] | None:
     """Deals consecutive parts out to axes of these sizes, dividing a part where that is needed."""
     rest, axes = _joined(parts), []
     for size in reversed(sizes):
-        taken: list[Part] = []
+        taken: list[AxisPart] = []
         while size != 1:
             if not rest:
                 return None
@@ -85,7 +88,7 @@ def cut(parts: Sequence[Part], sizes: Shape) -> list[Parts] | None:
                 size = outer
             elif isinstance(size, int) and (outer := quotient(part.size, size)) is not None:
                 taken.append(part._replace(size=size))
-                rest.append(Part(outer, part.axis, part.step * size))
+                rest.append(AxisPart(outer, part.axis, part.step * size))
                 size = 1
             else:
                 return None
@@ -93,9 +96,9 @@ def cut(parts: Sequence[Part], sizes: Shape) -> list[Parts] | None:
     return None if rest else axes[::-1]
 
 
-def _joined(parts: Sequence[Part]) -> list[Part]:
+def _joined(parts: Sequence[AxisPart]) -> list[AxisPart]:
     """The same elements in as few parts as possible. Only static sizes are joined."""
-    joined: list[Part] = []
+    joined: list[AxisPart] = []
     for part in parts:
         last = joined[-1] if joined else None
         if (

@@ -6,15 +6,14 @@ import collections
 import dataclasses
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from polyshape.bucketing import survey
 from polyshape.bucketing.extents import Capacities
 from polyshape.kernels.grouping import view_rules
-from polyshape.kernels.grouping.graph import Graph, Kind, Node
-from polyshape.kernels.grouping.schedule import Call, Nested, Schedule, Scheduler
-from polyshape.lowering import compat
+from polyshape.kernels.grouping.graph import Graph, KernelNode, Kind
+from polyshape.kernels.grouping.schedule import Call, PlainStep, Schedule, make_schedule
 from polyshape.lowering.dims import Shape, Size, evaluate
+from polyshape.lowering.types import Jaxpr
 
 # A dynamic size counts as this where no call says better.
 TYPICAL_SIZE = 32
@@ -80,20 +79,19 @@ class Work:
         return self.products.at(sizes, true_sizes) + ELEMENT_COST * elements
 
 
-def count(body: Any, capacities: Capacities) -> Work:
+def count(body: Jaxpr | Schedule, capacities: Capacities) -> Work:
     """The work of a jaxpr or a schedule."""
     work, ops = Work(), 0
 
-    def visit(body: Any, times: Shape) -> None:
+    def visit(body: Jaxpr | Schedule, times: Shape) -> None:
         nonlocal ops
-        for step in body.steps if isinstance(body, Schedule) else compat.open_jaxpr(body)[0].eqns:
+        for step in body.steps if isinstance(body, Schedule) else map(PlainStep, body.eqns):
             ops += 1
             if isinstance(step, Call):
                 for eqn in step.eqns:
                     work.in_kernels[times, (survey.multiply_adds(eqn),)] += 1
                 continue
-            eqn = step.eqn if isinstance(step, Nested) else step
-            bodies = step.bodies if isinstance(step, Nested) else survey.subjaxprs(eqn)
+            eqn, bodies = step.eqn, step.bodies or survey.subjaxprs(step.eqn)
             for each in bodies:
                 is_scan = eqn.primitive.name == "scan"
                 visit(each, (*times, capacities.size(eqn.params["length"])) if is_scan else times)
@@ -111,7 +109,7 @@ def count(body: Any, capacities: Capacities) -> Work:
 
 
 def worthwhile_schedule(
-    jaxpr: Any,
+    jaxpr: Jaxpr,
     capacities: Capacities,
     replaced: Collection[int],
     sizes: Mapping[str, int],
@@ -119,7 +117,7 @@ def worthwhile_schedule(
 ) -> Schedule | None:
     """A schedule, if at these typical sizes the kernel would do most of the arithmetic."""
 
-    def is_worthwhile(graph: Graph, node: Node) -> bool:
+    def is_worthwhile(graph: Graph, node: KernelNode) -> bool:
         if node.eqn.primitive.name == "dot_general":
             return _value(survey.multiply_adds(node.eqn), sizes) >= LEAST_PRODUCT
         dims = graph.dims(node.var if node.kind is Kind.ELEMENTWISE else node.eqn.invars[0])
@@ -130,7 +128,7 @@ def worthwhile_schedule(
 
     if count(jaxpr, capacities).products.at(sizes) < LEAST_IN_ALL:
         return None
-    schedule = Scheduler(capacities, replaced, is_worthwhile).schedule(jaxpr)
+    schedule = make_schedule(jaxpr, capacities, replaced, is_worthwhile)
     if schedule is None or count(schedule, capacities).share(sizes) < LEAST_SHARE:
         return None
     return schedule
