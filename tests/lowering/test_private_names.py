@@ -25,8 +25,8 @@ PLACES = """
     interpreters.batching:BatchTrace interpreters.mlir:_lowerings
     interpreters.mlir:_platform_specific_lowerings interpreters.mlir:aval_to_ir_type
     interpreters.mlir:custom_call interpreters.mlir:eval_dynamic_shape_as_tensor
-    interpreters.mlir:lower_fun interpreters.mlir:make_ir_context
-    interpreters.mlir:merge_mlir_modules interpreters.mlir:register_lowering
+    interpreters.mlir:make_ir_context
+    interpreters.mlir:merge_mlir_modules
     interpreters.partial_eval:trace_to_jaxpr interpreters.pxla:UnloadedMeshExecutable
     interpreters.pxla:batched_device_put jax.core:ShapedArray.str_short jax.core:Tracer.shape
     jax.core:Tracer.size jax.numpy:array_equal jax.numpy:array_equiv jax.numpy:corrcoef
