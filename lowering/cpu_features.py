@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import pathlib
 import platform
 import re
@@ -21,7 +20,7 @@ _NO_INSTRUCTIONS = {"evtstrm", "cpuid", "ssbs", "sb", "dit", "rng", "dcpop", "dc
 
 
 @functools.cache
-def _flags() -> tuple[str, ...]:
+def flags() -> tuple[str, ...]:
     with contextlib.suppress(OSError):
         info = pathlib.Path("/proc/cpuinfo").read_text()
         if line := re.search(r"^(?:flags|Features)\s*:(.*)", info, re.MULTILINE):
@@ -29,18 +28,13 @@ def _flags() -> tuple[str, ...]:
     return tuple(sorted(np.show_config("dicts")["SIMD Extensions"].get("found", ())))  # type: ignore[typeddict-item]
 
 
-def _described(features: str) -> str:
+def described(features: str) -> str:
     return f"{platform.system()} {platform.machine()}, CPU features {features}"
 
 
 def description() -> str:
     """Equal for two machines if each can run the other's executables."""
-    flags = _flags()
-    if "sse2" in flags:
-        return _described(" ".join(filter(_X86_INSTRUCTIONS.fullmatch, flags)))
-    return _described(" ".join(flag for flag in flags if flag not in _NO_INSTRUCTIONS))
-
-
-def older_description() -> str:
-    """This machine as files of formats 1 to 3 describe it: by a digest of every flag."""
-    return _described(hashlib.sha256(" ".join(_flags()).encode()).hexdigest()[:16])
+    found = flags()
+    if "sse2" in found:
+        return described(" ".join(filter(_X86_INSTRUCTIONS.fullmatch, found)))
+    return described(" ".join(flag for flag in found if flag not in _NO_INSTRUCTIONS))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 
 from polyshape._model import Model
@@ -23,6 +21,7 @@ from polyshape.ir.variant import Variant
 from polyshape.lowering import compat, portable
 from polyshape.lowering.dims import names, parse_condition
 from polyshape.lowering.errors import ArtifactError, Suggestion
+from polyshape.lowering.types import Aval
 from polyshape.runtime.arrays.placement import Placement
 from polyshape.runtime.arrays.weights import Weights
 from polyshape.runtime.calling.runner import Runner
@@ -32,7 +31,7 @@ from polyshape.runtime.method import Method
 _X64_DTYPES = ("int64", "uint64", "float64", "complex128")
 
 
-def _spec(aval: Any) -> ArraySpec:
+def _spec(aval: Aval) -> ArraySpec:
     return ArraySpec(tuple(map(from_jax, aval.shape)), aval.dtype, aval.weak_type)
 
 

@@ -1,17 +1,20 @@
 """The models behind `tests/artifacts`, which every later release must open.
 
 `python -m tests.golden` adds the files of the current format, with the oldest supported JAX
-installed. It never overwrites one.
+installed, and the list of its manifest's fields. It never overwrites one.
 """
 
 import collections
 import importlib
 import pathlib
+import typing
 
 import jax
 import jax.numpy as jnp
+import msgspec
 
 import polyshape as ps
+from polyshape.artifact import codec, schema
 from polyshape.artifact.container import FORMAT
 from tests.generation import decoders
 from tests.harness import floats, kernels_for_anything
@@ -161,7 +164,34 @@ MODELS = {
 FIRST_FORMAT = dict.fromkeys(MODELS, 1) | {"kernels": 3, "checked": 4, "heads": 4, "activated": 4}
 
 
+def fields():
+    """Each record that a manifest may hold, with its fields in order and their types."""
+    records = {}
+
+    def text(hint):
+        if origin := typing.get_origin(hint):
+            parts = [*map(text, typing.get_args(hint))]
+            name = origin.__name__
+            return " | ".join(parts) if "Union" in name else f"{name}[{', '.join(parts)}]"
+        if not isinstance(hint, type):
+            return "..." if hint is ... else repr(hint)
+        name, is_struct = hint.__name__, issubclass(hint, msgspec.Struct)
+        if name not in records and (is_struct or hasattr(hint, "_fields")):
+            records[name] = ""
+            hints = typing.get_type_hints(hint, include_extras=True)
+            keys = hint.__struct_encode_fields__ if is_struct else hint._fields
+            is_list = not is_struct or hint.__struct_config__.array_like
+            lines = (f"  {key}: {text(t)}\n" for key, t in zip(keys, hints.values(), strict=True))
+            records[name] = f"{name}{', as a list' if is_list else ''}\n{''.join(lines)}"
+        return "None" if hint is type(None) else name
+
+    text(codec.declared(schema.Manifest))
+    return "\n".join(records.values())
+
+
 def main():
+    if not path_of("fields", FORMAT).exists():
+        path_of("fields", FORMAT).write_text(fields())
     for name, (_, export, _, _) in MODELS.items():
         path = path_of(name, FORMAT)
         if not path.exists():

@@ -8,13 +8,13 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence, Set
 
 import numpy as np
 
+from polyshape.artifact.container import Container
 from polyshape.artifact.dtypes import read_dtype
-from polyshape.artifact.schema import ArrayRecord
+from polyshape.artifact.schema import Manifest, StoredArray, StoredMethod
 from polyshape.bucketing.arrays import is_key
 from polyshape.inputs.metadata import Sized, reachable
 from polyshape.inputs.signature import ArraySpec
@@ -26,11 +26,13 @@ from polyshape.ir.program import Program
 from polyshape.ir.sizes import STRATEGIES
 from polyshape.ir.steps import is_step
 from polyshape.ir.variant import Spec, Variant
+from polyshape.kernels.grouping.work import Work
 from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import INT32_MAX, names
+from polyshape.lowering.types import DType
 
 
-def _require(holds: Any, what: str) -> None:
+def _require(holds: object, what: str) -> None:
     if not holds:
         raise ValueError(f"it is wrong about {what}")
 
@@ -39,15 +41,14 @@ def _names(specs: Iterable[ArraySpec]) -> frozenset[str]:
     return names(*(size for spec in specs for size in spec.shape))
 
 
-def _kinds(specs: Iterable[ArraySpec], skip: int = 0) -> list[Any]:
+def _kinds(specs: Iterable[ArraySpec], skip: int = 0) -> list[tuple[DType, int]]:
     return [(spec.dtype, len(spec.shape) - skip) for spec in specs]
 
 
-def _stored(info: ArrayRecord, size_of: Callable[[str], int]) -> ArraySpec:
+def _stored(info: StoredArray, file: Container) -> ArraySpec:
     dtype, shape = read_dtype(info.dtype), info.shape
     width = 4 if is_key(dtype) else dtype.itemsize
-    fits = min(shape, default=0) >= 0 and math.prod(shape) * width == size_of(info.entry)
-    _require(fits, f"the size of {info.entry}")
+    _require(math.prod(shape) * width == file.size(info.entry), f"the size of {info.entry}")
     if is_key(dtype):
         words = compat.key_words(dtype)
         _require(shape[-len(words) :] == words, f"the keys in {info.entry}")
@@ -55,19 +56,40 @@ def _stored(info: ArrayRecord, size_of: Callable[[str], int]) -> ArraySpec:
     return ArraySpec(shape, dtype)
 
 
-def check_consistent(
-    b: Package,
-    params: Sequence[ArrayRecord],
-    constants: Sequence[ArrayRecord],
-    size_of: Callable[[str], int],
-) -> None:
+def check_manifest(manifest: Manifest, file: Container) -> None:
+    """Raises a `ValueError` that says what does not fit."""
+    if not manifest.methods:
+        raise ValueError("it has no method")
+    for method in manifest.methods.values():
+        params = [_stored(info, file) for info in method.params]
+        _check_package(method.model, params, [_stored(info, file) for info in method.constants])
+        for each in method.backward:
+            _check_package(each.model, params, [_stored(info, file) for info in each.constants])
+        _check_backward(method)
+        for group in method.executables:
+            for executable in group.listed:
+                file.read(executable.entry)
+
+
+def _check_backward(method: StoredMethod) -> None:
+    stored = {(each.part.variant, each.part.results) for each in method.backward}
+    needed = enumerate(variant.float_results for variant in method.model.variants)
+    if stored and not stored.issuperset(needed):
+        raise ValueError("each variant needs a backward program for all its results")
+    for each in method.backward:
+        taken = len(method.model.signature.arrays) + len(each.part.results) + each.part.selective
+        if len(each.model.signature.arrays) != taken:
+            raise ValueError("a backward program does not take its results' cotangents")
+
+
+def _check_package(b: Package, weights: Sequence[ArraySpec], fixed: Sequence[ArraySpec]) -> None:
     dims, arguments = b.signature.dims.keys(), list(b.signature.arrays.values())
-    weights, fixed = ([_stored(info, size_of) for info in part] for part in (params, constants))
     _require([str(s) for s in weights] == [str(s) for s in b.weights], "the weights")
     _require(
         len(weights) == (0 if b.params is None else len(b.params.root.array_paths())), "params"
     )
     _require(b.call.kind == "dict" and all(isinstance(k, str) for k in b.call.keys), "the call")
+    _require(list(b.signature.arrays) == b.call.array_paths(), "the arguments")
     _require(len(b.weak_matters) == len(arguments), "weak types")
     for spec in map(b.signature.arrays.__getitem__, b.signature.integers):
         is_carrier = spec.dtype == np.bool_ and spec.shape[1:] == (0,) and names(*spec.shape)
@@ -80,6 +102,8 @@ def check_consistent(
     used += [name for c in conditions for name in c.names]
     used += names(*(size for crop in b.vouched.crops for size in crop if size is not None))
     _require(_names(arguments) == dims and set(used) <= dims, "the dimensions")
+    _require(all(dim.name == name for name, dim in b.signature.dims.items()), "the dimensions")
+    _require(b.policies.keys() == dims and b.coarse <= b.defaults, "the buckets")
     _require(b.variants, "the variants")
     if b.partition is not None:
         _require(all(size > 0 for size in b.partition.axes.values()), "the mesh")
@@ -88,9 +112,10 @@ def check_consistent(
     for v in b.variants:
         _check_variant(b, v)
         _require(set(v.constants) <= set(range(len(fixed))), "the constants")
-        _check_packed(v, [*(fixed[i] for i in v.constants), *weights])
+        shared = [*(fixed[i] for i in v.constants), *weights]
+        _check_packed(v, shared)
         for program in itertools.chain(*v.programs.values()):
-            _check_program(b, v, program, [*(fixed[i] for i in v.constants), *weights])
+            _check_program(b, v, program, shared)
 
 
 def _check_packed(v: Variant, weights: Sequence[ArraySpec]) -> None:
@@ -118,10 +143,7 @@ def _check_variant(b: Package, v: Variant) -> None:
     dims, known = b.signature.dims.keys(), v.variables.keys() | v.computed.keys()
     free = v.variables.keys() - {n for n, x in v.variables.items() if x.dim in dims}
     _require(v.lookup or not free, "the variables")
-    _require(
-        all(x.step > 0 and 0 < x.low <= x.high for x in v.variables.values()),
-        "the variables",
-    )
+    _require(all(x.step > 0 and 0 < x.low <= x.high for x in v.variables.values()), "the variables")
     _require(all(g.condition.names <= dims for g in v.guards), "the guards")
     _require(all(g.condition.names <= dims | v.computed.keys() for g in v.deferred), "the guards")
     _require(
@@ -131,14 +153,23 @@ def _check_variant(b: Package, v: Variant) -> None:
     ranks = [len(spec.shape) for spec in v.outputs]
     _require(not b.vouched.crops or [*map(len, b.vouched.crops)] == ranks, "the crops")
     _require(all(n in dims and r.strategy in STRATEGIES for n, r in v.reports.items()), "fallbacks")
-    _require(v.programs.keys() & {"padded", "exact"}, "the programs")
+    _require(v.programs.keys() & {"padded", "exact"} and all(v.programs.values()), "the programs")
+    _require(all(len(p) == 1 for kind, p in v.programs.items() if kind != "padded"), "the programs")
     _require(v.rows is None or v.rows in v.variables, "the rows")
     _require(all(p.baked.keys() <= {v.rows} for p in v.programs.get("batched", ())), "the rows")
     _check_result(v, v.result)
+    _check_work(v.work, known)
     if v.lookup is not None:
         _check_lookup(b, v, v.lookup, free)
     if v.shardings:
         _check_shardings(b, v.shardings, v.outputs)
+
+
+def _check_work(work: Work, known: Set[str]) -> None:
+    _require(0 <= work.ops < 2**63, "the work")
+    for tally in (work.in_kernels, work.products, work.elements):
+        for (lengths, shape), count in tally.items():
+            _require(0 <= count < 2**63 and names(*lengths, *shape) <= known, "the work")
 
 
 def _check_result(v: Variant, result: Tree) -> None:
@@ -152,7 +183,7 @@ def _check_lookup(b: Package, v: Variant, lookup: Lookup, free: Collection[str])
     dims = b.signature.dims.keys()
     _require("exact" not in v.programs and set(lookup.dims) <= dims, "a lookup")
     holes = v.main.layout.arguments[len(b.signature.arrays) :]
-    listed = [(point, f) for point, fillings in lookup.fillings.items() for f in fillings]
+    listed = lookup.listed()
     for result in {filling.result for _, filling in listed}:
         _check_result(v, result)
     for point, filling in listed:
@@ -170,11 +201,8 @@ def _check_lookup(b: Package, v: Variant, lookup: Lookup, free: Collection[str])
 
 
 def _check_program(b: Package, v: Variant, p: Program, shared: Sequence[ArraySpec]) -> None:
-    layout, module, lanes = (
-        p.layout,
-        p.module,
-        int(p in (v.program("batched"), v.program("stepping"))),
-    )
+    layout, module = p.layout, p.module
+    lanes = int(p in (v.program("batched"), v.program("stepping")))
     platforms = module.platforms
     _require(platforms == b.platforms and set(platforms) <= set(backend.PLATFORMS), "platforms")
     _require(platforms and (layout.lanes is not None) == lanes, "the programs")

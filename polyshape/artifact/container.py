@@ -16,6 +16,7 @@ import safetensors
 import safetensors.numpy
 
 from polyshape.lowering.errors import ArtifactError, ExportError, Suggestion
+from polyshape.lowering.types import Array
 from polyshape.runtime.executables.disk import replacing
 
 FORMAT = 5
@@ -29,7 +30,7 @@ _ALIGNMENT = 64
 _MAX_READ = 2**30
 
 
-def checksum(data: Any) -> str:
+def checksum(data: bytes | Array) -> str:
     return f"{zlib.crc32(data):08x}"
 
 
@@ -42,7 +43,7 @@ def _nesting(text: bytes) -> int:
     return int(np.cumsum(steps * outside, dtype=np.int32).max(initial=0))
 
 
-def write(path: str | os.PathLike[str], contents: Any, entries: Mapping[str, Any]) -> None:
+def write(path: str | os.PathLike[str], contents: object, entries: Mapping[str, Array]) -> None:
     """`entries` are flat uint8 arrays, whose checksums `contents` lists."""
     text = json.dumps(contents, separators=(",", ":"))
     size = len(json.dumps(text)) + sum(len(name) + 96 for name in entries) + 256
@@ -146,7 +147,7 @@ class Container:
         start, stop = self._entries[entry]["data_offsets"]
         return int(stop - start)
 
-    def read(self, entry: str) -> Any:
+    def read(self, entry: str) -> Array:
         """An entry's bytes, checked, as an aligned uint8 array."""
         size = self.size(entry)
         room = np.empty(size + _ALIGNMENT, np.uint8)

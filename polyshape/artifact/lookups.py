@@ -3,96 +3,89 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NewType
 
-import msgspec
 import numpy as np
 
 from polyshape.artifact.dtypes import read_dtype, write_dtype
-from polyshape.artifact.records import (
-    Get,
-    Guards,
-    Put,
-    Record,
-    TreeRecord,
-    read_guards,
-    write_guards,
-)
+from polyshape.artifact.trees import StoredNode
 from polyshape.inputs.trees import Tree
 from polyshape.ir.corners import Corners, corner_of
 from polyshape.ir.lookup import Filling, Lookup, Point
+from polyshape.ir.sizes import Guard
+from polyshape.lowering.types import Array
 
+TableBytes = NewType("TableBytes", bytes)
 # The position of an array in a table, and the shape of the corner of it that is meant.
 Corner = tuple[int, tuple[int, ...]]
 
 
-class TableRecord(Record):
+@dataclasses.dataclass(frozen=True)
+class StoredTable:
     """The arrays for one hole, one after another in an entry."""
 
-    entry: str
+    entry: TableBytes
     dtype: str
-    shapes: list[tuple[int, ...]]
+    shapes: Sequence[tuple[int, ...]]
 
     @staticmethod
-    def of(arrays: Sequence[Any], put: Put) -> tuple[TableRecord, list[Corner]]:
+    def of(arrays: Sequence[Array]) -> tuple[StoredTable, list[Corner]]:
         corners, holder = Corners(), None
-        positions: dict[int, tuple[int, Any]] = {}
+        positions: dict[int, tuple[int, Array]] = {}
         places = {}
         for i in sorted(range(len(arrays)), key=lambda i: arrays[i].shape, reverse=True):
             holder = corners.holder(arrays[i], holder)
-            places[i] = (
-                positions.setdefault(id(holder), (len(positions), holder))[0],
-                arrays[i].shape,
-            )
+            places[i], _ = positions.setdefault(id(holder), (len(positions), holder))
         held = [x for _, x in positions.values()]
-        data = np.concatenate([x.reshape(-1).view(np.uint8) for x in held])
-        record = TableRecord(
-            put("tables", data), write_dtype(held[0].dtype), [x.shape for x in held]
-        )
-        return record, [places[i] for i in range(len(arrays))]
+        data = TableBytes(b"".join(x.tobytes() for x in held))
+        table = StoredTable(data, write_dtype(held[0].dtype), [x.shape for x in held])
+        return table, [(places[i], x.shape) for i, x in enumerate(arrays)]
 
-    def read(self, get: Get) -> list[Any]:
-        flat = np.frombuffer(get(self.entry), read_dtype(self.dtype))
+    def read(self) -> list[Array]:
+        flat = np.frombuffer(self.entry, read_dtype(self.dtype))
         ends = np.cumsum([math.prod(shape) for shape in self.shapes])
         return [*map(np.reshape, np.split(flat, ends[:-1]), self.shapes)]
 
 
-class FillingRecord(Record, array_like=True):
+@dataclasses.dataclass(frozen=True)
+class StoredFilling:
+    """It has a value for each of its lookup's `free` variables, and a corner of each table."""
+
     point: Point
-    guards: Guards
+    guards: Sequence[Guard]
     values: list[int]
     corners: list[Corner]
     result: int
 
 
-class LookupRecord(Record):
+@dataclasses.dataclass(frozen=True)
+class StoredLookup:
     dims: tuple[str, ...]
-    free: list[str]
-    tables: list[TableRecord]
-    results: list[TreeRecord]
-    fillings: list[FillingRecord]
+    free: Sequence[str]
+    tables: Sequence[StoredTable]
+    results: Sequence[StoredNode]
+    fillings: Sequence[StoredFilling]
 
     @staticmethod
-    def of(lookup: Lookup, put: Put) -> LookupRecord:
-        listed = [(point, f) for point, fillings in lookup.fillings.items() for f in fillings]
+    def of(lookup: Lookup) -> StoredLookup:
+        listed = lookup.listed()
         columns = zip(*(filling.arrays for _, filling in listed), strict=True)
-        tables = [TableRecord.of(column, put) for column in columns]
-        free, records = list(listed[0][1].values), []
-        results: dict[str, tuple[int, TreeRecord]] = {}
+        tables = [*map(StoredTable.of, columns)]
+        free, fillings = list(listed[0][1].values), []
+        results: dict[str, tuple[int, StoredNode]] = {}
         for i, (point, filling) in enumerate(listed):
-            tree = TreeRecord.of(filling.result.root)
-            result, _ = results.setdefault(repr(msgspec.to_builtins(tree)), (len(results), tree))
+            tree = StoredNode.of(filling.result.root)
+            result, _ = results.setdefault(repr(tree), (len(results), tree))
             values, corners = [filling.values[n] for n in free], [c[i] for _, c in tables]
-            records.append(
-                FillingRecord(point, write_guards(filling.guards), values, corners, result)
-            )
+            fillings.append(StoredFilling(point, filling.guards, values, corners, result))
         trees = [tree for _, tree in results.values()]
-        return LookupRecord(lookup.dims, free, [table for table, _ in tables], trees, records)
+        return StoredLookup(lookup.dims, free, [table for table, _ in tables], trees, fillings)
 
-    def read(self, get: Get) -> Lookup:
-        tables = [table.read(get) for table in self.tables]
+    def read(self) -> Lookup:
+        tables = [table.read() for table in self.tables]
         results = [Tree(result.read()) for result in self.results]
         fillings = collections.defaultdict(list)
         for f in self.fillings:
@@ -101,7 +94,5 @@ class LookupRecord(Record):
                 for table, (i, shape) in zip(tables, f.corners, strict=True)
             ]
             values = dict(zip(self.free, f.values, strict=True))
-            fillings[f.point].append(
-                Filling(read_guards(f.guards), values, arrays, results[f.result])
-            )
+            fillings[f.point].append(Filling(f.guards, values, arrays, results[f.result]))
         return Lookup(self.dims, dict(fillings))

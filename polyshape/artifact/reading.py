@@ -7,16 +7,17 @@ import functools
 import os
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 import jax
 import msgspec
 import numpy as np
+from jax.sharding import Sharding
 
-from polyshape.artifact import checks, schema
+from polyshape.artifact import checks, codec, schema
 from polyshape.artifact.container import DAMAGED, Container
 from polyshape.artifact.dtypes import read_dtype
+from polyshape.artifact.upgrade import upgrade
 from polyshape.bucketing.arrays import is_key
 from polyshape.inputs.options import Options
 from polyshape.ir.module import Module
@@ -25,6 +26,7 @@ from polyshape.kernels.packing import Form
 from polyshape.lowering import backend, compat, portable
 from polyshape.lowering.errors import ArtifactError, FallbackWarning, RefinementError, Suggestion
 from polyshape.lowering.lifted import read_module
+from polyshape.lowering.types import Array
 from polyshape.runtime.arrays.placement import Placement
 from polyshape.runtime.arrays.weights import Weights, held, moved
 from polyshape.runtime.calling.runner import Runner
@@ -32,11 +34,11 @@ from polyshape.runtime.executables import storage
 from polyshape.runtime.executables.instance import REGISTER
 from polyshape.runtime.executables.store import Embedded, Store
 from polyshape.runtime.method import Method
-from polyshape.runtime.transformed.backward import Backward, Part, Pullback, runner_beside
+from polyshape.runtime.transformed.backward import Backward, Pullback, runner_beside
 
-_MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError, RecursionError)
+_MALFORMED = (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError)
 # Methods of one file share their weights in memory too.
-_loaded: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+_loaded: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
 
 class Artifact:
@@ -48,38 +50,14 @@ class Artifact:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.file = Container(path)
-        self.packages: dict[str, Package] = {}
-        self._backward: dict[str, list[Package]] = {}
         try:
-            self.manifest = msgspec.convert(self.file.contents, schema.Manifest)
-            if not self.manifest.methods:
-                raise ValueError("it has no method")
-            for name, method in self.manifest.methods.items():
-                self._read_method(name, method)
+            self.manifest = codec.read(schema.Manifest, upgrade(self.file), self.file.read_bytes)
+            checks.check_manifest(self.manifest, self.file)
         except (msgspec.ValidationError, *_MALFORMED) as error:
             raise ArtifactError(
                 f"The manifest of {self.file.name} is malformed: {repr(error)[:500]}", DAMAGED
             ) from None
-
-    def _read_method(self, name: str, method: schema.MethodRecord) -> None:
-        def checked(part: schema.MethodRecord | schema.BackwardRecord) -> Package:
-            package = part.model.read(self.file.read_bytes)
-            checks.check_consistent(package, method.params, part.constants, self.file.size)
-            return package
-
-        self.packages[name] = checked(method)
-        self._backward[name] = [*map(checked, method.backward)]
-        stored = {(part.variant, part.results) for part in method.backward}
-        needed = enumerate(variant.float_results for variant in self.packages[name].variants)
-        if stored and not stored.issuperset(needed):
-            raise ValueError("each variant needs a backward program for all its results")
-        for part, package in zip(method.backward, self._backward[name], strict=True):
-            taken = len(self.packages[name].signature.arrays) + len(part.results) + part.selective
-            if len(package.signature.arrays) != taken:
-                raise ValueError("a backward program does not take its results' cotangents")
-        for group in method.executables:
-            for executable in group.listed:
-                self.file.read(executable.entry)
+        self.packages = {name: method.model for name, method in self.manifest.methods.items()}
 
     def choose(self, method: str | None) -> str:
         if method is None and len(self.packages) == 1:
@@ -94,10 +72,8 @@ class Artifact:
 
     def load(self, name: str, package: Package, options: Options) -> Method:
         """`package` is the method's own, perhaps with other buckets."""
-        record, placement = (
-            self.manifest.methods[name],
-            Placement(package, options.device, options.kernels),
-        )
+        record = self.manifest.methods[name]
+        placement = Placement(package, options.device, options.kernels)
         modules = package.modules()
         if options.device is not None:
             modules[0].require(placement.platform)
@@ -108,9 +84,7 @@ class Artifact:
                 FallbackWarning,
                 stacklevel=3,
             )
-        self._check_readable(
-            [*modules, *(m for part in self._backward[name] for m in part.modules())]
-        )
+        self._check_readable([*modules, *(m for b in record.backward for m in b.model.modules())])
         targets = [t for module in modules for t in module.custom_calls.get(placement.platform, ())]
         if missing := backend.missing_kernels(targets, placement.devices[0]):
             raise ArtifactError(
@@ -120,30 +94,25 @@ class Artifact:
             )
 
         def arrays(
-            listed: Sequence[Any], forms: Mapping[int, Form], shardings: Sequence[Any] = ()
-        ) -> list[Any]:
+            listed: Sequence[schema.StoredArray],
+            forms: Mapping[int, Form],
+            shardings: Sequence[Sharding | None] = (),
+        ) -> list[Array]:
             shardings = shardings or [placement.replicated] * len(listed)
             with jax.enable_x64(package.x64), jax.ensure_compile_time_eval():
                 return [self._array(x, shardings[i], forms.get(i)) for i, x in enumerate(listed)]
 
-        here = (
-            storage.machine(placement.devices, placement.uses_kernels(*package.variants))
-            if record.executables
-            else {}
+        embedded, elsewhere = self._embedded(record, placement)
+        runner = Runner(package, placement, Store(options, embedded))
+        pullbacks = {
+            b.part: Pullback(runner_beside(runner, b.model), arrays(b.constants, {}))
+            for b in record.backward
+        }
+        weights = Weights(
+            arrays(record.constants, placement.forms[0]),
+            arrays(record.params, placement.forms[1], placement.params),
         )
-        embedded, elsewhere = self._embedded(record.executables, here)
-        runner, pullbacks = Runner(package, placement, Store(options, embedded)), {}
-        for backward, part in zip(self._backward[name], record.backward, strict=True):
-            key = Part(part.variant, part.results, part.selective)
-            pullbacks[key] = Pullback(runner_beside(runner, backward), arrays(part.constants, {}))
-        method = Method.of(
-            runner,
-            Weights(
-                arrays(record.constants, placement.forms[0]),
-                arrays(record.params, placement.forms[1], placement.params),
-            ),
-            Backward(None, pullbacks) if pullbacks else None,
-        )
+        method = Method.of(runner, weights, Backward(None, pullbacks) if pullbacks else None)
         return dataclasses.replace(method, elsewhere=elsewhere)
 
     def _check_readable(self, modules: Sequence[Module]) -> None:
@@ -172,7 +141,9 @@ class Artifact:
                     ),
                 )
 
-    def _array(self, info: schema.ArrayRecord, sharding: Any, form: Form | None) -> Any:
+    def _array(
+        self, info: schema.StoredArray, sharding: Sharding | None, form: Form | None
+    ) -> Array:
         checksum = self.manifest.checksums[info.entry]
         key = (self.file.identity, info.entry, checksum, info.dtype, info.shape, sharding, form)
         array = _loaded.get(key)
@@ -190,9 +161,12 @@ class Artifact:
         return array
 
     def _embedded(
-        self, groups: Sequence[schema.MachineRecord], here: dict[str, str]
+        self, record: schema.StoredMethod, placement: Placement
     ) -> tuple[Embedded, list[tuple[Mapping[str, str], Embedded]]]:
         """The executables for this machine, and each other machine with its own."""
+        if not (groups := record.executables):
+            return {}, []
+        here = storage.machine(placement.devices, placement.uses_kernels(*record.model.variants))
         read, others = self.file.read_bytes, []
         fitting: Embedded = {}
         for group in groups:
@@ -200,11 +174,11 @@ class Artifact:
                 (e.program, tuple(e.capacities.items())): functools.partial(read, e.entry)
                 for e in group.listed
             }
-            if storage.as_described_today(group.machine) == here:
+            if group.machine == here:
                 fitting = {**fitting, **embedded}
             else:
                 others.append((group.machine, embedded))
-        if others and len(others) == len(groups):
+        if len(others) == len(groups):
             nearest = min((_differences(machine, here) for machine, _ in others), key=len)
             warnings.warn(
                 f"The executables in {self.file.name} are skipped, and will be compiled afresh: "
@@ -215,10 +189,9 @@ class Artifact:
         return fitting, [*others]
 
 
-def _differences(saved: Mapping[str, str], here: dict[str, str]) -> list[str]:
-    there = storage.as_described_today(saved)
+def _differences(there: Mapping[str, str], here: Mapping[str, str]) -> list[str]:
     return [
-        f"{key} {there.get(key)!r}, not {here.get(key)!r}"
-        for key in here | there
+        f"{key} {there.get(key)!r}" + (f", not {here[key]!r}" if key in here else "")
+        for key in {**here, **there}
         if there.get(key) != here.get(key)
     ]

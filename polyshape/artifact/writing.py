@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import collections
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
 
 import jax
-import msgspec
 import numpy as np
 
-from polyshape.artifact import container, schema
+from polyshape.artifact import codec, container, schema
 from polyshape.artifact.dtypes import write_dtype
-from polyshape.artifact.records import converted
 from polyshape.bucketing import host
 from polyshape.bucketing.arrays import is_key
-from polyshape.ir.package import Package
 from polyshape.ir.steps import MAX_BATCH
 from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.lowering.types import Array
 from polyshape.runtime import warmup
 from polyshape.runtime.arrays.weights import plain
 from polyshape.runtime.batching import steps
-from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.executables import storage
 from polyshape.runtime.executables.instance import Address, ModuleInstance
 from polyshape.runtime.method import Method
@@ -32,11 +28,11 @@ from polyshape.version import VERSION
 
 class _Entries:
     def __init__(self) -> None:
-        self.data: dict[str, Any] = {}
+        self.data: dict[str, Array] = {}
         self.checksums: dict[str, str] = {}
-        self._by_checksum: dict[Any, list[str]] = collections.defaultdict(list)
+        self._by_checksum: dict[Hashable, list[str]] = collections.defaultdict(list)
 
-    def add(self, kind: str, data: Any) -> str:
+    def add(self, kind: str, data: bytes | Array) -> str:
         flat = np.frombuffer(data, np.uint8)
         checksum = container.checksum(flat)
         candidates = self._by_checksum[kind, len(flat), checksum]
@@ -47,51 +43,50 @@ class _Entries:
             candidates.append(name)
         return name
 
-    def arrays(self, arrays: Iterable[Any]) -> list[schema.ArrayRecord]:
+    def arrays(self, arrays: Iterable[Array]) -> list[schema.StoredArray]:
         records = []
         for each in arrays:
             x = plain(each, keep=False)
             words = host.fetch(jax.random.key_data(x) if is_key(x.dtype) else x)
             entry = self.add("weights", np.ascontiguousarray(words).reshape(-1).view(np.uint8))
-            records.append(schema.ArrayRecord(entry, write_dtype(x.dtype), words.shape))
+            records.append(schema.StoredArray(entry, write_dtype(x.dtype), words.shape))
         return records
 
-    def model(self, package: Package) -> schema.ModelRecord:
-        return schema.ModelRecord.of(package, self.add)
 
-
-def _equal(a: Any, b: Any, step: int = 2**24) -> bool:
+def _equal(a: Array, b: Array, step: int = 2**24) -> bool:
     return all(np.array_equal(a[i : i + step], b[i : i + step]) for i in range(0, len(a), step))
 
 
-def _machine(
-    machine: Mapping[str, str], executables: Mapping[Address, bytes], entries: _Entries
-) -> schema.MachineRecord:
-    listed = [
-        schema.ExecutableRecord(label, dict(capacities), entries.add("executables", data))
-        for (label, capacities), data in executables.items()
-    ]
-    return schema.MachineRecord(dict(machine), listed)
-
-
 def _executables(
-    runner: Runner, entries: _Entries, max_batch: int | None, padded: bool
-) -> schema.MachineRecord:
-    found, wanted = {}, warmup.instances(runner, max_batch, padded)
+    method: Method, entries: _Entries, max_batch: int | None, padded: bool
+) -> list[schema.Precompiled]:
+    """Those for this machine, and those that a loaded model's file had for others."""
+
+    def stored(address: Address, data: bytes) -> schema.StoredExecutable:
+        return schema.StoredExecutable(
+            address[0], dict(address[1]), entries.add("executables", data)
+        )
+
+    runner = method.runner
+    listed, wanted = [], warmup.instances(runner, max_batch, padded)
     if any(map(steps.has_slots, runner.package.variants)):
         with backend.precision(runner.package.x64):
             more = steps.Steps(runner, max_batch or MAX_BATCH).instances()
         wanted = list({instance.key: instance for instance in (*wanted, *more)}.values())
     for instance in warmup.compile_all(runner, wanted, None):
         assert isinstance(instance, ModuleInstance)
-        found[instance.address] = runner.store.serialized(instance)
-    machine = storage.machine(
-        runner.placement.devices, runner.placement.uses_kernels(*runner.package.variants)
+        listed.append(stored(instance.address, runner.store.serialized(instance)))
+    placement = runner.placement
+    here = storage.machine(placement.devices, placement.uses_kernels(*runner.package.variants))
+    others = (
+        schema.Precompiled(machine, [stored(address, read()) for address, read in embedded.items()])
+        for machine, embedded in method.elsewhere
+        if embedded
     )
-    return _machine(machine, found, entries)
+    return [schema.Precompiled(here, listed), *others]
 
 
-def _backward(method: Method, entries: _Entries, vjp: bool) -> list[schema.BackwardRecord]:
+def _backward(method: Method, entries: _Entries, vjp: bool) -> list[schema.StoredBackward]:
     """Those that were asked for, or that a loaded model came with."""
     backward = method.backward
     if vjp and backward is None:
@@ -103,12 +98,7 @@ def _backward(method: Method, entries: _Entries, vjp: bool) -> list[schema.Backw
     if backward is None or not (vjp or backward.is_stored):
         return []
     return [
-        converted(
-            part,
-            schema.BackwardRecord,
-            model=entries.model(runner.package),
-            constants=entries.arrays(constants),
-        )
+        schema.StoredBackward(part, runner.package, entries.arrays(constants))
         for part, (runner, constants) in backward.to_store(method.package.variants).items()
     ]
 
@@ -125,19 +115,13 @@ def write(
     for name, method in methods.items():
         if method.weights.traced:
             raise ExportError("A model whose weights are tracers cannot be saved.")
-        described[name] = record = schema.MethodRecord(
-            model=entries.model(method.package),
+        described[name] = schema.StoredMethod(
+            model=method.package,
             constants=entries.arrays(method.weights.constants),
             params=entries.arrays(method.weights.params),
             backward=_backward(method, entries, vjp),
-            executables=[],
+            executables=_executables(method, entries, max_batch, padded) if precompile else [],
         )
-        if precompile:
-            record.executables.append(_executables(method.runner, entries, max_batch, padded))
-            record.executables += [
-                _machine(machine, {a: read() for a, read in embedded.items()}, entries)
-                for machine, embedded in method.elsewhere
-            ]
     producer = {"polyshape": VERSION, "jax": jax.__version__, "jaxlib": compat.JAXLIB_VERSION}
-    manifest = schema.Manifest(producer, described, entries.checksums)
-    container.write(path, msgspec.to_builtins(manifest), entries.data)
+    contents = codec.write(schema.Manifest(producer, described, {}), entries.add)
+    container.write(path, contents | {"checksums": entries.checksums}, entries.data)

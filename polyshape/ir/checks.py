@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from polyshape.lowering.errors import ArtifactError, CheckError
+from polyshape.lowering.types import Array
 
 
 class Check(NamedTuple):
@@ -22,7 +23,7 @@ class Check(NamedTuple):
     location: str | None
 
 
-def raise_for(checks: Sequence[Check], code: Any) -> None:
+def raise_for(checks: Sequence[Check], code: Array) -> None:
     """Raises unless the code is 0. The lanes of one request have a code each."""
     if number := int(np.asarray(code).max()):
         if not 0 < number <= len(checks):
@@ -37,5 +38,5 @@ class Raiser:
 
     checks: tuple[Check, ...]
 
-    def __call__(self, index: Any) -> Any:
+    def __call__(self, index: Array) -> None:
         raise_for(self.checks, np.asarray(index) + 1)

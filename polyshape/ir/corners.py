@@ -8,18 +8,18 @@ from __future__ import annotations
 import weakref
 import zlib
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 
 from polyshape.bucketing import host
+from polyshape.lowering.types import Array
 
 
-def _bytes(x: Any) -> Any:
+def _bytes(x: Array) -> Array:
     return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: Array, b: Array) -> bool:
     """Whether two arrays of one dtype are equal bit for bit, so that NaN is NaN and 0 is not -0."""
     if a is b or a.shape != b.shape:
         return a is b
@@ -36,10 +36,10 @@ class Corners:
 
     def __init__(self) -> None:
         self.bytes = 0
-        self._by_content: weakref.WeakValueDictionary[Hashable, Any]
+        self._by_content: weakref.WeakValueDictionary[Hashable, Array]
         self._by_content = weakref.WeakValueDictionary()
 
-    def holder(self, x: Any, likely: Any = None) -> Any:
+    def holder(self, x: Array, likely: Array = None) -> Array:
         """An owned array of which `x` is a corner: `likely`, an equal one, or a new copy."""
         fits = likely is not None and all(map(int.__le__, x.shape, likely.shape))
         if fits and same(x, corner_of(likely, x.shape)):
@@ -52,5 +52,5 @@ class Corners:
         return found
 
 
-def corner_of(holder: Any, shape: tuple[int, ...]) -> Any:
+def corner_of(holder: Array, shape: tuple[int, ...]) -> Array:
     return holder if holder.shape == shape else holder[host.corner(shape)]

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from polyshape.inputs.trees import Tree
 from polyshape.ir.sizes import Guard
+from polyshape.lowering.types import Array
 from polyshape.tables import Table
 
 # One size for each retraced dimension.
@@ -28,7 +29,7 @@ class Filling:
 
     guards: Sequence[Guard]
     values: Mapping[str, int]
-    arrays: Sequence[Any]
+    arrays: Sequence[Array]
     result: Tree
 
     @property
@@ -42,7 +43,8 @@ class Lookup:
 
     Attributes:
         dims: The retraced dimensions.
-        ceilings: For the point of a bucket, the capacity of each free variable.
+        ceilings: For the point of a bucket, the capacity of each free variable. It is filled in
+            on first use, or by `ps.jit`, which cannot know all fillings. It is not saved.
     """
 
     dims: tuple[str, ...]
@@ -51,6 +53,9 @@ class Lookup:
 
     def point(self, sizes: Mapping[str, int]) -> Point:
         return tuple(sizes[name] for name in self.dims)
+
+    def listed(self) -> list[tuple[Point, Filling]]:
+        return [(point, filling) for point, each in self.fillings.items() for filling in each]
 
     def find(self, sizes: Mapping[str, int]) -> Filling | None:
         for filling in self.fillings.get(self.point(sizes), ()):
@@ -64,9 +69,9 @@ class Lookup:
         found = self.ceilings.get(top)
         if found is None:
             largest: dict[str, int] = {}
-            for point, fillings in self.fillings.items():
+            for point, filling in self.listed():
                 if all(map(operator.le, point, top)):
-                    for name, value in (item for f in fillings for item in f.values.items()):
+                    for name, value in filling.values.items():
                         largest[name] = max(value, largest.get(name, value))
             self.ceilings.put(top, found := largest)
         return found

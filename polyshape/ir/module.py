@@ -7,7 +7,7 @@ import functools
 import hashlib
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax.numpy as jnp
 
@@ -17,12 +17,16 @@ from polyshape.lowering import backend
 from polyshape.lowering.dims import Ranges, Shape, substitute, var
 from polyshape.lowering.errors import ArtifactError, Suggestion
 from polyshape.lowering.lifted import Lifted, read_module
+from polyshape.lowering.types import Array, Extent
 
 # MLIR keeps every type that it has seen, so the module moves to a fresh context this often.
 _REFINEMENTS_PER_CONTEXT = 128
+_T = TypeVar("_T")
 
 
 class _Cache:
+    """All of a module that changes. It can be made again from the rest, and is not saved."""
+
     def __init__(self) -> None:
         self.lifted: dict[tuple[str, bool], Lifted] = {}
         self.refinements = 0
@@ -42,7 +46,7 @@ class Module:
         kept: The inputs that `main` takes, if not all.
         devices: How many devices it is partitioned over.
         custom_calls: For each platform, the targets that a serving process must have.
-        unstable: The targets that JAX makes no promise about. They are known only at export.
+        unstable: The targets that JAX makes no promise about.
     """
 
     data: bytes
@@ -99,7 +103,7 @@ class Module:
             kernels=kernels,
         )
 
-    def _taken(self, inputs: Sequence[Any]) -> Sequence[Any]:
+    def _taken(self, inputs: Sequence[_T]) -> Sequence[_T]:
         return inputs if self.kept is None else [inputs[i] for i in self.kept]
 
     def with_custom_calls(self) -> Module:
@@ -125,8 +129,8 @@ class Module:
         return backend.bytecode(module)
 
     def __call__(
-        self, capacities: Mapping[str, Any], *inputs: Any, kernels: bool = False
-    ) -> list[Any]:
+        self, capacities: Mapping[str, Extent], *inputs: Array, kernels: bool = False
+    ) -> list[Array]:
         """Runs under a JAX trace. With symbolic capacities, refinement is left to the caller's.
 
         With `kernels`, the weights must be packed as the variant says.

@@ -31,7 +31,7 @@ class Vouched:
     """
 
     dims: Sequence[str] = ()
-    fills: Sequence[Any] = ()
+    fills: Sequence[bool | int | float | None] = ()
     crops: Sequence[Sequence[Size | None]] = ()
 
     def crop(self, shapes: Iterable[Sequence[Any]], sizes: Mapping[str, int]) -> list[Any]:

@@ -154,7 +154,7 @@ DAMAGE = {
     ),
     "malformed.*import": lambda path: rewrite(
         path,
-        lambda e, meta, m: m["methods"]["main"]["model"].update(
+        lambda e, meta, m: m["methods"]["main"]["model"]["signature"].update(
             constraints=["__import__('os') > 1"]
         ),
     ),

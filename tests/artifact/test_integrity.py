@@ -67,9 +67,8 @@ def places(node, path=()):
             yield from places(node[key], (*path, key))
 
 
-def test_a_manifest_of_the_wrong_form_is_refused_though_its_checksum_is_right(original, tmp_path):
-    """Such a file may describe another model. It must still never crash or raise a bare error."""
-    rng, path, refused = np.random.default_rng(0), tmp_path / "m", 0
+def garbling(rng):
+    """A change for `rewrite` that replaces or deletes one part of a manifest."""
     values = [None, True, -1, 10**30, 1.5, "", "nothing", [], {}, [[]], [None], {"a": 1}]
 
     def change(entries, metadata, manifest):
@@ -82,6 +81,12 @@ def test_a_manifest_of_the_wrong_form_is_refused_though_its_checksum_is_right(or
         else:
             del manifest[key]
 
+    return change
+
+
+def test_a_manifest_of_the_wrong_form_is_refused_though_its_checksum_is_right(original, tmp_path):
+    """Such a file may describe another model. It must still never crash or raise a bare error."""
+    change, path, refused = garbling(np.random.default_rng(0)), tmp_path / "m", 0
     for _ in range(600):
         path.write_bytes(original)
         rewrite(path, change)
@@ -91,6 +96,33 @@ def test_a_manifest_of_the_wrong_form_is_refused_though_its_checksum_is_right(or
         except ps.Error:
             refused += 1
     assert refused > 500
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "why"),
+    [
+        (("variants", 0, "work", "ops"), -1, "the work"),
+        (("variants", 0, "work", "products"), [[[[], ["unknown"]], 1]], "the work"),
+        (("variants", 0, "work", "elements"), [[[[], [2]], 10**400]], "the work"),
+        (("variants", 0, "programs", "batched"), [], "the programs"),
+        (("variants", 0, "programs", "other"), [], "Invalid enum value 'other'"),
+        (("variants", 0, "other"), 1, "unknown field `other`"),
+        (("signature", "arrays", 0, 0), ["other"], "the arguments"),
+        (("signature", "dims", "seq", "name"), "other", "the dimensions"),
+        (("policies",), {}, "the buckets"),
+    ],
+)
+def test_parts_that_do_not_fit_are_named(original, tmp_path, path, value, why):
+    def change(entries, metadata, manifest):
+        part = manifest["methods"]["main"]["model"]
+        for step in path[:-1]:
+            part = part[step]
+        part[path[-1]] = value
+
+    (tmp_path / "m").write_bytes(original)
+    rewrite(tmp_path / "m", change)
+    with pytest.raises(ps.ArtifactError, match=f"malformed.*{why}"):
+        ps.load(tmp_path / "m")
 
 
 def with_header(path, metadata):

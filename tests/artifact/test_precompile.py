@@ -1,7 +1,6 @@
 """Executables in the artifact and in the disk cache, and methods that share a file."""
 
 import concurrent.futures
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -156,7 +155,6 @@ def test_methods_share_weights_in_the_file_and_in_memory(tmp_path):
 
 WITH_JAX_CACHE = """
 import sys, jax, polyshape as ps
-from polyshape.runtime.executables import storage
 jax.config.update("jax_compilation_cache_dir", sys.argv[2] + "/jax")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 def save(name):
@@ -164,25 +162,11 @@ def save(name):
     model = ps.load(sys.argv[1], buckets=[8], cache_dir=f"{sys.argv[2]}/{name}.cache")
     model.save(f"{sys.argv[2]}/{name}", precompile=True)
 save("first"), save("second")
-storage.is_whole = lambda *_: True  # As releases did that wrote format 1.
-save("hollow")
 """
 
 
 def test_jaxs_persistent_cache_leaves_no_executable_without_its_kernels(encoder_file, tmp_path):
     run_python("-c", WITH_JAX_CACHE, encoder_file, tmp_path)
-
-    def sources(name):
-        options = {"buckets": [8], "promote": False}
-        yield ps.load(tmp_path / name, **options)
-        yield ps.load(encoder_file, cache_dir=tmp_path / f"{name}.cache", **options)
-
-    for model in sources("second"):
-        check(model, encode, CALLS, compiles=0)
-    for model in sources("hollow"):
-        with warnings.catch_warnings(record=True, action="always") as seen:
-            results = [model(*call) for call in CALLS]
-        assert_same(results, [encode(*call) for call in CALLS])
-        # Newer versions of XLA keep the kernels.
-        assert model.stats.compiles == len(seen) == 1 - model.stats.loads
-        assert all("without its kernels" in str(warning.message) for warning in seen)
+    options = {"buckets": [8], "promote": False}
+    check(ps.load(tmp_path / "second", **options), encode, CALLS, compiles=0)
+    check(ps.load(encoder_file, cache_dir=tmp_path / "second.cache", **options), encode, CALLS, 0)

@@ -1,7 +1,5 @@
 """Files under other versions of JAX and on other machines. `make test-versions` uses two JAXes."""
 
-import hashlib
-import platform
 import warnings
 
 import jax
@@ -102,7 +100,7 @@ def test_stable_calls_and_our_own_do_not_warn():
 )
 def test_executables_are_keyed_by_instructions(tmp_path, monkeypatch, flags, idle, used):
     def on(flags):
-        monkeypatch.setattr(cpu_features, "_flags", lambda: tuple(sorted(flags.split())))
+        monkeypatch.setattr(cpu_features, "flags", lambda: tuple(sorted(flags.split())))
 
     on(flags)
     export().save(tmp_path / "m", precompile=True)
@@ -111,12 +109,3 @@ def test_executables_are_keyed_by_instructions(tmp_path, monkeypatch, flags, idl
     on(f"{flags} {used}")
     with pytest.warns(ps.FallbackWarning, match=used):
         check(ps.load(tmp_path / "m", promote=False), centre, [(floats(3),)], compiles=1)
-
-
-def test_executables_that_were_keyed_by_every_flag_are_still_used(tmp_path, monkeypatch):
-    digest = hashlib.sha256(" ".join(cpu_features._flags()).encode()).hexdigest()[:16]
-    older = f"{platform.system()} {platform.machine()}, CPU features {digest}"
-    with monkeypatch.context() as patch:
-        patch.setattr(cpu_features, "description", lambda: older)
-        export().save(tmp_path / "m", precompile=True)
-    check(ps.load(tmp_path / "m", promote=False), centre, [(floats(3),)], compiles=0)

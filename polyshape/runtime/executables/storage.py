@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -32,15 +32,7 @@ def machine(devices: Sequence[Any], kernels: bool) -> dict[str, str]:
     }
 
 
-def as_described_today(saved: Mapping[str, str]) -> dict[str, str]:
-    """A file's record of a machine, to compare with `machine`."""
-    found = {"kernels": "off", **saved}
-    if found.get("hardware") == cpu_features.older_description():
-        found["hardware"] = cpu_features.description()
-    return found
-
-
-def file_name(label: str, capacities: Any, devices: Sequence[Any]) -> str:
+def file_name(label: str, capacities: Sequence[tuple[str, int]], devices: Sequence[Any]) -> str:
     """An executable's name in the disk cache. Its `label` says whether it calls the kernels."""
     facts = (label, capacities, machine(devices, False), os.environ.get("XLA_FLAGS", ""), VERSION)
     return hashlib.sha256(repr(facts).encode()).hexdigest()
@@ -50,7 +42,7 @@ def _types(arguments: Structs, results: Structs) -> list[str]:
     return [f"{s.dtype}{list(s.shape)}" for s in (*arguments, *results)]
 
 
-def serialize(compiled: Any, arguments: Structs, results: Structs) -> bytes:
+def serialize(compiled: jax.stages.Compiled, arguments: Structs, results: Structs) -> bytes:
     """A line of JSON, with the types and the shardings that XLA chose, then the executable."""
     head = {
         "types": _types(arguments, results),
@@ -66,26 +58,22 @@ def is_whole(data: bytes, placement: Placement) -> bool:
     return placement.platform != "cpu" or not cpu_executable.lacks_kernels(data.partition(b"\n")[2])
 
 
-def deserialize(data: bytes, placement: Placement, arguments: Structs, results: Structs) -> Any:
-    if not is_whole(data, placement):
-        raise Unusable("it was saved without its kernels, from JAX's persistent cache")
+def deserialize(
+    data: bytes, placement: Placement, arguments: Structs, results: Structs
+) -> jax.stages.Compiled:
+    line, _, executable = data.partition(b"\n")
+    default = jax.sharding.make_single_device_sharding(placement.devices[0])
     try:
-        return _deserialize(data, placement, arguments, results)
+        head = json.loads(line)
+        if head["types"] != _types(arguments, results):
+            raise Unusable("it takes or returns other types than the model does")
+        results = [
+            result.update(sharding=placement.sharding(tuple(map(tuple, spec))) or default)
+            for result, spec in zip(results, head["shardings"], strict=True)
+        ]
+        arguments = [a if a.sharding else a.update(sharding=default) for a in arguments]
+        return compat.load_executable(
+            executable, placement.devices, arguments, results, placement.explicit
+        )
     except (jax.errors.JaxRuntimeError, ValueError, compat.MissingName) as error:
         raise Unusable(str(error)) from error
-
-
-def _deserialize(data: bytes, placement: Placement, arguments: Structs, results: Structs) -> Any:
-    line, _, executable = data.partition(b"\n")
-    head = json.loads(line)
-    if head["types"] != _types(arguments, results):
-        raise ValueError("it takes or returns other types than the model does")
-    default = jax.sharding.make_single_device_sharding(placement.devices[0])
-    results = [
-        result.update(sharding=placement.sharding(tuple(map(tuple, spec))) or default)
-        for result, spec in zip(results, head["shardings"], strict=True)
-    ]
-    arguments = [a if a.sharding else a.update(sharding=default) for a in arguments]
-    return compat.load_executable(
-        executable, placement.devices, arguments, results, placement.explicit
-    )

@@ -1,64 +1,18 @@
-"""The parts that the manifest's records are made of: sizes, types, guards and pytrees."""
+"""A pytree's structure in a file. It holds the names of classes, and no code."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeAlias, TypeVar
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, field
 
-from polyshape.artifact.dtypes import read_dtype, write_dtype
 from polyshape.inputs.digest import Digest
 from polyshape.inputs.fingerprint import is_plain
 from polyshape.inputs.metadata import Sized
-from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import UNKNOWN, Node, Saved
-from polyshape.ir.sizes import Guard
-from polyshape.lowering.dims import Size, parse, parse_condition
-
-# Puts bytes of some kind into the file and returns its entry's name; and the reverse.
-Put: TypeAlias = Callable[[str, Any], str]
-Get: TypeAlias = Callable[[str], bytes]
-SizeText: TypeAlias = int | str
-Specs: TypeAlias = list[tuple[str, list[SizeText], bool]]
-Guards: TypeAlias = list[tuple[str, str | None]]
-_T = TypeVar("_T")
-
-
-def converted(source: Any, cls: type[_T], /, **changed: Any) -> _T:
-    """A `cls` with the `changed` fields, and with those of the others that `source` has."""
-    kind: Any = cls
-    names = getattr(cls, "__struct_fields__", None) or [f.name for f in dataclasses.fields(kind)]
-    same = {name: getattr(source, name) for name in names if hasattr(source, name)}
-    return cls(**same | changed)
-
-
-def write_size(size: Size) -> SizeText:
-    return size if isinstance(size, int) else str(size)
-
-
-def read_size(text: SizeText) -> Size:
-    return text if isinstance(text, int) else parse(text)
-
-
-def write_specs(specs: Iterable[ArraySpec]) -> Specs:
-    return [(write_dtype(s.dtype), [*map(write_size, s.shape)], s.weak_type) for s in specs]
-
-
-def read_specs(specs: Specs) -> tuple[ArraySpec, ...]:
-    return tuple(
-        ArraySpec((*map(read_size, shape),), read_dtype(d), weak) for d, shape, weak in specs
-    )
-
-
-def write_guards(guards: Iterable[Guard]) -> Guards:
-    return [(str(guard.condition), guard.location) for guard in guards]
-
-
-def read_guards(guards: Guards) -> list[Guard]:
-    return [Guard(parse_condition(text), location) for text, location in guards]
+from polyshape.lowering.dims import parse
 
 
 def tuples(value: Any) -> Any:
@@ -96,42 +50,45 @@ def _read_value(value: Any) -> Any:
     return value
 
 
-class Record(Struct, forbid_unknown_fields=True, omit_defaults=True):
-    pass
+class StoredNode(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """What a file can hold of a `Node`. Most nodes need few of the fields."""
 
-
-class TreeRecord(Record):
     kind: Literal["array", "static", "none", "tuple", "list", "dict", "namedtuple", "object"]
     keys: list[Any] = []
-    children: list[TreeRecord] = []
+    children: list[StoredNode] = []
     name: str = field(default="", name="class")
     fingerprint: str | None = None
     value: Any = UNSET
     digest: Digest | None = None
     class_digest: Digest | None = None
-    reads: dict[str, str] | None = None
-    class_reads: dict[str, str] | None = None
+    reads: Mapping[str, str] | None = None
+    class_reads: Mapping[str, str] | None = None
     first_digest: Digest | None = None
 
     @staticmethod
-    def of(node: Node) -> TreeRecord:
+    def of(node: Node) -> StoredNode:
         saved = node.record()
-        return converted(
-            node,
-            TreeRecord,
+        return StoredNode(
+            kind=node.kind,  # type: ignore[arg-type]
             keys=list(node.keys),
-            children=[*map(TreeRecord.of, node.children)],
+            children=[*map(StoredNode.of, node.children)],
+            name=node.name,
             value=_write_value(node.value),
+            reads=node.reads,
+            class_reads=node.class_reads,
             first_digest=None if node.first_digest == saved.digest else node.first_digest,
             **saved._asdict(),
         )
 
     def read(self) -> Node:
-        return converted(
-            self,
-            Node,
+        return Node(
+            kind=self.kind,
             keys=tuples(self.keys),
             children=tuple(child.read() for child in self.children),
+            name=self.name,
             value=UNKNOWN if self.value is UNSET else _read_value(self.value),
             saved=Saved(self.fingerprint, self.digest, self.class_digest),
+            reads=self.reads,
+            class_reads=self.class_reads,
+            first_digest=self.first_digest,
         )
