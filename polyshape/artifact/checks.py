@@ -16,6 +16,7 @@ from polyshape.artifact.container import Container
 from polyshape.artifact.dtypes import read_dtype
 from polyshape.artifact.schema import Manifest, StoredArray, StoredMethod
 from polyshape.bucketing.arrays import is_key
+from polyshape.inputs.fingerprint import is_plain
 from polyshape.inputs.metadata import Sized, reachable
 from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import Tree
@@ -66,8 +67,10 @@ def check_manifest(manifest: Manifest, file: Container) -> None:
         for each in method.backward:
             _check_package(each.model, params, [_stored(info, file) for info in each.constants])
         _check_backward(method)
+        variables = [m.ranges.keys() | m.baked.keys() for m in method.model.modules()]
         for group in method.executables:
             for executable in group.listed:
+                _require(executable.capacities.keys() in variables, "an executable's capacities")
                 file.read(executable.entry)
 
 
@@ -174,6 +177,7 @@ def _check_work(work: Work, known: Set[str]) -> None:
 
 def _check_result(v: Variant, result: Tree) -> None:
     _require(len(result.root.array_paths()) == len(v.outputs), "the results")
+    _require(all(is_plain(node.keys) for _, node in result.root.walk()), "the results' keys")
     parts = (part for _, node in result.root.walk() for part in reachable(node.value))
     used = names(*(part.size for part in parts if isinstance(part, Sized)))
     _require(used <= v.variables.keys(), "the results")

@@ -12,12 +12,13 @@ import operator
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 
 from polyshape.artifact import lookups
 from polyshape.artifact.dtypes import read_dtype, write_dtype
+from polyshape.artifact.schema import Manifest
 from polyshape.artifact.trees import StoredNode, tuples
 from polyshape.bucketing import policies
 from polyshape.inputs.signature import ArraySpec
@@ -30,8 +31,6 @@ from polyshape.ir.variant import Refusal
 from polyshape.kernels.grouping.work import Tally
 from polyshape.kernels.packing import Form
 from polyshape.lowering.dims import Condition, Expr, Shape, Size, parse, parse_condition
-
-_T = TypeVar("_T")
 
 
 class StoredAs(NamedTuple):
@@ -80,8 +79,10 @@ _UNIONS = (types.UnionType, typing.Union)
 
 
 @functools.cache
-def _fields(cls: Any) -> dict[str, Any]:
-    """The type of each field that is stored: all but the private ones."""
+def _fields(cls: Any) -> dict[str, Any] | None:
+    """For a dataclass, the type of each field that is stored: all but the private ones."""
+    if not dataclasses.is_dataclass(cls):
+        return None
     hints = typing.get_type_hints(cls, include_extras=True)
     return {f.name: hints[f.name] for f in dataclasses.fields(cls) if not f.name.startswith("_")}
 
@@ -94,10 +95,10 @@ def declared(hint: Any) -> Any:
         return declared(_STORED_AS[hint].hint)
     if hint in _ENTRIES:
         return str
-    if dataclasses.is_dataclass(hint):
+    if fields := _fields(hint):
         return msgspec.defstruct(
-            hint.__name__,  # type: ignore[union-attr]
-            [(name, declared(field)) for name, field in _fields(hint).items()],
+            hint.__name__,
+            [(name, declared(field)) for name, field in fields.items()],
             array_like=hint in _AS_LISTS,
             forbid_unknown_fields=True,
         )
@@ -113,8 +114,8 @@ def _converted(hint: Any, value: Any, convert: Callable[[Any, Any], Any], cls: A
     if value is None or isinstance(value, int | float):
         return value
     origin, args = typing.get_origin(hint), typing.get_args(hint)
-    if dataclasses.is_dataclass(hint):
-        return cls(**{name: convert(t, getattr(value, name)) for name, t in _fields(hint).items()})
+    if fields := _fields(hint):
+        return cls(**{name: convert(t, getattr(value, name)) for name, t in fields.items()})
     if origin is Mapping:
         return {key: convert(args[1], item) for key, item in value.items()}
     if origin is Sequence or (origin is tuple and args[-1] is ...):
@@ -126,8 +127,8 @@ def _converted(hint: Any, value: Any, convert: Callable[[Any, Any], Any], cls: A
     return value
 
 
-def write(record: Any, put: Callable[[str, Any], str]) -> Any:
-    """A dataclass as JSON's values. `put` stores bytes of a kind, and returns the entry's name."""
+def write(manifest: Manifest, put: Callable[[str, Any], str]) -> Any:
+    """JSON's values. `put` stores bytes of a kind, and returns the entry's name."""
 
     def convert(hint: Any, value: Any) -> Any:
         if other := _STORED_AS.get(hint):
@@ -136,10 +137,10 @@ def write(record: Any, put: Callable[[str, Any], str]) -> Any:
             return put(_ENTRIES[hint], value)
         return _converted(hint, value, convert, declared(hint))
 
-    return msgspec.to_builtins(convert(type(record), record))
+    return msgspec.to_builtins(convert(Manifest, manifest))
 
 
-def read(cls: type[_T], contents: Any, get: Callable[[str], bytes]) -> _T:
+def read(contents: object, get: Callable[[str], bytes]) -> Manifest:
     """The reverse of `write`. It raises `msgspec.ValidationError` if a type is wrong."""
 
     def convert(hint: Any, value: Any) -> Any:
@@ -147,4 +148,4 @@ def read(cls: type[_T], contents: Any, get: Callable[[str], bytes]) -> _T:
             return other.read(convert(other.hint, value))
         return get(value) if hint in _ENTRIES else _converted(hint, value, convert, hint)
 
-    return typing.cast(_T, convert(cls, msgspec.convert(contents, declared(cls))))
+    return typing.cast(Manifest, convert(Manifest, msgspec.convert(contents, declared(Manifest))))

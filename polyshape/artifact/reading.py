@@ -51,7 +51,7 @@ class Artifact:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.file = Container(path)
         try:
-            self.manifest = codec.read(schema.Manifest, upgrade(self.file), self.file.read_bytes)
+            self.manifest = codec.read(upgrade(self.file), self.file.read_bytes)
             checks.check_manifest(self.manifest, self.file)
         except (msgspec.ValidationError, *_MALFORMED) as error:
             raise ArtifactError(

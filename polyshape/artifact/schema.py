@@ -33,7 +33,7 @@ class StoredExecutable:
     """`program` is its `label`."""
 
     program: str
-    capacities: Mapping[str, int]
+    capacities: Mapping[str, Annotated[int, msgspec.Meta(gt=0)]]
     entry: str
 
 

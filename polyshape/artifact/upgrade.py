@@ -19,6 +19,7 @@ from polyshape.lowering import cpu_executable, cpu_features
 
 Json: TypeAlias = dict[str, Any]
 _SINGLE_KINDS = ("exact", "batched", "growing", "stepping")
+_ADDED_TO_VARIANTS = dict(intermediates=(), lookup=None, kernel_share=0.0, packed=(), checks=())
 # Roughly what a module has for each op of its jaxpr.
 _BYTES_PER_OP = 50
 
@@ -93,8 +94,7 @@ def _upgrade_variant(variant: Json, weights: int, file: Container) -> None:
     for kind in ("padded", *_SINGLE_KINDS):
         variant.pop(kind, None)
     variant["reports"] = variant.pop("fallbacks")
-    added = {"intermediates": [], "lookup": None, "kernel_share": 0.0, "packed": [], "checks": []}
-    variant.update(added | variant)
+    variant.update(_ADDED_TO_VARIANTS | variant)
     main, _ = (programs.get("padded") or programs["exact"])[0]
     variant["work"] = _work(main["layout"], file.size(main["data"]), variant["kernel_share"])
 

@@ -109,6 +109,7 @@ def test_a_manifest_of_the_wrong_form_is_refused_though_its_checksum_is_right(or
         (("variants", 0, "other"), 1, "unknown field `other`"),
         (("signature", "arrays", 0, 0), ["other"], "the arguments"),
         (("signature", "dims", "seq", "name"), "other", "the dimensions"),
+        (("variants", 0, "result", "keys", 0), {}, "the results' keys"),
         (("policies",), {}, "the buckets"),
     ],
 )

@@ -103,6 +103,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.long
 def test_executables_without_their_machine_code_are_skipped(tmp_path):
     run_python("-c", WITHOUT_MACHINE_CODE, golden.path_of("guarded", 1), tmp_path / "donor")
     path = precompiled("guarded", 1, tmp_path / "m", donor=tmp_path / "donor")

@@ -48,7 +48,7 @@ def serialize(compiled: jax.stages.Compiled, arguments: Structs, results: Struct
         "types": _types(arguments, results),
         "shardings": [*map(spec_of, compiled.output_shardings)],
     }
-    executable = compiled.runtime_executable()
+    executable: Any = compiled.runtime_executable()
     return f"{json.dumps(head)}\n".encode() + bytes(
         executable.client.serialize_executable(executable)
     )
