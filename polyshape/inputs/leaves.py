@@ -40,19 +40,21 @@ class NotAPytree(Error, TypeError):
     """An argument is an object that could change unseen. `jax.jit` raises a `TypeError` too."""
 
 
-def _loose(node: Node, path: Path = (), owner: Any = None) -> Iterator[tuple[Path, Node, Any]]:
+def _with_owners(
+    node: Node, path: Path = (), owner: Any = None
+) -> Iterator[tuple[Path, Node, Any]]:
     """Each leaf, with the class of the nearest Equinox module around it."""
     if node.is_leaf:
         yield path, node, owner
     if node.cls is not None and trees.is_module_class(node.cls):
         owner = node.cls
     for key, child in zip(node.keys, node.children, strict=True):
-        yield from _loose(child, (*path, key), owner)
+        yield from _with_owners(child, (*path, key), owner)
 
 
 def _undeclared(root: Node) -> list[tuple[int, Path, Any, Any]]:
     """The position, path, value and owner of each leaf that `jax.jit` would trace or refuse."""
-    listed = enumerate(_loose(root))
+    listed = enumerate(_with_owners(root))
     return [(i, path, n.value, owner) for i, (path, n, owner) in listed if n.state is not None]
 
 

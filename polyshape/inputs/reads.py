@@ -33,7 +33,7 @@ import jax
 import numpy as np
 
 from polyshape.inputs import digest
-from polyshape.inputs.bytecode import Chain, Uses, uses
+from polyshape.inputs.bytecode import ADDING, Accesses, Chain, accesses
 from polyshape.inputs.fingerprint import is_plain
 from polyshape.inputs.metadata import reachable
 from polyshape.inputs.watch import MISSING, Watch
@@ -43,8 +43,6 @@ KEPT_AS = "__polyshape_jit__"
 _KNOWN = frozenset({"jax", "jaxlib", "numpy", "ml_dtypes", *sys.stdlib_module_names})
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, np.dtype, np.generic)
 _CODE = (types.FunctionType, type, types.ModuleType)
-# Calling one of these on a list or a set tells the caller nothing about it.
-_ADDING = ("append", "extend", "add")
 _MAKERS = ("__init__", "__new__")
 _IMPORT, _SOURCE = "import ", "the source of "
 
@@ -358,7 +356,7 @@ class Reader(digest.Hasher):
         if owner is _Owner.USER:
             own = {key: x for key, x in vars(fn).items() if key != KEPT_AS}
             self.note(f"the attributes of {code.co_name}", own)
-        used = uses(code)
+        used = accesses(code)
         for chain in used.chains:
             is_setting = owner is _Owner.LIBRARY and chain.name not in used.assigned
             if owner is _Owner.USER or chain.scope == "cell" or is_setting:
@@ -394,7 +392,9 @@ class Reader(digest.Hasher):
             return None, MISSING
         return cells[chain.name], self._watch.parts(_in_cell, cells[chain.name])[0]
 
-    def _read_chain(self, fn: types.FunctionType, chain: Chain, used: Uses, owner: _Owner) -> None:
+    def _read_chain(
+        self, fn: types.FunctionType, chain: Chain, used: Accesses, owner: _Owner
+    ) -> None:
         place, value = self._root(fn, chain)
         if value is MISSING:
             if owner is _Owner.USER and chain.name in ("globals", "eval", "exec"):
@@ -409,7 +409,7 @@ class Reader(digest.Hasher):
         for step in chain.steps:
             if isinstance(value, types.ModuleType):
                 is_installed = is_library(value.__name__)
-            if type(value) in (list, set, collections.deque) and step.key in _ADDING:
+            if type(value) in (list, set, collections.deque) and step.key in ADDING:
                 return
             found = self._step(value, step.key, step.is_item)
             if found is MISSING:
@@ -444,7 +444,7 @@ class Reader(digest.Hasher):
             return space[key]
         return self._watch.name(space, key)
 
-    def _read_environment(self, fn: types.FunctionType, used: Uses) -> None:
+    def _read_environment(self, fn: types.FunctionType, used: Accesses) -> None:
         """The variables whose names the code has at hand. The rest differ in each process."""
         roots: Iterable[Any] = (self._root(fn, chain)[1] for chain in used.chains)
         for name in (*used.strings, *roots, *(fn.__defaults__ or ())):

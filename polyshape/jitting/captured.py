@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from polyshape.frontend.function import SPLIT_AND_MERGE, has_changed, is_mutable, snapshot
-from polyshape.frontend.symbolic.objects import places
+from polyshape.inputs.places import places
 from polyshape.lowering.errors import ExportError, Suggestion
 
 
@@ -21,7 +21,7 @@ class Captured:
 
     def __init__(self, fn: Any, traced: Container[int]) -> None:
         reached = places([fn], enters=lambda place: not is_mutable(place.value))
-        objects = {id(x): x for _, _, x in reached if is_mutable(x)}.values()
+        objects = {id(x): x for _, _, x, _ in reached if is_mutable(x)}.values()
         self._watched = [(x, snapshot([x])) for x in objects]
         self._traced = traced
 

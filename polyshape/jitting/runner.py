@@ -28,6 +28,7 @@ from polyshape.compiler.job import Job
 from polyshape.compiler.masking import body_of
 from polyshape.frontend import meshes
 from polyshape.frontend.check.checker import Checker
+from polyshape.frontend.check.snapshot import Snapshot
 from polyshape.frontend.function import Function
 from polyshape.frontend.symbolic.tracing import Failure
 from polyshape.inputs.options import MAX_EXECUTABLES
@@ -141,26 +142,42 @@ class TracingRunner(Runner):
         self._reason: str | None = reason
         self._codes: MutableMapping[Variant, _Code] = weakref.WeakKeyDictionary()
         self._checked: Table[Hashable, bool] = Table()
+        self._snapshot: Snapshot | None = None
+        self._served: Table[Hashable, Variant] = Table()
         fixed = dict.fromkeys(package.policies, BY_REQUEST) if function.concrete else {}
         fixed |= {name: BY_POLICY for name, p in package.policies.items() if p.kind == "exact"}
         self._maker = VariantMaker(function, shared.findings, fixed)
 
     def decide(self, sizes: Mapping[str, int], **options: Any) -> Launch | Split:
-        """Before each compile, a symbolic trace is compared with the truth at these sizes."""
-        checker = Checker(self.function, sizes, self.plan.buckets(sizes))
-        is_new = self._fitting(sizes) is None
+        """A symbolic trace is compared with the truth at these sizes before each compile.
+
+        It is also compared again once anything that the function can read has changed.
+        """
+        checker, key = Checker(self.function, sizes, self.plan.buckets(sizes)), (*sizes.items(),)
+        is_new, is_served = self._fitting(sizes) is None, key in self._served
         if is_new:
             self._add_variant(checker, sizes)
+        elif not is_served:
+            self._forget_checks()
         launch = super().decide(sizes, **options)
-        if isinstance(launch, Launch) and not is_new and launch.bucket not in self._checked:
+        is_known = is_new or is_served
+        if isinstance(launch, Launch) and not is_known and launch.bucket not in self._checked:
             with self._tracing():
                 is_right = self._maker.is_right(launch.variant, checker, sizes)
             if not is_right:
                 self._add_variant(checker, sizes, launch.variant)
                 launch = super().decide(sizes, **options)
-        if isinstance(launch, Launch):
+        if checker.runs.first is not None:
+            self._forget_checks()
+        if isinstance(launch, Launch) and not is_served:
             self._checked.put(launch.bucket, True)
+            self._served.put(key, launch.variant)
         return launch
+
+    def _forget_checks(self) -> None:
+        """Forgets them if what the function can read has changed since they were made."""
+        if self.function.earlier is None and (self._snapshot is None or self._snapshot.is_stale()):
+            self._snapshot, self._checked = Snapshot(self.function.roots), Table()
 
     def stop_splitting(self) -> None:
         """From now on, every call runs in its own bucket."""
@@ -180,7 +197,10 @@ class TracingRunner(Runner):
         return self._fitting(sizes) or self.package.variants[-1]
 
     def _fitting(self, sizes: Mapping[str, int]) -> Variant | None:
-        """The newest variant that applies."""
+        """The variant that has served these sizes, or else the newest that applies."""
+        served = self._served.get((*sizes.items(),))
+        if served in self.package.variants and served.applies(sizes):
+            return served
         known = filter(self._maker.may_serve, reversed(self.package.variants))
         return next((v for v in known if v.applies(sizes) and not self._wraps(v, sizes)), None)
 
@@ -203,8 +223,7 @@ class TracingRunner(Runner):
         reason = self._why_no_variant_fits(sizes) if package.variants else self._reason
         with self._tracing():
             variant = self._maker.make(checker, sizes, self.plan.buckets(sizes), self._compile)
-        if checker.runs.has_written():  # What the other variants have read may be out of date.
-            self._checked = Table()
+        self._served.discard((*sizes.items(),))
         if variant not in self._codes:
             self._reason = f"{reason} (at {format_sizes(sizes) or 'static shapes'})"
             self._codes[variant] = self._code(variant)

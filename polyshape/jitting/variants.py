@@ -89,20 +89,22 @@ class VariantMaker:
         if self._has_state() and findings.state is not None:
             if findings.spoiled is not None:
                 raise HasState(*findings.spoiled)
-            self._fall_back(dict.fromkeys(sizes, findings.state))
+            self._follow_calls(findings.state)
         if self._function.earlier is None:
             self._refuse_tracers(runs.first or runs.real(sizes))
-        try:
-            while True:
-                try:
-                    variant = self._trace(checker, sizes, buckets, compile)
-                except NeedsEachSize as failure:
-                    self._fall_back(failure.reports)
-                else:
+        first = None
+        while True:
+            try:
+                trace = first or self._trace(checker, sizes)
+                trace = dataclasses.replace(trace, fixed=dict(self.fixed))
+                variant = self._variant(checker, trace, buckets, compile)
+                if first is None:
                     runs.end()
-                    return variant
-        except HasState as error:
-            return compile(self._first_trace(runs, error))
+                return variant
+            except NeedsEachSize as failure:
+                self._fall_back(failure.reports)
+            except HasState as error:
+                first = self._first_trace(runs, error)
 
     def _is_symbolic(self, variant: Variant) -> bool:
         """Whether its trace saw any dimension as a symbolic size."""
@@ -116,18 +118,23 @@ class VariantMaker:
         """That of the run which `jax.jit` would have made, for a function that has state."""
         if runs.first is None or self._function.earlier is not None:
             raise error
-        report = Report("traced", f"it depends on its earlier runs: {error.how}", error.location)
-        reports = dict.fromkeys(self._function.signature.dims, report)
+        report = Report("retraced", f"it depends on its earlier runs: {error.how}", error.location)
         is_intact, jaxpr = runs.is_first_intact(), with_own_constants(runs.first.jaxpr)
         self._findings.state = report
-        if not runs.is_unharmed() or runs.has_drawn_more() or runs.has_hidden_cache:
-            # The next size gets an error, so no warning is needed.
+        if not runs.is_unharmed():
             self._findings.spoiled = error.how, error.location
-            self.fixed |= reports
         if not is_intact:
             raise error
-        self._fall_back(reports)
-        return dataclasses.replace(runs.first, jaxpr=jaxpr, fixed=dict(self.fixed))
+        self._follow_calls(report)
+        self._retracer = None
+        return dataclasses.replace(runs.first, jaxpr=jaxpr)
+
+    def _follow_calls(self, report: Report) -> None:
+        """From now on the function runs once for each size of a call, and at no other."""
+        self._learns_from_calls = True
+        for name in self._function.signature.dims:
+            if self.fixed.get(name, report).strategy == "retraced":
+                self.fixed[name] = report
 
     def _fall_back(self, reports: Mapping[str, Report]) -> None:
         for name, report in reports.items():
@@ -139,14 +146,17 @@ class VariantMaker:
         if len(trace.jaxpr.in_avals) > len(self._function.specs):
             raise ClosesOverTracer("it closes over a value that JAX is tracing")
 
-    def _trace(
-        self, checker: Checker, sizes: Sizes, buckets: Sizes, compile: Callable[[Trace], Variant]
-    ) -> Variant:
+    def _trace(self, checker: Checker, sizes: Sizes) -> Trace:
         trace, _ = checker.trace_at(sizes, self.fixed)
         self._refuse_tracers(trace)
         self._fall_back({**trace.fixed, **self._remembered(trace)})
         if self.fixed.keys() != trace.fixed.keys():
             trace, _ = checker.trace_at(sizes, self.fixed)
+        return trace
+
+    def _variant(
+        self, checker: Checker, trace: Trace, buckets: Sizes, compile: Callable[[Trace], Variant]
+    ) -> Variant:
         held = (x for inner in survey.walk(trace.jaxpr) for x, _ in survey.constants(inner))
         self._findings.constants.update({id(x): x for x in held if isinstance(x, jax.Array)})
         dims = tuple(retraced(self.fixed))
@@ -161,10 +171,7 @@ class VariantMaker:
         self._retraces += 1
         if self._retraces % _TRACES_KEPT_BY_JAX == 0:
             compat.forget_library_traces()
-        keeps_numbers = functools.cache(checker.runs.keeps_numbers)
-        variant = self._retracer.variant(
-            trace, buckets, functools.partial(self._probe, checker, keeps_numbers)
-        )
+        variant = self._retracer.variant(trace, buckets, functools.partial(self._probe, checker))
         hopeless = self._retracer.hopeless
         if hopeless and (not self._learns_from_calls or self._retraces > _CALLS_TO_LEARN_FROM):
             raise NeedsEachSize({n: self.fixed[n]._replace(strategy="traced") for n in hopeless})
@@ -188,12 +195,10 @@ class VariantMaker:
                         found[name] = Report("retraced", why, trace.facts[-1].location)
         return found
 
-    def _probe(
-        self, checker: Checker, keeps_numbers: Callable[[], bool], sizes: Sizes
-    ) -> Trace | None:
+    def _probe(self, checker: Checker, sizes: Sizes) -> Trace | None:
         earlier = self._function.earlier
         if earlier is None:
-            self._learns_from_calls = self._learns_from_calls or keeps_numbers()
+            self._learns_from_calls = self._learns_from_calls or not checker.runs.may_probe()
         elif self.fixed.keys() <= earlier.fixed.keys() and not earlier.run_at(sizes, self.fixed):
             return None
         try:

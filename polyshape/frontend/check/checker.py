@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from polyshape.bucketing import survey
 from polyshape.frontend import frames
 from polyshape.frontend.check import samples
-from polyshape.frontend.check.runs import HasState, Runs, Sizes
+from polyshape.frontend.check.runs import Runs, Sizes
 from polyshape.frontend.check.truth import Difference, Truth
 from polyshape.frontend.function import Function
 from polyshape.frontend.symbolic.region import Region
@@ -98,6 +98,8 @@ class Checker:
     def agrees(self, trace: Trace) -> bool:
         """Whether a trace that was made for other sizes is right for this call's bucket."""
         self.runs.real(self._sizes)
+        if self.runs.counted():
+            return False
         guards = [*self._function.signature.constraints, *(g.condition for g in trace.guards)]
         listed = [self._sizes, *self._neighbours(trace)]
         within = (sizes for sizes in listed if all(c.holds(sizes) for c in guards))
@@ -123,7 +125,7 @@ class Checker:
         general = None
         for _ in range(_MAX_SHORTCUTS):
             trace, observer = self.runs.settle(point, fixed, given)
-            cached, has_cache = self.runs.cached, self.runs.has_cache
+            cached = self.runs.cached
             if self._function.stand_in is not None:
                 stand_in = self.runs.again(trace, self._function.stand_in)
                 trace = dataclasses.replace(trace, stand_in=stand_in)
@@ -131,11 +133,9 @@ class Checker:
             found = self._first_difference(trace, fixed, cached)
             if found is None:
                 return trace
-            sizes, (what, location, is_in_constants) = found
+            sizes, (what, location) = found
             # JAX takes shortcuts for some ints, such as 1. Those sizes get a trace of their own.
             if not (shortcuts := observer.shortcuts(sizes)):
-                if has_cache and is_in_constants and sizes in (self._sizes, point):
-                    raise HasState(f"working out a stored entry again gives {what}", location)
                 break
             elsewhere = [c.negated() for c in shortcuts if not c.holds(point)]
             given = [*given, *(Guard(c, location) for c in elsewhere[:1] or shortcuts)]

@@ -1,16 +1,21 @@
 """Runs a function for its traces: first at real ints, then with symbolic sizes, last at real ints.
 
-The first run is the one that `jax.jit` would make, so layers that build themselves and tables that
-grow see true sizes. The last shows whether the runs in between have changed the function.
+The first run is the one that `jax.jit` would make. Nobody has asked for the others, so they must
+leave alone all that the function reads. If they do not, they may only have built something that
+they build again when it is taken away. Otherwise the function has state.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import TypeAlias
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
+from polyshape.bucketing import survey
 from polyshape.frontend import frames
 from polyshape.frontend.check import samples
+from polyshape.frontend.check.snapshot import Change, Kind, Snapshot
 from polyshape.frontend.check.truth import Truth
 from polyshape.frontend.function import Function
 from polyshape.frontend.symbolic import objects
@@ -18,16 +23,21 @@ from polyshape.frontend.symbolic.observer import Observer
 from polyshape.frontend.symbolic.tracing import Failure, patched, settle, trace_again
 from polyshape.ir.sizes import Guard
 from polyshape.ir.trace import Trace
-from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.lowering import compat
+from polyshape.lowering.errors import ExportError, ShapeError, Suggestion
+from polyshape.lowering.lifted import format_sizes
 from polyshape.tables import Table
 
 Sizes: TypeAlias = Mapping[str, int]
+# How many of its runs an export makes again, if they have built something.
+_MAX_REPEATED = 16
+_KEPT_SIZE = "it reads a size that an earlier run kept"
 
 
 class HasState(ExportError):
     """What the function computes depends on its earlier runs."""
 
-    def __init__(self, how: str, location: str | None) -> None:
+    def __init__(self, how: str, location: str | None = None) -> None:
         self.how = how
         super().__init__(
             f"The function's result depends on how often and at which sizes it has run: {how}.",
@@ -35,6 +45,13 @@ class HasState(ExportError):
             Suggestion("use ps.jit with buckets=ps.buckets.exact(), to run it as jax.jit does."),
             location=location,
         )
+
+
+class _Run(NamedTuple):
+    """One that nobody asked for. `result` is set if it was at real ints and did not fail."""
+
+    again: Callable[[], tuple[Trace, Observer]]
+    result: Trace | Truth | None
 
 
 class Runs:
@@ -46,30 +63,30 @@ class Runs:
     Attributes:
         first: The trace of the first run at real ints that did not fail.
         cached: The sizes for which a dict that the latest symbolic run filled had entries already.
-        has_cache: Whether it has stored an entry in a cache, as the first run did.
-        has_hidden_cache: Whether any has done so in an `lru_cache`, which cannot be undone.
     """
 
     def __init__(self, function: Function, *, lazily: bool = False) -> None:
         self.function, self.lazily = function, lazily
         self.first: Trace | None = None
         self.cached: list[dict[str, int]] | None = []
-        self.has_cache = self.has_hidden_cache = False
         self._dims = function.signature.dims
         self._latest: Trace | None = None
         self._truth: Truth | None = None
         self._truths: Table[Hashable, Truth] = Table(8)
-        # What the function's objects held before the first run and after it.
-        self._before = self._after = objects.Contents()
+        # What the function could read before the first run, and after it.
+        self._before: Snapshot
+        self._after: Snapshot | None = None
         self._has_met_leftovers = False
-        self._other_sizes: set[int] = set()
+        self._others: list[_Run] = []
+        self._count, self._stride = 0, 1
+        self._harm: HasState | None = None
 
     def real(self, sizes: Sizes) -> Trace:
         """The trace at real ints. Raises `Failure` if the function does, or else `HasState`."""
         if self._latest is not None and self._key(self._latest.point) == self._key(sizes):
             return self._latest
         if self.first is None:
-            self._before = self._contents()
+            self._before = Snapshot(self.function.roots)
         try:
             trace, _ = self.settle(sizes, self._dims)
         except Failure as failure:
@@ -77,8 +94,11 @@ class Runs:
                 raise
             how = f"a second run raises {frames.summary(failure.error)}"
             raise HasState(how, failure.location) from failure.error
-        if self._is_first(sizes) and (found := self._first_truth().difference(trace)):
-            raise HasState(f"a second run gives {found.what}", found.location)
+        if self._is_first(sizes):
+            if _has_foreign_size(trace):
+                raise HasState(_KEPT_SIZE)
+            if found := self._first_truth().difference(trace):
+                raise HasState(f"a second run gives {found.what}", found.location)
         self.first, self._latest = self.first or trace, trace
         return trace
 
@@ -100,10 +120,15 @@ class Runs:
         """A trace that has not been checked. The arguments are those of `tracing.settle`."""
         self.leave()
         point = {name: point[name] for name in self._dims}
-        if self.first is not None and not self._is_first(point):
-            self._other_sizes.update(point.values())
-        with patched(self.function):
-            return settle(self.function, point, fixed, given, self.lazily, self._clean_up, mirrored)
+        run = functools.partial(self._run, point, {*fixed}, given, mirrored)
+        is_real, trace = mirrored is None and self._dims.keys() <= {*fixed}, None
+        if self.first is None or (is_real and self._is_first(point)):
+            return run()
+        try:
+            trace, observer = run()
+        finally:
+            self._remember(run, trace if is_real else None)
+        return trace, observer
 
     def again(self, like: Trace, function: Function | None = None) -> Trace:
         """The trace that the function gives now, with the answers that an earlier one was given."""
@@ -111,31 +136,40 @@ class Runs:
         return trace_again(function or self.function, like, self._clean_up)
 
     def leave(self) -> None:
-        """To call before any other run, which may overwrite the constants of the last trace."""
-        if self.first is not None:
-            self._first_truth()
+        """To call before any other run. Raises `HasState` if there must be none."""
+        if self.first is not None and self._after is None:
+            if self.lazily and (how := self.counted()):
+                raise HasState(how)
+            self._first_truth()  # The next run may overwrite the constants of the trace.
+            self._after = Snapshot(self.function.roots)
         self._latest = None
+
+    def counted(self) -> str | None:
+        """What the first run has counted or drawn, if any other would do so too."""
+        return self._before.has_only_counted() if self._after is None else None
+
+    def may_probe(self) -> bool:
+        """Whether it is safe to run at sizes that no call has. A draw cannot be taken back."""
+        return not self._before.has_generator and not self.counted()
 
     def end(self) -> None:
         """The last run, if there has been any since the first. Raises `HasState`."""
-        if self.first is None or self._truth is None:
+        if self.first is None or self._after is None:
             return
-        before = self._contents() if self._other_sizes else None
-        self.real(self.first.point)
-        if before is not None and self._has_mark(before):
-            raise HasState("it has kept something from a size that only a check ran it at", None)
-
-    def has_written(self) -> bool:
-        """Whether the first run has changed a number or a flag in the function's objects."""
-        return self._truth is not None and self._before.numbers != self._after.numbers
-
-    def has_drawn_more(self) -> bool:
-        """Whether the first run drew random numbers in Python, and later ones too."""
-        before, after, now = self._before.draws, self._after.draws, self._contents().draws
-        return any(before.get(key) != state != now.get(key, state) for key, state in after.items())
+        if self._harm is not None:
+            raise self._harm
+        try:
+            if self._changes():
+                self._rebuild()
+            self.real(self.first.point)
+            if self._after.has_drawn():
+                raise HasState("it draws numbers in Python")
+        except HasState as error:
+            self._harm = error
+            raise
 
     def is_unharmed(self) -> bool:
-        """Whether the function is as the first run left it, for all that another run shows."""
+        """Whether the function is as the first run left it."""
         try:
             self.end()
         except HasState:
@@ -146,73 +180,118 @@ class Runs:
         """Whether `first` still has the constants that it was traced with."""
         return self.first is not None and self._first_truth().difference(self.first) is None
 
-    def keeps_numbers(self) -> bool:
-        """Whether the first run drew numbers, or stored some that a second leaves alone.
+    def _run(
+        self, point: Sizes, fixed: Collection[str], given: Sequence[Guard], mirrored: Trace | None
+    ) -> tuple[Trace, Observer]:
+        with patched(self.function):
+            return settle(self.function, point, fixed, given, self.lazily, self._clean_up, mirrored)
 
-        A run at other sizes could then change later answers, and the last run need not show it.
-        A function that stores an array too is taken for one that builds a table.
+    def _remember(self, run: Callable[[], tuple[Trace, Observer]], trace: Trace | None) -> None:
+        """Keeps a run for `_rebuild`. Of an export's, it keeps a few that are evenly spread."""
+        if trace is None and not self.lazily:
+            return
+        if self._count % self._stride == 0:
+            self._others.append(_Run(run, Truth(trace) if trace and self._changes() else trace))
+        self._count += 1
+        if len(self._others) > _MAX_REPEATED and not self.lazily:
+            self._others, self._stride = self._others[::2], 2 * self._stride
+
+    def _rebuild(self) -> None:
+        """Shows that the other runs have only built something, such as a cache or a longer table.
+
+        For `ps.jit` that is then taken away, for each call to build as under `jax.jit`. A model
+        serves calls in any order, so what is built must not depend on the order.
         """
         assert self.first is not None
-        self._first_truth()
-        before, after = self._before, self._after
-        if before.draws != after.draws:
-            return True
-        if after.numbers.items() <= before.numbers.items() or after.arrays - before.arrays:
-            return False
-        self.leave()
-        now = self._contents().numbers
-        self.real(self.first.point)
-        return self._contents().numbers == now
-
-    def _has_mark(self, before_last: objects.Contents) -> bool:
-        """Whether runs at other sizes have overwritten what the last run then left as it was.
-
-        Other sizes may read it, though the last trace does not. A table that has grown is fine.
-        """
-        first, now = self._after, self._contents()
-        return now.arrays <= first.arrays and any(
-            x != first.numbers.get(place, first.defaults.get(place[1], x))
-            and x == before_last.numbers.get(place)
-            and (self.lazily if type(x) is bool else x in self._other_sizes)
-            for place, x in now.numbers.items()
-        )
-
-    def _is_repeated(self) -> bool:
-        assert self.first is not None
+        first = _Run(functools.partial(self._run, self.first.point, self._dims, (), None), None)
+        self._repeat([first], compares=False)
+        built = Snapshot(self.function.roots)
+        self._repeat([*self._others, first], compares=not self.lazily)
+        _refuse(change for change in built.changes() if change.is_count)
+        _refuse(change for change in self._changes() if change.kind is Kind.FOREIGN)
+        taken = _take_back(self._changes())
         try:
-            self.real(self.first.point)
-        except HasState:
-            return False
-        return True
+            self._repeat([*self._others[:: 1 if self.lazily else -1], first])
+        finally:
+            # What has not come back may have been another thread's, and must not be lost.
+            missing = [change for change in taken if change.place.now() is change.place.value]
+            for change in missing:
+                change.place.put(change.value)
+        if self.lazily:
+            ours = {change.where for change in taken} - {change.where for change in missing}
+            _take_back(change for change in self._changes() if change.where in ours)
+            _refuse(c for c in self._changes() if c.kind is not Kind.EDITED or c.is_count)
 
-    def _contents(self) -> objects.Contents:
-        return objects.contents(self.function.roots)
+    def _repeat(self, runs: Sequence[_Run], compares: bool = True) -> None:
+        self._latest = None
+        for again, result in runs:
+            truth = Truth(result) if compares and isinstance(result, Trace) else result
+            trace = None
+            with contextlib.suppress(Failure, ShapeError):
+                trace, _ = again()
+            if compares and isinstance(truth, Truth):
+                at = f"a second run at {format_sizes(truth.trace.point)}"
+                if trace is None:
+                    raise HasState(f"{at} fails")
+                if found := truth.difference(trace):
+                    raise HasState(f"{at} gives {found.what}", found.location)
+
+    def _changes(self) -> list[Change]:
+        """Those since the first run."""
+        assert self._after is not None
+        return self._after.changes()
 
     def _first_truth(self) -> Truth:
         assert self.first is not None
-        if self._truth is None:
-            self._truth, self._after = Truth(self.first), self._contents()
+        self._truth = self._truth or Truth(self.first)
         return self._truth
 
     def _clean_up(self, observer: Observer) -> None:
         """After each run with symbolic sizes, takes them out of the user's objects."""
         leftovers = objects.Leftovers(self.function.roots, observer)
         cached = samples.cached(observer, self._dims)
-        is_read = False
-        if leftovers.values and observer.values and self.first and not self._has_met_leftovers:
-            self._has_met_leftovers = True
-            is_read = not self._is_repeated()  # The run differs or fails if it reads them.
-            leftovers = objects.Leftovers(self.function.roots, observer)
-        leftovers.remove()
-        self._latest = None
-        if is_read:
-            raise HasState("it reads a size that an earlier run kept", None)
-        is_filled = bool(leftovers.keys) and self.has_written()
-        self.cached, self.has_cache = cached, is_filled or observer.doubts.has_hidden_cache
-        self.has_hidden_cache |= observer.doubts.has_hidden_cache
+        is_first_met = bool(leftovers.values and observer.values) and not self._has_met_leftovers
+        try:
+            if is_first_met and self.first is not None and self._changes():
+                self._has_met_leftovers = True
+                self._meet(self.first.point, observer)
+        finally:
+            leftovers.remove()
+            self._latest, self.cached = None, cached
+
+    def _meet(self, sizes: Sizes, observer: Observer) -> None:
+        """Runs at real ints among symbolic sizes. The run differs or fails if it reads them."""
+        try:
+            self.real(sizes)
+        except HasState:
+            raise HasState(_KEPT_SIZE) from None
+        finally:
+            objects.Leftovers(self.function.roots, observer).remove()
 
     def _is_first(self, sizes: Sizes) -> bool:
         return self.first is not None and self._key(self.first.point) == self._key(sizes)
 
     def _key(self, sizes: Sizes) -> Hashable:
         return tuple(sizes[name] for name in self._dims)
+
+
+def _refuse(changes: Iterable[Change]) -> None:
+    for change in changes:
+        raise HasState(f"its runs change `{change.label}`, which it also reads")
+
+
+def _take_back(changes: Iterable[Change]) -> list[Change]:
+    taken = [c for c in changes if c.kind is Kind.STORED and c.place.now() is c.value]
+    for change in taken:
+        change.place.put(change.place.value)
+    return taken
+
+
+def _has_foreign_size(trace: Trace) -> bool:
+    """Whether it holds a symbolic size of another trace."""
+    for eqn in survey.equations(trace.written):
+        sizes = (n for v in eqn.outvars for n in getattr(v.aval, "shape", ()))
+        for n in (*eqn.params.values(), *sizes):
+            if type(n) is compat.DimExpr and n.scope is not trace.scope:
+                return True
+    return False

@@ -18,7 +18,6 @@ class Difference(NamedTuple):
 
     what: str
     location: str | None = None
-    is_in_constants: bool = False
 
 
 class Truth:
@@ -84,9 +83,7 @@ class Truth:
             value, true = earlier
         a, b = self._name(value), self._name(true)
         what = f"{a} in place of {b}" if a != b else f"another form of {a}"
-        return Difference(
-            what, frames.equation_location(*eqns), ours.name == theirs.name == "constant"
-        )
+        return Difference(what, frames.equation_location(*eqns))
 
     def _name(self, x: Value) -> str:
         at = self._numbering

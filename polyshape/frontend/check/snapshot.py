@@ -1,0 +1,295 @@
+"""What a function can read, as it is at one time, and what has changed there since.
+
+The walk follows a variable or an attribute only if the function's code reads that name. So a log,
+which it only writes, is left out, and so is the rest of the object that a method belongs to.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import itertools
+import operator
+import random
+import threading
+import types
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from polyshape.inputs import places
+from polyshape.inputs.bytecode import Names, accesses, names_in
+from polyshape.inputs.digest import BOOKKEEPING, is_installed
+from polyshape.inputs.fingerprint import is_plain
+from polyshape.inputs.places import ATOMS, Place
+from polyshape.inputs.statics import static_key
+from polyshape.inputs.watch import MISSING
+
+_GLOBAL_GENERATORS = (np.random.random.__self__, random.random.__self__)  # type: ignore[attr-defined]
+# For each kind of generator, how far it has got.
+_POSITIONS: dict[type, Callable[[Any], Any]] = {
+    np.random.Generator: lambda x: static_key(x.bit_generator.state),
+    np.random.RandomState: lambda x: static_key(x.get_state(legacy=False)),
+    np.random.SeedSequence: lambda x: x.n_children_spawned,
+    random.Random: random.Random.getstate,
+    itertools.count: repr,
+    **dict.fromkeys((type(iter(x)) for x in ([], (), range(0))), operator.length_hint),
+}
+_CACHE = type(functools.cache(print))
+_SEQUENCES = (list, collections.deque)
+# Code that uses one of these may read any attribute.
+_REFLECTION = frozenset({"getattr", "vars", "__dict__"})
+# A NumPy array up to the first size is compared whole, and a larger one in about the second.
+_WHOLE, _SAMPLED = 4096, 128
+
+
+class Kind(enum.Enum):
+    STORED = enum.auto()  # A place that the function's code assigns has another value.
+    EDITED = enum.auto()  # A NumPy array has other elements, or a list is longer or shorter.
+    FOREIGN = enum.auto()  # Another thread may have assigned the place.
+
+
+class Change(NamedTuple):
+    """`place` has the old value, and `label` is the nearest name on the way to it."""
+
+    place: Place
+    value: Any
+    label: str
+    kind: Kind
+
+    @property
+    def where(self) -> Hashable:
+        return id(self.place.holder), self.place.key
+
+    @property
+    def is_entry(self) -> bool:
+        """Whether it is filed under a key that is no name, as in a cache."""
+        return isinstance(self.place.holder, dict | set) and type(self.place.key) is not str
+
+    @property
+    def is_count(self) -> bool:
+        """Whether a number has changed, or a list has gained one."""
+        if isinstance(self.place.holder, _SEQUENCES) and self.place.value is MISSING:
+            return is_plain(self.value)
+        is_number = type(self.value) in (int, float) or issubclass(type(self.value), np.number)
+        return is_number and not self.is_entry
+
+
+class _Found(NamedTuple):
+    """A place, and the object that has it. `label` is None within a library's own data."""
+
+    place: Place
+    owner: Any
+    label: str | None
+
+
+class Snapshot:
+    """The objects that a function can read from `roots`.
+
+    Attributes:
+        has_generator: Whether a generator of numbers is among them.
+    """
+
+    def __init__(self, roots: list[Any]) -> None:
+        self._names = Names()
+        self._called: set[int] = set()
+        self._places: list[_Found] = []
+        self._keys: list[tuple[_Found, Any, list[Any]]] = []
+        self._arrays: list[tuple[_Found, Hashable]] = []
+        self._caches: list[tuple[Any, int]] = []
+        self._generators: dict[Any, Any] = {}
+        self._walk(tuple(roots))
+        self.has_generator = bool(self._generators)
+        # A library may draw from the global generators, as SciPy's `rvs` does. So may any thread.
+        if threading.active_count() == 1 or "rvs" in self._names.read:
+            self._generators |= {x: _POSITIONS[type(x)](x) for x in _GLOBAL_GENERATORS}
+
+    def is_stale(self) -> bool:
+        """Whether anything has changed, in a library's own data too. Draws do not count."""
+        return next(self._differences(), None) is not None
+
+    def changes(self) -> list[Change]:
+        """Those that the user's code can read."""
+        return [
+            Change(found.place, value, found.label, self._kind(found, value))
+            for found, value in self._differences()
+            if found.label is not None
+        ]
+
+    def has_drawn(self) -> bool:
+        return any(_POSITIONS[type(x)](x) != was for x, was in self._generators.items())
+
+    def has_only_counted(self) -> str | None:
+        """What the function has counted up or drawn, if it has not built anything by that."""
+        changes = [change for change in self.changes() if not change.is_entry]
+        counted = [c for c in changes if c.is_count and c.label in self._names.updated]
+        has_cached = any(cache.cache_info().currsize != size for cache, size in self._caches)
+        if has_cached or len(counted) < len(changes):
+            return None
+        if counted:
+            return f"it changes `{counted[0].label}`, which it also reads"
+        return "it draws numbers in Python" if self.has_drawn() else None
+
+    def _walk(self, roots: tuple[Any, ...]) -> None:
+        seen: dict[int, Any] = {}
+        waiting = [_Found(Place(None, 0, roots), None, "its state")]
+        while len(seen) < places.MAX_OBJECTS:  # New code may read a name that was passed over.
+            is_read = [*map(self._is_read, waiting)]
+            if not any(is_read):
+                break
+            ready = list(itertools.compress(waiting, is_read))
+            waiting = [found for found, read in zip(waiting, is_read, strict=True) if not read]
+            for found in map(self._labelled, ready):
+                x = found.place.value
+                if found.place.holder is not None:
+                    self._places.append(found)
+                if found.place.key != "__class__" and issubclass(type(x), type):
+                    self._called.add(id(x))
+                if type(x) not in ATOMS and id(x) not in seen and len(seen) < places.MAX_OBJECTS:
+                    seen[id(x)] = x
+                    waiting += self._enter(found)
+
+    def _labelled(self, found: _Found) -> _Found:
+        name = found.place.name
+        if name is not None:
+            return found._replace(label=name if name in self._names.read else None)
+        is_named = found.label is not None and type(found.place.key) is str and found.place.holder
+        return found._replace(label=found.place.key) if is_named else found
+
+    def _is_read(self, found: _Found) -> bool:
+        (holder, key, value, name), names = found.place, self._names
+        word = key if issubclass(type(holder), dict) and type(key) is str else name
+        if word is None or word in names.read:
+            return True
+        if word in names.extended:
+            return not issubclass(type(value), (*_SEQUENCES, set))
+        if word in names.assigned or type(found.owner) is types.FunctionType:
+            return False
+        if name is None:
+            return True
+        if holder is found.owner and issubclass(type(holder), type):
+            if BOOKKEEPING.fullmatch(name):
+                return id(holder) in self._called
+            if name.startswith("__") or name == "tree_flatten":
+                return callable(value)
+        cls = found.owner if issubclass(type(found.owner), type) else type(found.owner)
+        return _is_open(cls) or not _REFLECTION.isdisjoint(names.read)
+
+    def _enter(self, found: _Found) -> list[_Found]:
+        x, label = found.place.value, found.label
+        kind: Any = type(x)
+        if kind in _POSITIONS:
+            if label is not None or x not in _GLOBAL_GENERATORS:
+                self._generators[x] = _POSITIONS[kind](x)
+            return []
+        if kind is types.BuiltinMethodType and type(x.__self__) in (*_SEQUENCES, set):
+            return []  # As in `log = lines.append`.
+        if kind is np.ndarray:
+            self._arrays.append((found, _sample(x)))
+        elif kind is _CACHE:
+            self._caches.append((x, x.cache_info().currsize))
+        elif kind is types.FunctionType:
+            label = x.__name__ if places.is_users(x.__globals__) else None
+            if label is not None:
+                self._names |= names_in(x.__code__)
+                self._generators |= {g: _POSITIONS[type(g)](g) for g in _drawn_from(x)}
+        holder = x if issubclass(kind, (dict, set, *_SEQUENCES)) else places.own_dict(x)
+        if holder is not None and kind is not types.FunctionType:
+            self._keys.append((found, holder, _keys(holder)))
+        return [_Found(place, x, label) for place in places.inside(x)]
+
+    def _differences(self) -> Iterator[tuple[_Found, Any]]:
+        for found in self._places:
+            now, was = found.place.now(), found.place.value
+            if now is not was and not _is_alike(now, was):
+                yield found, now
+        for (place, _, label), holder, keys in self._keys:
+            now = _keys(holder)
+            if (
+                len(now) == len(keys)
+                and now[0] == keys[0]
+                and all(map(operator.is_, now[1:], keys[1:]))
+            ):
+                continue
+            known = range(keys[0]) if issubclass(type(holder), _SEQUENCES) else {*keys[1:]}
+            for new in places.inside(place.value):
+                found = _Found(new, place.value, label)
+                if new.holder is holder and new.key not in known and self._is_read(found):
+                    yield (
+                        self._labelled(found._replace(place=new._replace(value=MISSING))),
+                        new.value,
+                    )
+        for found, sample in self._arrays:
+            if _sample(found.place.value) != sample:
+                yield found, found.place.value
+
+    def _kind(self, found: _Found, value: Any) -> Kind:
+        holder, _, was, _ = found.place
+        is_resized = isinstance(holder, _SEQUENCES) and (was is MISSING or value is MISSING)
+        if value is was or is_resized:
+            return Kind.EDITED
+        is_assigned = found.label in self._names.assigned | self._names.extended
+        fills = isinstance(holder, dict) and found.place.name is None and was is MISSING
+        is_filled = fills and (self._names.fills or isinstance(holder, collections.defaultdict))
+        is_own = is_assigned or is_filled or threading.active_count() == 1
+        return Kind.STORED if is_own else Kind.FOREIGN
+
+
+def _is_open(cls: type) -> bool:
+    """Whether a library's code may read the attributes of an instance."""
+    has_library = any(is_installed(str(base.__module__)) for base in cls.__mro__[:-1])
+    return has_library or "__dataclass_fields__" in vars(cls)
+
+
+def _drawn_from(fn: types.FunctionType) -> Iterator[Any]:
+    """The global generators of which it names a method, as in `np.random.normal`."""
+    for chain in accesses(fn.__code__).chains:
+        value = fn.__globals__.get(chain.name)
+        for step in chain.steps:
+            value = vars(value).get(step.key) if type(value) is types.ModuleType else None
+        if type(value) in (types.MethodType, types.BuiltinMethodType):
+            yield from (g for g in _GLOBAL_GENERATORS if g is value.__self__)
+
+
+def _keys(holder: Any) -> list[Any]:
+    """A container's length, and then its newest keys."""
+    if issubclass(type(holder), _SEQUENCES):
+        return [len(holder)]
+    keys = reversed(dict.keys(holder)) if issubclass(type(holder), dict) else holder
+    return [len(holder), *itertools.islice(keys, places.NEWEST)]
+
+
+def _sample(x: np.ndarray[Any, Any]) -> Hashable:
+    if x.size <= _WHOLE:
+        return x.shape, x.tobytes()
+    step = x.size // _SAMPLED | 1  # An odd step meets each column of the usual widths.
+    return x.shape, (x.reshape(-1) if x.flags.c_contiguous else x.flat)[::step].tobytes()
+
+
+def _is_alike(a: Any, b: Any, depth: int = 4) -> bool:
+    """Whether a value has only been made anew. A tracer is of no use to a later run."""
+    kind = type(a)
+    if a is b or kind is not type(b):
+        return a is b
+    if kind in ATOMS or issubclass(kind, np.generic):
+        return repr(a) == repr(b)
+    if issubclass(kind, jax.core.Tracer):
+        return True
+    if kind is np.ndarray:
+        return a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes()
+    if kind is types.FunctionType and a.__code__ is not b.__code__:
+        return False
+    ours, theirs = places.inside(a), places.inside(b)
+    if not any(place.key != "__class__" for place in ours + theirs):
+        return issubclass(kind, tuple | list | dict | set)  # Anything else is opaque.
+    return (
+        depth > 0
+        and len(ours) == len(theirs)
+        and all(
+            _is_alike(x.key, y.key, depth - 1) and _is_alike(x.value, y.value, depth - 1)
+            for x, y in zip(ours, theirs, strict=True)
+        )
+    )
