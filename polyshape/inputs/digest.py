@@ -24,6 +24,7 @@ import numpy as np
 
 from polyshape.inputs.fingerprint import closure, is_plain
 
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _MAX_DEPTH = 40
 _SCRIPTS = ("__main__", "__mp_main__")
 # A traced function's result does not depend on these, and many are written by `dataclasses`.
@@ -142,7 +143,7 @@ class Hasher:
     def _describe(self, value: Any) -> tuple[Any, ...]:
         """Text, followed by the values that are part of `value`."""
         kind = type(value)
-        if kind in (type(None), bool, int, float, complex, str, bytes):
+        if kind in ATOMS:
             return (repr(value),)
         if kind in (tuple, list):
             return kind.__name__, *value

@@ -5,16 +5,12 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
-import functools
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
-from polyshape.inputs.digest import attributes
-from polyshape.inputs.fingerprint import closure
-from polyshape.lowering import compat
+from polyshape.inputs.places import inside
 from polyshape.lowering.dims import Size
 
 _MAX_DEPTH = 6
@@ -75,37 +71,8 @@ def reachable(value: Any, depth: int = _MAX_DEPTH, seen: Any = None) -> Iterator
         return
     seen[id(value)] = value
     yield value
-    inner: Any
-    match value:
-        case (
-            Sized()
-            | Opaque()
-            | compat.DimExpr()
-            | type()
-            | types.ModuleType()
-            | str()
-            | int()
-            | float()
-            | jax.Array()
-            | None
-        ):
-            return
-        case tuple() | list() | set() | frozenset():
-            inner = value
-        case dict():
-            inner = [*value, *value.values()]
-        case slice():
-            inner = value.start, value.stop, value.step
-        case jax.ShapeDtypeStruct() | jax.core.ShapedArray():
-            inner = value.shape
-        case jax.tree_util.PyTreeDef():
-            inner = compat.node_data(value)
-        case functools.partial():
-            inner = value.func, value.args, value.keywords
-        case types.FunctionType():
-            inner = [*closure(value), value.__defaults__]
-        case _:
-            inner = attributes(value).values()
-    if depth:
-        for part in inner:
-            yield from reachable(part, depth - 1, seen)
+    if not depth or isinstance(value, Sized | Opaque | type | jax.Array):
+        return
+    inner = [place.value for place in inside(value, as_data=True)]
+    for part in (*(value if isinstance(value, dict) else ()), *inner):
+        yield from reachable(part, depth - 1, seen)

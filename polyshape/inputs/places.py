@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from polyshape.inputs.bytecode import names_in
-from polyshape.inputs.digest import is_installed
+from polyshape.inputs.digest import ATOMS, is_installed
 from polyshape.inputs.watch import MISSING
 from polyshape.lowering import compat
 
@@ -24,7 +24,6 @@ from polyshape.lowering import compat
 NEWEST = 2048
 # The nearest come first. Those beyond are data, such as a training set.
 MAX_OBJECTS = 20_000
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _OPAQUE = (np.ndarray, jax.Array, np.generic, logging.Filterer, compat.DimExpr, types.ModuleType)
 # Where the objects of JAX and of polyshape keep a user's function.
 _WRAPPED = ("__wrapped__", "fun", "fwd", "bwd", "jvp", "callback_func")
@@ -95,8 +94,11 @@ def places(root: Any, enters: Callable[[Place], bool] = lambda _: True) -> Itera
                 waiting.append(place.value)
 
 
-def inside(x: Any) -> list[Place]:
-    """The places that `x` itself has."""
+def inside(x: Any, *, as_data: bool = False) -> list[Place]:
+    """The places that `x` itself has.
+
+    `as_data` leaves out a function's globals, and opens the objects of JAX and of polyshape.
+    """
     kind = type(x)  # Unlike `isinstance`, this runs no code of the object's.
     if issubclass(kind, _OPAQUE):
         return []
@@ -114,12 +116,14 @@ def inside(x: Any) -> list[Place]:
     if kind is jax.tree_util.PyTreeDef:
         return _fixed(compat.node_data(x))
     if kind is types.FunctionType:
-        return _of_function(x)
+        return _of_function(x, is_users(x.__globals__) and not as_data)
     if issubclass(kind, type):
         return _of_class(x)
     for kinds, parts in _PARTS.items():
         if issubclass(kind, kinds):
             return _fixed(getattr(x, part, None) for part in parts)
+    if as_data:
+        return attributes(x)
     if str(kind.__module__).partition(".")[0] in ("jax", "jaxlib", "polyshape"):
         wrapped = (place.value for place in attributes(x) if place.name in _WRAPPED)
         return _fixed(x.roots if hasattr(kind, "roots") else wrapped)
@@ -161,12 +165,12 @@ def _of_class(cls: type) -> list[Place]:
     return [*(Place(cls, name, value, name) for name, value in members), *bases]
 
 
-def _of_function(fn: types.FunctionType) -> list[Place]:
+def _of_function(fn: types.FunctionType, has_names: bool) -> list[Place]:
     found = _fixed([fn.__defaults__, fn.__kwdefaults__, fn.__dict__])
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        place = Place(cell, "cell_contents", None, name if is_users(fn.__globals__) else None)
+        place = Place(cell, "cell_contents", None, name if has_names else None)
         found.append(place._replace(value=place.now()))
-    if not is_users(fn.__globals__):
+    if not has_names:
         return found
     scopes, used = [fn.__globals__], names_in(fn.__code__).all
     found += [Place(scopes[0], n, scopes[0][n], n) for n in used & scopes[0].keys()]

@@ -36,39 +36,40 @@ from polyshape.inputs import digest
 from polyshape.inputs.bytecode import ADDING, Accesses, Chain, accesses
 from polyshape.inputs.fingerprint import is_plain
 from polyshape.inputs.metadata import reachable
+from polyshape.inputs.places import Place
 from polyshape.inputs.watch import MISSING, Watch
 
 # The attribute by which a function keeps what `ps.jit` has made of it.
 KEPT_AS = "__polyshape_jit__"
 _KNOWN = frozenset({"jax", "jaxlib", "numpy", "ml_dtypes", *sys.stdlib_module_names})
-_ATOMS = (type(None), bool, int, float, complex, str, bytes, np.dtype, np.generic)
+_ATOMS = (*digest.ATOMS, np.dtype, np.generic)
 _CODE = (types.FunctionType, type, types.ModuleType)
 _MAKERS = ("__init__", "__new__")
 _IMPORT, _SOURCE = "import ", "the source of "
 
 
-class _Owner(enum.Enum):
+class _Author(enum.Enum):
     USER = enum.auto()
     LIBRARY = enum.auto()
     KNOWN = enum.auto()
 
 
-def _owner(module: str | None) -> _Owner:
+def _author(module: str | None) -> _Author:
     package = str(module).partition(".")[0]
     if package == "polyshape":
-        return _Owner.KNOWN
+        return _Author.KNOWN
     if not digest.is_installed(module):
-        return _Owner.USER
-    return _Owner.KNOWN if package in _KNOWN else _Owner.LIBRARY
+        return _Author.USER
+    return _Author.KNOWN if package in _KNOWN else _Author.LIBRARY
 
 
 def is_library(module: str | None) -> bool:
-    return _owner(module) is not _Owner.USER
+    return _author(module) is not _Author.USER
 
 
 def is_known(module: str | None) -> bool:
     """Whether its code is known to read nothing that matters."""
-    return _owner(module) is _Owner.KNOWN
+    return _author(module) is _Author.KNOWN
 
 
 class Reads(NamedTuple):
@@ -116,7 +117,7 @@ def of_value(value: Any, watch: Watch) -> Reads:
     """What `value` holds, and what its code reads."""
     if is_plain(value):
         return Reads({}, {})
-    reader = Reader(watch)
+    reader = ReadsHasher(watch)
     if isinstance(value, types.FunctionType):  # Its code counts, and its name does not.
         reader.hash(value)
     else:
@@ -126,7 +127,7 @@ def of_value(value: Any, watch: Watch) -> Reads:
 
 def of_class(cls: type, watch: Watch) -> Reads:
     """The same for the methods of an instance."""
-    reader = Reader(watch)
+    reader = ReadsHasher(watch)
     reader.instance_of(cls)
     return reader.finish()
 
@@ -147,13 +148,6 @@ def _wrapped(wrapper: Any) -> Sequence[Any]:
     functions = (x for x in digest.held(wrapper) if isinstance(x, types.FunctionType))
     mine = (f for f in functions if not is_library(f.__globals__.get("__name__")))
     return getattr(wrapper, "__wrapped__", None), *mine
-
-
-def _in_cell(cell: types.CellType) -> Sequence[Any]:
-    try:
-        return (cell.cell_contents,)
-    except ValueError:  # Not assigned yet.
-        return (MISSING,)
 
 
 def _checksum(x: np.ndarray[Any, Any]) -> Any:
@@ -196,7 +190,7 @@ def _code_hashes(code: types.CodeType, _file: str) -> dict[str, str]:
     return found
 
 
-class Reader(digest.Hasher):
+class ReadsHasher(digest.Hasher):
     """Hashes data. Code in it counts by name there, and is then read for what it reads in turn."""
 
     def __init__(self, watch: Watch) -> None:
@@ -244,7 +238,7 @@ class Reader(digest.Hasher):
                 self._queue.append((self._read_makers, value))
                 return "class", self.instance_of(value)
             case types.ModuleType():
-                if _owner(value.__name__) is _Owner.USER:
+                if _author(value.__name__) is _Author.USER:
                     self._queue.append((self._read_module, vars(value)))
                     return ("module",)
                 return "module", value.__name__
@@ -301,7 +295,7 @@ class Reader(digest.Hasher):
             return name, *sorted(held.items())
         fields = getattr(kind, "__dataclass_fields__", ())
         public = sorted(item for item in held.items() if item[0] in fields or item[0][0] != "_")
-        if _owner(kind.__module__) is _Owner.LIBRARY:
+        if _author(kind.__module__) is _Author.LIBRARY:
             for key, x in sorted(held.items()):
                 if key[0] == "_" and key not in fields and _is_data(x):  # As behind a property.
                     self.note(f"{name}.{key}", x)
@@ -316,8 +310,8 @@ class Reader(digest.Hasher):
         return name, text, *public, *kept, *functions
 
     def _read_class(self, cls: type) -> None:
-        owner = _owner(cls.__module__)
-        if owner is _Owner.KNOWN:
+        author = _author(cls.__module__)
+        if author is _Author.KNOWN:
             return
         self._watch.parts(_items, vars(cls))
         fields = getattr(cls, "__dataclass_fields__", ())
@@ -327,9 +321,9 @@ class Reader(digest.Hasher):
                 continue
             if not is_method and digest.INTERNAL.fullmatch(name):
                 continue
-            if owner is _Owner.LIBRARY and is_method:
+            if author is _Author.LIBRARY and is_method:
                 self.hash(member)
-            elif owner is _Owner.USER or (
+            elif author is _Author.USER or (
                 name[0] != "_" and name not in fields and _is_data(member)
             ):
                 self.note(f"{cls.__name__}.{name}", member, cls)
@@ -349,26 +343,26 @@ class Reader(digest.Hasher):
 
     def _read_function(self, fn: types.FunctionType) -> None:
         code, *_ = self._watch.parts(_definition, fn)
-        owner = _owner(fn.__globals__.get("__name__"))
-        if owner is _Owner.KNOWN and is_importable(fn):
+        author = _author(fn.__globals__.get("__name__"))
+        if author is _Author.KNOWN and is_importable(fn):
             return
         self._read_code(fn)
-        if owner is _Owner.USER:
+        if author is _Author.USER:
             own = {key: x for key, x in vars(fn).items() if key != KEPT_AS}
             self.note(f"the attributes of {code.co_name}", own)
         used = accesses(code)
         for chain in used.chains:
-            is_setting = owner is _Owner.LIBRARY and chain.name not in used.assigned
-            if owner is _Owner.USER or chain.scope == "cell" or is_setting:
-                self._read_chain(fn, chain, used, owner)
+            is_setting = author is _Author.LIBRARY and chain.name not in used.assigned
+            if author is _Author.USER or chain.scope == "cell" or is_setting:
+                self._read_chain(fn, chain, used, author)
 
     def _read_code(self, fn: types.FunctionType) -> None:
-        code, owner = fn.__code__, _owner(fn.__globals__.get("__name__"))
-        if owner is not _Owner.KNOWN:
-            found = self._found if owner is _Owner.USER else self._installed
+        code, author = fn.__code__, _author(fn.__globals__.get("__name__"))
+        if author is not _Author.KNOWN:
+            found = self._found if author is _Author.USER else self._installed
             for key, hashed in _code_hashes(code, code.co_filename).items():
                 found[key].append(hashed)
-        if owner is _Owner.USER:
+        if author is _Author.USER:
             self.note(f"the defaults of {code.co_name}", (fn.__defaults__, fn.__kwdefaults__))
 
     def _may_be_users(self, wrapper: types.FunctionType, held: Any) -> bool:
@@ -390,20 +384,21 @@ class Reader(digest.Hasher):
         cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
         if chain.name not in cells or chain.name == "__class__":
             return None, MISSING
-        return cells[chain.name], self._watch.parts(_in_cell, cells[chain.name])[0]
+        place = Place(cells[chain.name], "cell_contents", MISSING)
+        return place.holder, self._watch.parts(lambda at: [at.now()], place)[0]
 
     def _read_chain(
-        self, fn: types.FunctionType, chain: Chain, used: Accesses, owner: _Owner
+        self, fn: types.FunctionType, chain: Chain, used: Accesses, author: _Author
     ) -> None:
         place, value = self._root(fn, chain)
         if value is MISSING:
-            if owner is _Owner.USER and chain.name in ("globals", "eval", "exec"):
+            if author is _Author.USER and chain.name in ("globals", "eval", "exec"):
                 self._read_module(fn.__globals__)
             return
         name = chain.name
-        if chain.scope == "import" and _owner(getattr(value, "__name__", None)) is _Owner.USER:
+        if chain.scope == "import" and _author(getattr(value, "__name__", None)) is _Author.USER:
             name = _IMPORT + name
-        if owner is not _Owner.USER and chain.scope == "cell":
+        if author is not _Author.USER and chain.scope == "cell":
             name = f"{name} in {fn.__code__.co_name}"
         is_installed = False
         for step in chain.steps:
@@ -418,12 +413,12 @@ class Reader(digest.Hasher):
                 break
             name, value = f"{name}{step}", found
         if value is os.environ or value is os.getenv:
-            if owner is _Owner.USER:
+            if author is _Author.USER:
                 self._read_environment(fn, used)
-        elif owner is _Owner.USER and is_installed and _is_installed_code(value):
+        elif author is _Author.USER and is_installed and _is_installed_code(value):
             self.hash(value)
             self.note(name, "installed", place)  # A new version may make it in another way.
-        elif owner is _Owner.USER or (chain.scope == "cell" and self._may_be_users(fn, value)):
+        elif author is _Author.USER or (chain.scope == "cell" and self._may_be_users(fn, value)):
             self.note(name, value, place)
         elif isinstance(value, types.FunctionType) or (chain.scope == "cell" and callable(value)):
             self.hash(value)

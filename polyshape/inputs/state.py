@@ -15,11 +15,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from polyshape.inputs.digest import attributes, find_loaded
-from polyshape.inputs.reads import Reader, is_importable, is_known, is_library
+from polyshape.inputs.digest import ATOMS, attributes, find_loaded
+from polyshape.inputs.reads import ReadsHasher, is_importable, is_known, is_library
 from polyshape.inputs.watch import Watch
-
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +31,7 @@ class State:
 
 def is_fixed(value: Any) -> bool:
     """Whether it is a constant, an installed module, or code that reads nothing that matters."""
-    if type(value) in _ATOMS or isinstance(value, float | complex | enum.Enum | np.dtype):
+    if type(value) in ATOMS or isinstance(value, float | complex | enum.Enum | np.dtype):
         return True
     if isinstance(value, types.ModuleType):
         return is_library(value.__name__)
@@ -52,7 +50,7 @@ def state_of(*values: Any) -> State:
     return _Lister(Watch()).state(values)
 
 
-class _Lister(Reader):
+class _Lister(ReadsHasher):
     """Lists each thing that it meets, and refers to it by its number."""
 
     def state(self, values: tuple[Any, ...]) -> State:
@@ -66,7 +64,7 @@ class _Lister(Reader):
         self._key += name, self.hash(value)
 
     def hash(self, value: Any) -> str:
-        if type(value) in _ATOMS:
+        if type(value) in ATOMS:
             return repr(value)
         if id(value) not in self._seen:
             self._seen[id(value)] = value, f"#{len(self._seen)}"

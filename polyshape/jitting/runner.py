@@ -28,7 +28,6 @@ from polyshape.compiler.job import Job
 from polyshape.compiler.masking import body_of
 from polyshape.frontend import meshes
 from polyshape.frontend.check.checker import Checker
-from polyshape.frontend.check.snapshot import Snapshot
 from polyshape.frontend.function import Function
 from polyshape.frontend.symbolic.tracing import Failure
 from polyshape.inputs.options import MAX_EXECUTABLES
@@ -46,6 +45,7 @@ from polyshape.runtime.calling.buckets import BucketPlan
 from polyshape.runtime.calling.launch import Launch
 from polyshape.runtime.calling.rows import Split
 from polyshape.runtime.calling.runner import Runner
+from polyshape.runtime.calling.usage import Usage
 from polyshape.runtime.executables.instance import Executable, Instance
 from polyshape.runtime.executables.store import Store
 from polyshape.tables import Table
@@ -142,42 +142,37 @@ class TracingRunner(Runner):
         self._reason: str | None = reason
         self._codes: MutableMapping[Variant, _Code] = weakref.WeakKeyDictionary()
         self._checked: Table[Hashable, bool] = Table()
-        self._snapshot: Snapshot | None = None
         self._served: Table[Hashable, Variant] = Table()
         fixed = dict.fromkeys(package.policies, BY_REQUEST) if function.concrete else {}
         fixed |= {name: BY_POLICY for name, p in package.policies.items() if p.kind == "exact"}
         self._maker = VariantMaker(function, shared.findings, fixed)
 
     def decide(self, sizes: Mapping[str, int], **options: Any) -> Launch | Split:
-        """A symbolic trace is compared with the truth at these sizes before each compile.
-
-        It is also compared again once anything that the function can read has changed.
-        """
-        checker, key = Checker(self.function, sizes, self.plan.buckets(sizes)), (*sizes.items(),)
-        is_new, is_served = self._fitting(sizes) is None, key in self._served
+        """Before each compile, a symbolic trace is compared with the truth at these sizes."""
+        if self._served_by(sizes) is not None:
+            return super().decide(sizes, **options)
+        checker = Checker(self.function, sizes, self.plan.buckets(sizes))
+        self._maker.notice_changes()
+        is_new = self._fitting(sizes) is None
         if is_new:
             self._add_variant(checker, sizes)
-        elif not is_served:
-            self._forget_checks()
         launch = super().decide(sizes, **options)
-        is_known = is_new or is_served
-        if isinstance(launch, Launch) and not is_known and launch.bucket not in self._checked:
+        if isinstance(launch, Launch) and not is_new and launch.bucket not in self._checked:
             with self._tracing():
                 is_right = self._maker.is_right(launch.variant, checker, sizes)
             if not is_right:
                 self._add_variant(checker, sizes, launch.variant)
                 launch = super().decide(sizes, **options)
-        if checker.runs.first is not None:
-            self._forget_checks()
-        if isinstance(launch, Launch) and not is_served:
+        if checker.runs.first is not None and self._maker.notice_writes(launch.variant):
+            self._checked = Table()
+        if isinstance(launch, Launch):
             self._checked.put(launch.bucket, True)
-            self._served.put(key, launch.variant)
         return launch
 
-    def _forget_checks(self) -> None:
-        """Forgets them if what the function can read has changed since they were made."""
-        if self.function.earlier is None and (self._snapshot is None or self._snapshot.is_stale()):
-            self._snapshot, self._checked = Snapshot(self.function.roots), Table()
+    def usage(self, decision: Launch | Split, *how: Any) -> Usage:
+        """As under `jax.jit`, sizes that a call has had keep their answer."""
+        self._served.put((*decision.sizes.items(),), decision.variant)
+        return super().usage(decision, *how)
 
     def stop_splitting(self) -> None:
         """From now on, every call runs in its own bucket."""
@@ -194,13 +189,14 @@ class TracingRunner(Runner):
         return True
 
     def variant(self, sizes: Mapping[str, int]) -> Variant:
-        return self._fitting(sizes) or self.package.variants[-1]
+        return self._served_by(sizes) or self._fitting(sizes) or self.package.variants[-1]
+
+    def _served_by(self, sizes: Mapping[str, int]) -> Variant | None:
+        served = self._served.get((*sizes.items(),))
+        return served if served is not None and served.applies(sizes) else None
 
     def _fitting(self, sizes: Mapping[str, int]) -> Variant | None:
-        """The variant that has served these sizes, or else the newest that applies."""
-        served = self._served.get((*sizes.items(),))
-        if served in self.package.variants and served.applies(sizes):
-            return served
+        """The newest variant that applies."""
         known = filter(self._maker.may_serve, reversed(self.package.variants))
         return next((v for v in known if v.applies(sizes) and not self._wraps(v, sizes)), None)
 
@@ -223,7 +219,6 @@ class TracingRunner(Runner):
         reason = self._why_no_variant_fits(sizes) if package.variants else self._reason
         with self._tracing():
             variant = self._maker.make(checker, sizes, self.plan.buckets(sizes), self._compile)
-        self._served.discard((*sizes.items(),))
         if variant not in self._codes:
             self._reason = f"{reason} (at {format_sizes(sizes) or 'static shapes'})"
             self._codes[variant] = self._code(variant)

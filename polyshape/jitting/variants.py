@@ -14,6 +14,7 @@ from polyshape.bucketing import survey
 from polyshape.compiler.job import NeedsEachSize
 from polyshape.frontend.check.checker import Checker
 from polyshape.frontend.check.runs import HasState, Runs, Sizes
+from polyshape.frontend.check.snapshot import Snapshot
 from polyshape.frontend.function import Function
 from polyshape.frontend.symbolic.tracing import Failure
 from polyshape.ir.sizes import Report, retraced
@@ -61,6 +62,9 @@ class VariantMaker:
         self.fixed = fixed
         self._function, self._findings = function, findings
         self._traces: weakref.WeakKeyDictionary[Variant, Trace] = weakref.WeakKeyDictionary()
+        # Those that were traced from what the function can read now, which is `_snapshot`.
+        self._current: weakref.WeakSet[Variant] = weakref.WeakSet()
+        self._snapshot: Snapshot | None = None
         self._retracer: Retracer | None = None
         self._retraces = 0
         self._learns_from_calls = False
@@ -70,7 +74,26 @@ class VariantMaker:
 
     def may_serve(self, variant: Variant) -> bool:
         """Whether it may serve sizes that the function has not run at."""
-        return not (self._has_state() and self._is_symbolic(variant))
+        is_current = variant in self._current and not self._has_state()
+        return is_current or not self._is_symbolic(variant)
+
+    def notice_changes(self) -> None:
+        """To call before a new shape. `jax.jit` would trace it, and see what has changed."""
+        if self._current and self._snapshot is not None and self._snapshot.is_stale():
+            self._current, self._snapshot, self._retracer = weakref.WeakSet(), None, None
+
+    def notice_writes(self, variant: Variant) -> bool:
+        """To call after the runs that have made or checked `variant`: whether they wrote anything.
+
+        Other variants may have read the old value of a variable, but no new entry of a cache.
+        """
+        before = self._snapshot
+        if not self._current or self._function.earlier or (before and not before.is_stale()):
+            return False
+        if before and not all(change.is_entry for change in before.changes()):
+            self._current -= {other for other in self._traces if other is not variant}
+        self._snapshot = Snapshot(self._function.roots)
+        return before is not None
 
     def is_right(self, variant: Variant, checker: Checker, sizes: Sizes) -> bool:
         """Whether a variant that was made at other sizes agrees with the truth at these."""
@@ -100,6 +123,8 @@ class VariantMaker:
                 variant = self._variant(checker, trace, buckets, compile)
                 if first is None:
                     runs.end()
+                if self._is_symbolic(variant):
+                    self._current.add(variant)
                 return variant
             except NeedsEachSize as failure:
                 self._fall_back(failure.reports)

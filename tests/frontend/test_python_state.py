@@ -118,11 +118,8 @@ class LateLayer:
 
 
 def test_state_that_only_other_sizes_read_is_not_left_at_a_size_of_the_check():
-    jitted = ps.jit(Stretching(), **OPTIONS)
-    check(jitted, Stretching(), [(floats(5),)], compiles=1)
-    with pytest.raises(ps.ExportError, match="a size that only a check ran it at"):
-        jitted(floats(7))
-    with pytest.raises(ps.ExportError, match="a size that only a check ran it at"):
+    check(ps.jit(Stretching(), **OPTIONS), Stretching(), [(floats(n),) for n in (5, 7)], compiles=1)
+    with pytest.raises(ps.ExportError, match="how often and at which sizes it has run"):
         ps.export(LateLayer(), floats(1), **OPTIONS)
 
 
@@ -168,14 +165,33 @@ def cached_count():
     return lambda x: x * number(len(x))
 
 
-SPOILED = {
-    "cached_count": cached_count,
-    "draws": lambda: draws(lambda x: 1),
-    "draws_per_row": lambda: draws(lambda x: int(x.shape[0])),
-    "counter": counter,
-    "longest": stretched_table,
-    "kept_tracer": kept_tracer,
+def previous_size():
+    state = {"last": 1}
+
+    def fn(x):
+        ratio = len(x) / state["last"]
+        state["last"] = len(x)
+        return x * ratio
+
+    return fn
+
+
+SPOILED = {"previous_size": previous_size, "cached_count": cached_count, "kept_tracer": kept_tracer}
+# With the compiles that `SIZES` take. A template is learned from the first two calls.
+RUN_ONCE = {
+    "draws": (lambda: draws(lambda x: 1), 3),
+    "draws_per_row": (lambda: draws(lambda x: int(x.shape[0])), 3),
+    "counter": (counter, 3),
+    "longest": (stretched_table, 2),
 }
+
+
+@pytest.mark.parametrize("name", RUN_ONCE)
+def test_state_that_each_run_changes_follows_the_calls_and_cannot_be_exported(name):
+    build, compiles = RUN_ONCE[name]
+    check(ps.jit(build(), **OPTIONS), build(), [(floats(n),) for n in SIZES], compiles)
+    with pytest.raises(ps.ExportError, match="how often and at which sizes it has run"):
+        ps.export(build(), floats(5), **OPTIONS)
 
 
 @pytest.mark.parametrize("name", SPOILED)
@@ -190,10 +206,11 @@ def test_state_that_other_runs_have_changed_gives_the_first_trace_and_then_an_er
         ps.export(build(), floats(5), **OPTIONS)
 
 
-@pytest.mark.parametrize("name", ["draws", "counter", "longest"])
+@pytest.mark.parametrize("name", ["draws", "counter", "longest", "cached_count"])
 def test_the_suggested_policy_runs_the_function_as_jax_jit_does(name):
-    jitted = ps.jit(SPOILED[name](), dynamic_axes=("n",), buckets=ps.buckets.exact())
-    check(jitted, SPOILED[name](), [(floats(n),) for n in (5, 7, 6)], compiles=3)
+    build = SPOILED.get(name) or RUN_ONCE[name][0]
+    jitted = ps.jit(build(), dynamic_axes=("n",), buckets=ps.buckets.exact())
+    check(jitted, build(), [(floats(n),) for n in (5, 7, 6)], compiles=3)
 
 
 class Slotted:
@@ -365,10 +382,7 @@ def test_draws_that_are_kept_under_a_symbolic_size():
 
         return fn
 
-    jitted = ps.jit(build(), **OPTIONS)
-    check(jitted, build(), [(floats(5),)], compiles=1)
-    with pytest.raises(ps.ExportError, match="how often and at which sizes it has run"):
-        jitted(floats(6))
+    check(ps.jit(build(), **OPTIONS), build(), [(floats(n),) for n in (5, 6, 7)], compiles=2)
 
 
 def test_draws_from_numpys_global_generator_that_are_cached_by_size():

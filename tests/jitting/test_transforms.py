@@ -144,9 +144,9 @@ def test_python_draws_that_differ_between_the_passes(per_row):
         return fn
 
     ours = jax.value_and_grad(ps.jit(build(), dynamic_axes=ROWS))
-    assert_same(ours(1.0, floats(9, 3)), jax.value_and_grad(jax.jit(build()))(1.0, floats(9, 3)))
-    with pytest.raises(ps.ExportError, match="how often and at which sizes it has run"):
-        ours(1.0, floats(10, 3))
+    theirs = jax.value_and_grad(jax.jit(build()))
+    for n in 9, 10:
+        assert_same(ours(1.0, floats(n, 3)), theirs(1.0, floats(n, 3)))
 
 
 def test_a_backward_pass_that_writes_to_a_ref():

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 from polyshape.bucketing import survey
 from polyshape.frontend import frames
 from polyshape.frontend.check import samples
-from polyshape.frontend.check.snapshot import Change, Kind, Snapshot
+from polyshape.frontend.check.snapshot import Cause, Change, Snapshot
 from polyshape.frontend.check.truth import Truth
 from polyshape.frontend.function import Function
 from polyshape.frontend.symbolic import objects
@@ -47,7 +47,7 @@ class HasState(ExportError):
         )
 
 
-class _Run(NamedTuple):
+class _Extra(NamedTuple):
     """One that nobody asked for. `result` is set if it was at real ints and did not fail."""
 
     again: Callable[[], tuple[Trace, Observer]]
@@ -77,7 +77,7 @@ class Runs:
         self._before: Snapshot
         self._after: Snapshot | None = None
         self._has_met_leftovers = False
-        self._others: list[_Run] = []
+        self._others: list[_Extra] = []
         self._count, self._stride = 0, 1
         self._harm: HasState | None = None
 
@@ -191,7 +191,7 @@ class Runs:
         if trace is None and not self.lazily:
             return
         if self._count % self._stride == 0:
-            self._others.append(_Run(run, Truth(trace) if trace and self._changes() else trace))
+            self._others.append(_Extra(run, Truth(trace) if trace and self._changes() else trace))
         self._count += 1
         if len(self._others) > _MAX_REPEATED and not self.lazily:
             self._others, self._stride = self._others[::2], 2 * self._stride
@@ -203,12 +203,12 @@ class Runs:
         serves calls in any order, so what is built must not depend on the order.
         """
         assert self.first is not None
-        first = _Run(functools.partial(self._run, self.first.point, self._dims, (), None), None)
+        first = _Extra(functools.partial(self._run, self.first.point, self._dims, (), None), None)
         self._repeat([first], compares=False)
         built = Snapshot(self.function.roots)
         self._repeat([*self._others, first], compares=not self.lazily)
         _refuse(change for change in built.changes() if change.is_count)
-        _refuse(change for change in self._changes() if change.kind is Kind.FOREIGN)
+        _refuse(change for change in self._changes() if change.cause is Cause.FOREIGN)
         taken = _take_back(self._changes())
         try:
             self._repeat([*self._others[:: 1 if self.lazily else -1], first])
@@ -220,9 +220,9 @@ class Runs:
         if self.lazily:
             ours = {change.where for change in taken} - {change.where for change in missing}
             _take_back(change for change in self._changes() if change.where in ours)
-            _refuse(c for c in self._changes() if c.kind is not Kind.EDITED or c.is_count)
+            _refuse(c for c in self._changes() if c.cause is not Cause.EDITED or c.is_count)
 
-    def _repeat(self, runs: Sequence[_Run], compares: bool = True) -> None:
+    def _repeat(self, runs: Sequence[_Extra], compares: bool = True) -> None:
         self._latest = None
         for again, result in runs:
             truth = Truth(result) if compares and isinstance(result, Trace) else result
@@ -281,7 +281,7 @@ def _refuse(changes: Iterable[Change]) -> None:
 
 
 def _take_back(changes: Iterable[Change]) -> list[Change]:
-    taken = [c for c in changes if c.kind is Kind.STORED and c.place.now() is c.value]
+    taken = [c for c in changes if c.cause is Cause.STORED and c.place.now() is c.value]
     for change in taken:
         change.place.put(change.place.value)
     return taken

@@ -14,7 +14,7 @@ import operator
 import random
 import threading
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,9 +22,9 @@ import numpy as np
 
 from polyshape.inputs import places
 from polyshape.inputs.bytecode import Names, accesses, names_in
-from polyshape.inputs.digest import BOOKKEEPING, is_installed
+from polyshape.inputs.digest import ATOMS, BOOKKEEPING, is_installed
 from polyshape.inputs.fingerprint import is_plain
-from polyshape.inputs.places import ATOMS, Place
+from polyshape.inputs.places import Place
 from polyshape.inputs.statics import static_key
 from polyshape.inputs.watch import MISSING
 
@@ -46,7 +46,7 @@ _REFLECTION = frozenset({"getattr", "vars", "__dict__"})
 _WHOLE, _SAMPLED = 4096, 128
 
 
-class Kind(enum.Enum):
+class Cause(enum.Enum):
     STORED = enum.auto()  # A place that the function's code assigns has another value.
     EDITED = enum.auto()  # A NumPy array has other elements, or a list is longer or shorter.
     FOREIGN = enum.auto()  # Another thread may have assigned the place.
@@ -58,7 +58,7 @@ class Change(NamedTuple):
     place: Place
     value: Any
     label: str
-    kind: Kind
+    cause: Cause
 
     @property
     def where(self) -> Hashable:
@@ -86,6 +86,11 @@ class _Found(NamedTuple):
     label: str | None
 
 
+class _Keys(NamedTuple):
+    length: int
+    newest: Sequence[Any] = ()
+
+
 class Snapshot:
     """The objects that a function can read from `roots`.
 
@@ -97,7 +102,7 @@ class Snapshot:
         self._names = Names()
         self._called: set[int] = set()
         self._places: list[_Found] = []
-        self._keys: list[tuple[_Found, Any, list[Any]]] = []
+        self._keys: list[tuple[_Found, Any, _Keys]] = []
         self._arrays: list[tuple[_Found, Hashable]] = []
         self._caches: list[tuple[Any, int]] = []
         self._generators: dict[Any, Any] = {}
@@ -114,7 +119,7 @@ class Snapshot:
     def changes(self) -> list[Change]:
         """Those that the user's code can read."""
         return [
-            Change(found.place, value, found.label, self._kind(found, value))
+            Change(found.place, value, found.label, self._cause(found, value))
             for found, value in self._differences()
             if found.label is not None
         ]
@@ -206,36 +211,30 @@ class Snapshot:
             now, was = found.place.now(), found.place.value
             if now is not was and not _is_alike(now, was):
                 yield found, now
-        for (place, _, label), holder, keys in self._keys:
-            now = _keys(holder)
-            if (
-                len(now) == len(keys)
-                and now[0] == keys[0]
-                and all(map(operator.is_, now[1:], keys[1:]))
-            ):
-                continue
-            known = range(keys[0]) if issubclass(type(holder), _SEQUENCES) else {*keys[1:]}
-            for new in places.inside(place.value):
-                found = _Found(new, place.value, label)
-                if new.holder is holder and new.key not in known and self._is_read(found):
-                    yield (
-                        self._labelled(found._replace(place=new._replace(value=MISSING))),
-                        new.value,
-                    )
+        for found, holder, keys in self._keys:
+            if not _are_same(_keys(holder), keys):
+                yield from self._added(found, holder, keys)
         for found, sample in self._arrays:
             if _sample(found.place.value) != sample:
                 yield found, found.place.value
 
-    def _kind(self, found: _Found, value: Any) -> Kind:
+    def _added(self, owner: _Found, holder: Any, keys: _Keys) -> Iterator[tuple[_Found, Any]]:
+        known = range(keys.length) if issubclass(type(holder), _SEQUENCES) else {*keys.newest}
+        for new in places.inside(owner.place.value):
+            found = _Found(new, owner.place.value, owner.label)
+            if new.holder is holder and new.key not in known and self._is_read(found):
+                yield self._labelled(found._replace(place=new._replace(value=MISSING))), new.value
+
+    def _cause(self, found: _Found, value: Any) -> Cause:
         holder, _, was, _ = found.place
         is_resized = isinstance(holder, _SEQUENCES) and (was is MISSING or value is MISSING)
         if value is was or is_resized:
-            return Kind.EDITED
+            return Cause.EDITED
         is_assigned = found.label in self._names.assigned | self._names.extended
         fills = isinstance(holder, dict) and found.place.name is None and was is MISSING
         is_filled = fills and (self._names.fills or isinstance(holder, collections.defaultdict))
         is_own = is_assigned or is_filled or threading.active_count() == 1
-        return Kind.STORED if is_own else Kind.FOREIGN
+        return Cause.STORED if is_own else Cause.FOREIGN
 
 
 def _is_open(cls: type) -> bool:
@@ -254,12 +253,15 @@ def _drawn_from(fn: types.FunctionType) -> Iterator[Any]:
             yield from (g for g in _GLOBAL_GENERATORS if g is value.__self__)
 
 
-def _keys(holder: Any) -> list[Any]:
-    """A container's length, and then its newest keys."""
+def _keys(holder: Any) -> _Keys:
     if issubclass(type(holder), _SEQUENCES):
-        return [len(holder)]
+        return _Keys(len(holder))
     keys = reversed(dict.keys(holder)) if issubclass(type(holder), dict) else holder
-    return [len(holder), *itertools.islice(keys, places.NEWEST)]
+    return _Keys(len(holder), [*itertools.islice(keys, places.NEWEST)])
+
+
+def _are_same(a: _Keys, b: _Keys) -> bool:
+    return a.length == b.length and all(map(operator.is_, a.newest, b.newest))
 
 
 def _sample(x: np.ndarray[Any, Any]) -> Hashable:
