@@ -9,8 +9,9 @@ import itertools
 import re
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+Ops: TypeAlias = Sequence[dis.Instruction]
 _ROOTS = {"LOAD_GLOBAL": "global", "LOAD_NAME": "global", "LOAD_DEREF": "cell"}
 _SAME = {"LOAD_METHOD": "LOAD_ATTR", "LOAD_SMALL_INT": "LOAD_CONST"}
 # The ops that follow a chain which is only assigned to, as in `counts["calls"] += 1`.
@@ -82,7 +83,7 @@ def _kind(op: dis.Instruction) -> str:
     return _SAME.get(op.opname, op.opname)
 
 
-def _chains_at(ops: Sequence[dis.Instruction], at: int) -> Iterator[Chain]:
+def _chains_at(ops: Ops, at: int) -> Iterator[Chain]:
     root = ops[at]
     if root.opname == "IMPORT_NAME":
         name = "." * ops[at - 2].argval + root.argval
@@ -119,8 +120,9 @@ class Names:
         read: Those that it uses for more than to print them, add to them or update them.
         assigned: Those that it assigns, or assigns an item of.
         extended: Those whose `append`, `extend` or `add` it calls.
-        updated: Those that it extends, or assigns from their own value, as with `+=`.
+        updated: Those that it assigns from their own value, as with `+=`.
         fills: Whether it stores anything under a key that it computes.
+        all: Each variable and attribute, whatever it does with them.
     """
 
     read: frozenset[str] = frozenset()
@@ -140,44 +142,70 @@ class Names:
 def names_in(code: types.CodeType) -> Names:
     """Of a code object and those inside it."""
     ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
-    loads = {i: op.argval for i, op in enumerate(ops) if _kind(op) in _NAMING}
-    loads = {i: name for i, name in loads.items() if type(name) is str}
+    found = Names(fills="setdefault" in code.co_names, all=frozenset(code.co_names))
     idle: set[int] = set()
-    assigned, extended, updated, fills = set(), set(), set(), "setdefault" in code.co_names
     for i, op in enumerate(ops):
-        start, end = _span(op)
-        # The ops of this statement that come before it, the latest first.
-        before = [*itertools.takewhile(lambda k: _span(ops[k])[0] >= start, range(i - 1, -1, -1))]  # noqa: B023
         if op.opname in _STORES:
-            target = [k for k in before if k in loads and _span(ops[k])[1] <= end]
-            if op.opname == "STORE_SUBSCR":
-                is_keyed = bool(target) and ops[target[0]].opname == "LOAD_CONST"
-                fills |= not is_keyed
-                target = [k for k in target if is_keyed or _span(ops[k])[0] == start]
-                if not target:
-                    continue
-            name = loads[target[0]] if op.opname == "STORE_SUBSCR" else op.argval
-            value = [k for k in before if _span(ops[k])[0] >= end]
-            is_plain = not any(_FORKS.search(ops[k].opname) for k in before)
-            own = [k for k in (*target, *(value if is_plain else ())) if loads.get(k) == name]
-            assigned.add(name)
-            idle.update(own)
-            if len(own) > (op.opname == "STORE_SUBSCR") or "SWAP" in ops[i - 1].opname:
-                updated.add(name)
-        elif loads.get(i) in ADDING and _kind(op) == "LOAD_ATTR":
-            receiver = i - 1 - (_kind(ops[i - 1]) == "BINARY_SUBSCR")
-            if receiver in loads:
-                extended.add(loads[receiver])
-                idle.add(receiver)
+            written, loads = _assignment(op, _statement(ops, i))
+        elif _kind(op) == "LOAD_ATTR" and op.argval in ADDING:
+            written, loads = _addition(ops, i)
         elif op.opname.startswith("CALL") and ops[i + 1].opname == "POP_TOP":
-            called = [loads[k] for k in before if k in loads and _span(ops[k])[0] == start]
-            if called and called[0] in _MESSAGES and "jax" not in called:
-                idle.update(before)
-    read = frozenset(name for i, name in loads.items() if i not in idle)
-    sets = map(frozenset, (assigned, extended, updated | extended))
-    found = Names(read, *sets, fills=fills, all=frozenset(code.co_names))  # type: ignore[misc]
+            written, loads = Names(), _message(op, _statement(ops, i))
+        else:
+            continue
+        found |= written
+        idle.update(load.offset for load in loads)
+    read = (op.argval for op in ops if _is_name(op) and op.offset not in idle)
+    found |= Names(read=frozenset(read))
     inner = (names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
     return functools.reduce(Names.__or__, inner, found)
+
+
+def _assignment(store: dis.Instruction, before: Ops) -> tuple[Names, Ops]:
+    """What it writes, and the ops that load the same only to update it."""
+    (start, end), is_item = _span(store), store.opname == "STORE_SUBSCR"
+    target = [op for op in before if _is_name(op) and _span(op)[1] <= end]
+    fills = is_item and not (target and target[0].opname == "LOAD_CONST")
+    target = [op for op in target if not fills or _span(op)[0] == start]
+    if is_item and not target:
+        return Names(fills=fills), []
+    name = target[0].argval if is_item else store.argval
+    is_simple = not any(_FORKS.search(op.opname) for op in before)
+    value = [op for op in before if is_simple and _is_name(op) and _span(op)[0] >= end]
+    own = [op for op in (*target, *value) if op.argval == name]
+    is_update = len(own) > is_item or any(op.opname == "SWAP" for op in before[:1])
+    written = frozenset([name])
+    return Names(assigned=written, updated=written if is_update else frozenset(), fills=fills), own
+
+
+def _addition(ops: Ops, at: int) -> tuple[Names, Ops]:
+    """The same for `log.append`. A local variable counts if the code does nothing else with it."""
+    receiver = ops[at - 1 - (_kind(ops[at - 1]) == "BINARY_SUBSCR")]
+    local = [i for i, op in enumerate(ops) if "LOAD_FAST" in op.opname]
+    same = (i for i in local if receiver.argrepr in ops[i].argrepr.split(", "))
+    is_log = at - 1 in local and all(ops[i + 1].argval in ADDING for i in same)
+    if not (is_log or _is_name(receiver)):
+        return Names(), []
+    return Names(extended=frozenset([receiver.argval])), [receiver]
+
+
+def _message(call: dis.Instruction, before: Ops) -> Ops:
+    """The ops of a statement, if it only prints or logs. `jax.debug.print` is part of a trace."""
+    called = [op.argval for op in before if _is_name(op) and _span(op)[0] == _span(call)[0]]
+    return before if called and called[0] in _MESSAGES and "debug" not in called[1:] else []
+
+
+def _is_name(op: dis.Instruction) -> bool:
+    return _kind(op) in _NAMING and type(op.argval) is str
+
+
+def _statement(ops: Ops, last: int) -> Ops:
+    """The ops before the one at `last` that start no earlier in the source, the latest first."""
+    start, _ = _span(ops[last])
+    if start == (0, 0):  # Python keeps no positions.
+        return []
+    earlier = (ops[i] for i in range(last - 1, -1, -1))
+    return [*itertools.takewhile(lambda op: _span(op)[0] >= start, earlier)]
 
 
 def _span(op: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:

@@ -24,6 +24,8 @@ from polyshape.lowering import compat
 NEWEST = 2048
 # The nearest come first. Those beyond are data, such as a training set.
 MAX_OBJECTS = 20_000
+# The key of an instance's class, and of a class's bases.
+CLASS = object()
 _OPAQUE = (np.ndarray, jax.Array, np.generic, logging.Filterer, compat.DimExpr, types.ModuleType)
 # Where the objects of JAX and of polyshape keep a user's function.
 _WRAPPED = ("__wrapped__", "fun", "fwd", "bwd", "jvp", "callback_func")
@@ -127,19 +129,19 @@ def inside(x: Any, *, as_data: bool = False) -> list[Place]:
     if str(kind.__module__).partition(".")[0] in ("jax", "jaxlib", "polyshape"):
         wrapped = (place.value for place in attributes(x) if place.name in _WRAPPED)
         return _fixed(x.roots if hasattr(kind, "roots") else wrapped)
-    return [*attributes(x), Place(None, "__class__", kind)]
+    return [*attributes(x), Place(None, CLASS, kind)]
 
 
 def _fixed(values: Iterable[Any]) -> list[Place]:
     return [Place(None, i, value) for i, value in enumerate(values)]
 
 
-def own_dict(x: Any) -> dict[str, Any] | None:
+def own_dict(x: Any) -> dict[str, Any]:
     """An instance's `__dict__`. The object may be a proxy or a mock."""
     with contextlib.suppress(AttributeError):
         found = vars(x) if type(x) is threading.local else object.__getattribute__(x, "__dict__")
-        return found if type(found) is dict else None
-    return None
+        return found if type(found) is dict else {}
+    return {}
 
 
 def attributes(x: Any) -> list[Place]:
@@ -150,7 +152,7 @@ def attributes(x: Any) -> list[Place]:
         for name, member in vars(base).items()
         if type(member) is types.MemberDescriptorType
     )
-    own = own_dict(x) or {}
+    own = own_dict(x)
     held = [Place(own, name, value, name) for name, value in list(own.items())]
     return [*(slot._replace(value=slot.now()) for slot in slots), *held]
 
@@ -161,12 +163,15 @@ def _of_class(cls: type) -> list[Place]:
     members = [
         item for item in vars(cls).items() if type(item[1]) is not types.MemberDescriptorType
     ]
-    bases = (Place(None, "__class__", base) for base in cls.__bases__)
+    bases = (Place(None, CLASS, base) for base in cls.__bases__)
     return [*(Place(cls, name, value, name) for name, value in members), *bases]
 
 
 def _of_function(fn: types.FunctionType, has_names: bool) -> list[Place]:
-    found = _fixed([fn.__defaults__, fn.__kwdefaults__, fn.__dict__])
+    parameters = fn.__code__.co_varnames[: fn.__code__.co_argcount]
+    defaults = zip(reversed(parameters), reversed(fn.__defaults__ or ()), strict=False)
+    found = [Place(None, *item) for item in (*defaults, *(fn.__kwdefaults__ or {}).items())]
+    found += _fixed([fn.__dict__])
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
         place = Place(cell, "cell_contents", None, name if has_names else None)
         found.append(place._replace(value=place.now()))

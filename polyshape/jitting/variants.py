@@ -67,7 +67,7 @@ class VariantMaker:
         self._snapshot: Snapshot | None = None
         self._retracer: Retracer | None = None
         self._retraces = 0
-        self._learns_from_calls = False
+        self._learns_from_calls = findings.state is not None
         if function.earlier is not None:
             dims = function.signature.dims
             self.fixed |= {n: r for n, r in function.earlier.fixed.items() if n in dims}

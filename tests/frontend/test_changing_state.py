@@ -185,10 +185,10 @@ STATEFUL = {
     "cached_global_draw": (lambda: cached(lambda n: np.random.permutation(n)), 2),
     "scipy_draw": (lambda: per_size(lambda n, _: stats.norm.rvs(size=n)), 2),
     "coin": (coin, 3),
-    "layer_drop": (lambda: lambda x: layer_drop(x), 3),
-    "random_shift": (lambda: lambda x: jnp.roll(x, random.randint(0, 1)), 3),
-    "crop": (crop, 3),
-    "noise_when_long": (noise_when_long, 3),
+    "layer_drop": (lambda: lambda x: layer_drop(x), 2),
+    "random_shift": (lambda: lambda x: jnp.roll(x, random.randint(0, 1)), 4),
+    "crop": (crop, 4),
+    "noise_when_long": (noise_when_long, 4),
     "lazy_in_branch": (LazyInBranch, 2),
     "coarse_key": (coarse_key, 1),
     "grown_from_its_end": (
@@ -197,9 +197,9 @@ STATEFUL = {
     ),
     "stretched": (lambda: Growing(lambda _, n: np.linspace(0, 1, n)), 1),
     "redrawn": (redrawn, 2),
-    "rows_seen": (rows_seen, 2),
+    "rows_seen": (rows_seen, 3),
     "warm_up": (WarmUp, 3),
-    "sticky_mode": (StickyMode, 2),
+    "sticky_mode": (StickyMode, 3),
     "offset": (Offset, 2),
 }
 QUICK = "length_as_seed", "cached_global_draw", "coin", "grown_from_its_end", "sticky_mode"

@@ -232,8 +232,7 @@ def test_a_dict_is_checked_at_the_sizes_that_it_has_entries_for():
 
     calls = [(floats(n),) for n in (5, 6, 7)]
     check(ps.export(build(), *calls[0], **BOUNDED), build(), calls, compiles=1)
-    # It keeps numbers, so it is not run at other sizes, and the template comes from the calls.
-    check(ps.jit(build(), **BOUNDED), build(), [*calls, (floats(8),), (floats(9),)], compiles=2)
+    check(ps.jit(build(), **BOUNDED), build(), [*calls, (floats(8),), (floats(9),)], compiles=1)
 
 
 @dataclasses.dataclass(frozen=True)

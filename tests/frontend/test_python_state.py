@@ -85,10 +85,10 @@ FOLLOWED = {
     "longest_kept": (lambda: longest(1), 3),
     "longest_replaced": (lambda: longest(-1), 5),
     "sticky_flag": (Sticky, 4),
-    "numbered": (numbered, 5),
+    "numbered": (numbered, 2),
     "remembered_draws": (remembered_draws, 3),
     "longest_int": (lambda: longest(1, lambda x: int(x.shape[0])), 3),
-    "numbered_int": (lambda: numbered(lambda x: int(x.shape[0])), 3),
+    "numbered_int": (lambda: numbered(lambda x: int(x.shape[0])), 2),
 }
 
 

@@ -25,6 +25,7 @@ from polyshape.inputs.bytecode import Names, accesses, names_in
 from polyshape.inputs.digest import ATOMS, BOOKKEEPING, is_installed
 from polyshape.inputs.fingerprint import is_plain
 from polyshape.inputs.places import Place
+from polyshape.inputs.reads import KEPT_AS
 from polyshape.inputs.statics import static_key
 from polyshape.inputs.watch import MISSING
 
@@ -36,7 +37,7 @@ _POSITIONS: dict[type, Callable[[Any], Any]] = {
     np.random.SeedSequence: lambda x: x.n_children_spawned,
     random.Random: random.Random.getstate,
     itertools.count: repr,
-    **dict.fromkeys((type(iter(x)) for x in ([], (), range(0))), operator.length_hint),
+    **dict.fromkeys((type(iter(x)) for x in ([0], (0,), range(1))), operator.length_hint),
 }
 _CACHE = type(functools.cache(print))
 _SEQUENCES = (list, collections.deque)
@@ -130,7 +131,8 @@ class Snapshot:
     def has_only_counted(self) -> str | None:
         """What the function has counted up or drawn, if it has not built anything by that."""
         changes = [change for change in self.changes() if not change.is_entry]
-        counted = [c for c in changes if c.is_count and c.label in self._names.updated]
+        counts = (change for change in changes if change.is_count)
+        counted = [c for c in counts if c.label in self._names.updated or c.cause is Cause.EDITED]
         has_cached = any(cache.cache_info().currsize != size for cache, size in self._caches)
         if has_cached or len(counted) < len(changes):
             return None
@@ -151,7 +153,7 @@ class Snapshot:
                 x = found.place.value
                 if found.place.holder is not None:
                     self._places.append(found)
-                if found.place.key != "__class__" and issubclass(type(x), type):
+                if issubclass(type(x), type) and found.place.key is not places.CLASS:
                     self._called.add(id(x))
                 if type(x) not in ATOMS and id(x) not in seen and len(seen) < places.MAX_OBJECTS:
                     seen[id(x)] = x
@@ -161,20 +163,21 @@ class Snapshot:
         name = found.place.name
         if name is not None:
             return found._replace(label=name if name in self._names.read else None)
-        is_named = found.label is not None and type(found.place.key) is str and found.place.holder
+        is_named = found.label is not None and type(found.place.key) is str
+        is_named &= found.place.holder is not None
         return found._replace(label=found.place.key) if is_named else found
 
     def _is_read(self, found: _Found) -> bool:
         (holder, key, value, name), names = found.place, self._names
-        word = key if issubclass(type(holder), dict) and type(key) is str else name
+        word = name or (key if type(key) is str else None)
         if word is None or word in names.read:
             return True
         if word in names.extended:
             return not issubclass(type(value), (*_SEQUENCES, set))
-        if word in names.assigned or type(found.owner) is types.FunctionType:
+        if word in names.assigned and holder is not None:
             return False
         if name is None:
-            return True
+            return word != KEPT_AS
         if holder is found.owner and issubclass(type(holder), type):
             if BOOKKEEPING.fullmatch(name):
                 return id(holder) in self._called
@@ -196,15 +199,20 @@ class Snapshot:
             self._arrays.append((found, _sample(x)))
         elif kind is _CACHE:
             self._caches.append((x, x.cache_info().currsize))
+        elif kind is functools.cached_property:
+            self._names |= Names(assigned=frozenset([x.attrname]))
         elif kind is types.FunctionType:
             label = x.__name__ if places.is_users(x.__globals__) else None
             if label is not None:
                 self._names |= names_in(x.__code__)
                 self._generators |= {g: _POSITIONS[type(g)](g) for g in _drawn_from(x)}
-        holder = x if issubclass(kind, (dict, set, *_SEQUENCES)) else places.own_dict(x)
-        if holder is not None and kind is not types.FunctionType:
+        inside = places.inside(x)
+        if issubclass(kind, (dict, set, *_SEQUENCES)):
+            self._keys.append((found, x, _keys(x)))
+        elif inside and inside[-1].key is places.CLASS:  # It may gain an attribute.
+            holder = x if issubclass(kind, type) else places.own_dict(x)
             self._keys.append((found, holder, _keys(holder)))
-        return [_Found(place, x, label) for place in places.inside(x)]
+        return [_Found(place, x, label) for place in inside]
 
     def _differences(self) -> Iterator[tuple[_Found, Any]]:
         for found in self._places:
@@ -246,7 +254,7 @@ def _is_open(cls: type) -> bool:
 def _drawn_from(fn: types.FunctionType) -> Iterator[Any]:
     """The global generators of which it names a method, as in `np.random.normal`."""
     for chain in accesses(fn.__code__).chains:
-        value = fn.__globals__.get(chain.name)
+        value: Any = fn.__globals__.get(chain.name)
         for step in chain.steps:
             value = vars(value).get(step.key) if type(value) is types.ModuleType else None
         if type(value) in (types.MethodType, types.BuiltinMethodType):
@@ -256,6 +264,7 @@ def _drawn_from(fn: types.FunctionType) -> Iterator[Any]:
 def _keys(holder: Any) -> _Keys:
     if issubclass(type(holder), _SEQUENCES):
         return _Keys(len(holder))
+    holder = dict(vars(holder)) if issubclass(type(holder), type) else holder
     keys = reversed(dict.keys(holder)) if issubclass(type(holder), dict) else holder
     return _Keys(len(holder), [*itertools.islice(keys, places.NEWEST)])
 
@@ -281,11 +290,11 @@ def _is_alike(a: Any, b: Any, depth: int = 4) -> bool:
     if issubclass(kind, jax.core.Tracer):
         return True
     if kind is np.ndarray:
-        return a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes()
+        return bool((a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes()))
     if kind is types.FunctionType and a.__code__ is not b.__code__:
         return False
     ours, theirs = places.inside(a), places.inside(b)
-    if not any(place.key != "__class__" for place in ours + theirs):
+    if all(place.key is places.CLASS for place in ours + theirs):
         return issubclass(kind, tuple | list | dict | set)  # Anything else is opaque.
     return (
         depth > 0
