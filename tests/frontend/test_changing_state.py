@@ -84,6 +84,11 @@ def cached_draw():
     return cached(lambda n: rng.normal(size=n))
 
 
+def yielded_seed():
+    seeds = (7 * i for i in range(100))
+    return cached(lambda n: np.random.default_rng(next(seeds)).normal(size=n))
+
+
 def coin():
     rng = random.Random(0)
     return lambda x: -x if rng.random() < 0.3 else x
@@ -181,6 +186,7 @@ STATEFUL = {
     "length_as_seed": (lambda: per_size(lambda n, t: np.random.RandomState(len(t)).randn(n)), 1),
     "counted_seed": (counted_seed, 2),
     "spawned_seed": (spawned_seed, 2),
+    "yielded_seed": (yielded_seed, 2),
     "cached_draw": (cached_draw, 2),
     "cached_global_draw": (lambda: cached(lambda n: np.random.permutation(n)), 2),
     "scipy_draw": (lambda: per_size(lambda n, _: stats.norm.rvs(size=n)), 2),

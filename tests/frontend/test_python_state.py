@@ -83,7 +83,7 @@ FOLLOWED = {
     "growing_table": (GrowingTable, 2),
     "last_table": (LastTable, 3),
     "longest_kept": (lambda: longest(1), 3),
-    "longest_replaced": (lambda: longest(-1), 5),
+    "longest_replaced": (lambda: longest(-1), 3),
     "sticky_flag": (Sticky, 4),
     "numbered": (numbered, 2),
     "remembered_draws": (remembered_draws, 3),

@@ -37,6 +37,7 @@ _POSITIONS: dict[type, Callable[[Any], Any]] = {
     np.random.SeedSequence: lambda x: x.n_children_spawned,
     random.Random: random.Random.getstate,
     itertools.count: repr,
+    types.GeneratorType: lambda x: x.gi_frame and [*map(id, x.gi_frame.f_locals.values())],
     **dict.fromkeys((type(iter(x)) for x in ([0], (0,), range(1))), operator.length_hint),
 }
 _CACHE = type(functools.cache(print))
