@@ -86,7 +86,7 @@ def cached_draw():
 
 def yielded_seed():
     seeds = (7 * i for i in range(100))
-    return cached(lambda n: np.random.default_rng(next(seeds)).normal(size=n))
+    return cached(lambda n: np.arange(n) * next(seeds))
 
 
 def coin():
