@@ -1,14 +1,17 @@
-"""What a function's code reads from outside its arguments, as chains such as `config.rates[0]`."""
+"""What a function's code reads and writes: as chains such as `config.rates[0]`, and by name."""
 
 from __future__ import annotations
 
+import dataclasses
 import dis
 import functools
+import itertools
 import re
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+Ops: TypeAlias = Sequence[dis.Instruction]
 _ROOTS = {"LOAD_GLOBAL": "global", "LOAD_NAME": "global", "LOAD_DEREF": "cell"}
 _SAME = {"LOAD_METHOD": "LOAD_ATTR", "LOAD_SMALL_INT": "LOAD_CONST"}
 # The ops that follow a chain which is only assigned to, as in `counts["calls"] += 1`.
@@ -16,6 +19,13 @@ _ASSIGNS = re.compile(
     r"STORE_ATTR|COPY LOAD_ATTR|LOAD_CONST (STORE_SUBSCR|COPY COPY BINARY_SUBSCR)"
     r"|LOAD_CONST BINARY_OP STORE_SAME"
 )
+# Calling one of these on a list or a set tells the caller nothing about it.
+ADDING = ("append", "extend", "add")
+_NAMING = (*_ROOTS, "LOAD_ATTR", "LOAD_CONST")
+_STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR")
+_MESSAGES = ("print", "debug", "info", "warning", "warn", "error")
+# With one of these among its ops, a statement may use a value for more than to assign it.
+_FORKS = re.compile(r"STORE|UNPACK|SWAP|COPY|JUMP|POP")
 
 
 class Step(NamedTuple):
@@ -40,7 +50,7 @@ class Chain(NamedTuple):
     steps: tuple[Step, ...] = ()
 
 
-class Uses(NamedTuple):
+class Accesses(NamedTuple):
     """Of a code object and those inside it.
 
     Attributes:
@@ -54,16 +64,16 @@ class Uses(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def uses(code: types.CodeType) -> Uses:
+def accesses(code: types.CodeType) -> Accesses:
     ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
     chains = [chain for i in range(len(ops)) for chain in _chains_at(ops, i)]
     assigned = {op.argval for op in ops if op.opname == "STORE_GLOBAL"}
     strings = [x for x in code.co_consts if isinstance(x, str)]
-    for inner in (uses(x) for x in code.co_consts if isinstance(x, types.CodeType)):
+    for inner in (accesses(x) for x in code.co_consts if isinstance(x, types.CodeType)):
         chains += inner.chains
         assigned |= inner.assigned
         strings += inner.strings
-    return Uses(tuple(dict.fromkeys(chains)), frozenset(assigned), tuple(strings))
+    return Accesses(tuple(dict.fromkeys(chains)), frozenset(assigned), tuple(strings))
 
 
 def _kind(op: dis.Instruction) -> str:
@@ -73,7 +83,7 @@ def _kind(op: dis.Instruction) -> str:
     return _SAME.get(op.opname, op.opname)
 
 
-def _chains_at(ops: Sequence[dis.Instruction], at: int) -> Iterator[Chain]:
+def _chains_at(ops: Ops, at: int) -> Iterator[Chain]:
     root = ops[at]
     if root.opname == "IMPORT_NAME":
         name = "." * ops[at - 2].argval + root.argval
@@ -100,3 +110,105 @@ def _chains_at(ops: Sequence[dis.Instruction], at: int) -> Iterator[Chain]:
     )
     if not _ASSIGNS.match(" ".join(after)):
         yield Chain(_ROOTS[root.opname], root.argval, tuple(steps))  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True)
+class Names:
+    """The variables, attributes and keys in some code.
+
+    Attributes:
+        read: Those that it uses for more than to print them, add to them or update them.
+        assigned: Those that it assigns, or assigns an item of.
+        extended: Those whose `append`, `extend` or `add` it calls.
+        updated: Those that it assigns from their own value, as with `+=`.
+        fills: Whether it stores anything under a key that it computes.
+        all: Each variable and attribute, whatever it does with them.
+    """
+
+    read: frozenset[str] = frozenset()
+    assigned: frozenset[str] = frozenset()
+    extended: frozenset[str] = frozenset()
+    updated: frozenset[str] = frozenset()
+    fills: bool = False
+    all: frozenset[str] = frozenset()
+
+    def __or__(self, other: Names) -> Names:
+        return Names(
+            *(x | y for x, y in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: types.CodeType) -> Names:
+    """Of a code object and those inside it."""
+    ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+    found = Names(fills="setdefault" in code.co_names, all=frozenset(code.co_names))
+    idle: set[int] = set()
+    for i, op in enumerate(ops):
+        if op.opname in _STORES:
+            written, loads = _assignment(op, _statement(ops, i))
+        elif _kind(op) == "LOAD_ATTR" and op.argval in ADDING:
+            written, loads = _addition(ops, i)
+        elif op.opname.startswith("CALL") and ops[i + 1].opname == "POP_TOP":
+            written, loads = Names(), _message(op, _statement(ops, i))
+        else:
+            continue
+        found |= written
+        idle.update(load.offset for load in loads)
+    read = (op.argval for op in ops if _is_name(op) and op.offset not in idle)
+    found |= Names(read=frozenset(read))
+    inner = (names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
+    return functools.reduce(Names.__or__, inner, found)
+
+
+def _assignment(store: dis.Instruction, before: Ops) -> tuple[Names, Ops]:
+    """What it writes, and the ops that load the same only to update it."""
+    (start, end), is_item = _span(store), store.opname == "STORE_SUBSCR"
+    target = [op for op in before if _is_name(op) and _span(op)[1] <= end]
+    fills = is_item and not (target and target[0].opname == "LOAD_CONST")
+    target = [op for op in target if not fills or _span(op)[0] == start]
+    if is_item and not target:
+        return Names(fills=fills), []
+    name = target[0].argval if is_item else store.argval
+    is_simple = not any(_FORKS.search(op.opname) for op in before)
+    value = [op for op in before if is_simple and _is_name(op) and _span(op)[0] >= end]
+    own = [op for op in (*target, *value) if op.argval == name]
+    is_update = len(own) > is_item or any(op.opname == "SWAP" for op in before[:1])
+    written = frozenset([name])
+    return Names(assigned=written, updated=written if is_update else frozenset(), fills=fills), own
+
+
+def _addition(ops: Ops, at: int) -> tuple[Names, Ops]:
+    """The same for `log.append`. A local variable counts if the code does nothing else with it."""
+    receiver = ops[at - 1 - (_kind(ops[at - 1]) == "BINARY_SUBSCR")]
+    local = [i for i, op in enumerate(ops) if "LOAD_FAST" in op.opname]
+    same = (i for i in local if receiver.argrepr in ops[i].argrepr.split(", "))
+    is_log = at - 1 in local and all(ops[i + 1].argval in ADDING for i in same)
+    if not (is_log or _is_name(receiver)):
+        return Names(), []
+    return Names(extended=frozenset([receiver.argval])), [receiver]
+
+
+def _message(call: dis.Instruction, before: Ops) -> Ops:
+    """The ops of a statement, if it only prints or logs. `jax.debug.print` is part of a trace."""
+    called = [op.argval for op in before if _is_name(op) and _span(op)[0] == _span(call)[0]]
+    return before if called and called[0] in _MESSAGES and "debug" not in called[1:] else []
+
+
+def _is_name(op: dis.Instruction) -> bool:
+    return _kind(op) in _NAMING and type(op.argval) is str
+
+
+def _statement(ops: Ops, last: int) -> Ops:
+    """The ops before the one at `last` that start no earlier in the source, the latest first."""
+    start, _ = _span(ops[last])
+    if start == (0, 0):  # Python keeps no positions.
+        return []
+    earlier = (ops[i] for i in range(last - 1, -1, -1))
+    return [*itertools.takewhile(lambda op: _span(op)[0] >= start, earlier)]
+
+
+def _span(op: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Where in the source it starts and ends."""
+    line, last, column, end = (x or 0 for x in op.positions or (0, 0, 0, 0))
+    return (line, column), (last, end)

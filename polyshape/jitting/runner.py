@@ -45,6 +45,7 @@ from polyshape.runtime.calling.buckets import BucketPlan
 from polyshape.runtime.calling.launch import Launch
 from polyshape.runtime.calling.rows import Split
 from polyshape.runtime.calling.runner import Runner
+from polyshape.runtime.calling.usage import Usage
 from polyshape.runtime.executables.instance import Executable, Instance
 from polyshape.runtime.executables.store import Store
 from polyshape.tables import Table
@@ -144,13 +145,17 @@ class TracingRunner(Runner):
         self._reason: str | None = reason
         self._codes: MutableMapping[Variant, _Code] = weakref.WeakKeyDictionary()
         self._checked: Table[Hashable, bool] = Table()
+        self._served: Table[Hashable, Variant] = Table()
         fixed = dict.fromkeys(package.policies, BY_REQUEST) if function.concrete else {}
         fixed |= {name: BY_POLICY for name, p in package.policies.items() if p.kind == "exact"}
         self._maker = VariantMaker(function, shared.findings, fixed)
 
     def decide(self, sizes: Mapping[str, int], **options: Any) -> Launch | Split:
         """Before each compile, a symbolic trace is compared with the truth at these sizes."""
+        if self._served_by(sizes) is not None:
+            return super().decide(sizes, **options)
         checker = Checker(self.function, sizes, self.plan.buckets(sizes))
+        self._maker.notice_changes()
         is_new = self._fitting(sizes) is None
         if is_new:
             self._add_variant(checker, sizes)
@@ -161,9 +166,16 @@ class TracingRunner(Runner):
             if not is_right:
                 self._add_variant(checker, sizes, launch.variant)
                 launch = super().decide(sizes, **options)
+        if checker.runs.first is not None and self._maker.notice_writes(launch.variant):
+            self._checked = Table()
         if isinstance(launch, Launch):
             self._checked.put(launch.bucket, True)
         return launch
+
+    def usage(self, decision: Launch | Split, *how: Any) -> Usage:
+        """As under `jax.jit`, sizes that a call has had keep their answer."""
+        self._served.put((*decision.sizes.items(),), decision.variant)
+        return super().usage(decision, *how)
 
     def stop_splitting(self) -> None:
         """From now on, every call runs in its own bucket."""
@@ -180,7 +192,11 @@ class TracingRunner(Runner):
         return True
 
     def variant(self, sizes: Mapping[str, int]) -> Variant:
-        return self._fitting(sizes) or self.package.variants[-1]
+        return self._served_by(sizes) or self._fitting(sizes) or self.package.variants[-1]
+
+    def _served_by(self, sizes: Mapping[str, int]) -> Variant | None:
+        served = self._served.get((*sizes.items(),))
+        return served if served is not None and served.applies(sizes) else None
 
     def _fitting(self, sizes: Mapping[str, int]) -> Variant | None:
         """The newest variant that applies."""
@@ -206,8 +222,6 @@ class TracingRunner(Runner):
         reason = self._why_no_variant_fits(sizes) if package.variants else self._reason
         with self._tracing():
             variant = self._maker.make(checker, sizes, self.plan.buckets(sizes), self._compile)
-        if checker.runs.has_written():  # What the other variants have read may be out of date.
-            self._checked = Table()
         if variant not in self._codes:
             self._reason = f"{reason} (at {format_sizes(sizes) or 'static shapes'})"
             self._codes[variant] = self._code(variant)

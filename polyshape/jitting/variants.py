@@ -14,6 +14,7 @@ from polyshape.bucketing import survey
 from polyshape.compiler.job import NeedsEachSize
 from polyshape.frontend.check.checker import Checker
 from polyshape.frontend.check.runs import HasState, Runs, Sizes
+from polyshape.frontend.check.snapshot import Snapshot
 from polyshape.frontend.function import Function
 from polyshape.frontend.symbolic.tracing import Failure
 from polyshape.ir.sizes import Report, retraced
@@ -61,16 +62,38 @@ class VariantMaker:
         self.fixed = fixed
         self._function, self._findings = function, findings
         self._traces: weakref.WeakKeyDictionary[Variant, Trace] = weakref.WeakKeyDictionary()
+        # Those that were traced from what the function can read now, which is `_snapshot`.
+        self._current: weakref.WeakSet[Variant] = weakref.WeakSet()
+        self._snapshot: Snapshot | None = None
         self._retracer: Retracer | None = None
         self._retraces = 0
-        self._learns_from_calls = False
+        self._learns_from_calls = findings.state is not None
         if function.earlier is not None:
             dims = function.signature.dims
             self.fixed |= {n: r for n, r in function.earlier.fixed.items() if n in dims}
 
     def may_serve(self, variant: Variant) -> bool:
         """Whether it may serve sizes that the function has not run at."""
-        return not (self._has_state() and self._is_symbolic(variant))
+        is_current = variant in self._current and not self._has_state()
+        return is_current or not self._is_symbolic(variant)
+
+    def notice_changes(self) -> None:
+        """To call before a new shape. `jax.jit` would trace it, and see what has changed."""
+        if self._current and self._snapshot is not None and self._snapshot.is_stale():
+            self._current, self._snapshot, self._retracer = weakref.WeakSet(), None, None
+
+    def notice_writes(self, variant: Variant) -> bool:
+        """To call after the runs that have made or checked `variant`: whether they wrote anything.
+
+        Other variants may have read the old value of a variable, but no new entry of a cache.
+        """
+        before = self._snapshot
+        if not self._current or self._function.earlier or (before and not before.is_stale()):
+            return False
+        if before and not all(change.is_entry for change in before.changes()):
+            self._current -= {other for other in self._traces if other is not variant}
+        self._snapshot = Snapshot(self._function.roots)
+        return before is not None
 
     def is_right(self, variant: Variant, checker: Checker, sizes: Sizes) -> bool:
         """Whether a variant that was made at other sizes agrees with the truth at these."""
@@ -89,20 +112,24 @@ class VariantMaker:
         if self._has_state() and findings.state is not None:
             if findings.spoiled is not None:
                 raise HasState(*findings.spoiled)
-            self._fall_back(dict.fromkeys(sizes, findings.state))
+            self._follow_calls(findings.state)
         if self._function.earlier is None:
             self._refuse_tracers(runs.first or runs.real(sizes))
-        try:
-            while True:
-                try:
-                    variant = self._trace(checker, sizes, buckets, compile)
-                except NeedsEachSize as failure:
-                    self._fall_back(failure.reports)
-                else:
+        first = None
+        while True:
+            try:
+                trace = first or self._trace(checker, sizes)
+                trace = dataclasses.replace(trace, fixed=dict(self.fixed))
+                variant = self._variant(checker, trace, buckets, compile)
+                if first is None:
                     runs.end()
-                    return variant
-        except HasState as error:
-            return compile(self._first_trace(runs, error))
+                if self._is_symbolic(variant):
+                    self._current.add(variant)
+                return variant
+            except NeedsEachSize as failure:
+                self._fall_back(failure.reports)
+            except HasState as error:
+                first = self._first_trace(runs, error)
 
     def _is_symbolic(self, variant: Variant) -> bool:
         """Whether its trace saw any dimension as a symbolic size."""
@@ -116,18 +143,23 @@ class VariantMaker:
         """That of the run which `jax.jit` would have made, for a function that has state."""
         if runs.first is None or self._function.earlier is not None:
             raise error
-        report = Report("traced", f"it depends on its earlier runs: {error.how}", error.location)
-        reports = dict.fromkeys(self._function.signature.dims, report)
+        report = Report("retraced", f"it depends on its earlier runs: {error.how}", error.location)
         is_intact, jaxpr = runs.is_first_intact(), with_own_constants(runs.first.jaxpr)
         self._findings.state = report
-        if not runs.is_unharmed() or runs.has_drawn_more() or runs.has_hidden_cache:
-            # The next size gets an error, so no warning is needed.
+        if not runs.is_unharmed():
             self._findings.spoiled = error.how, error.location
-            self.fixed |= reports
         if not is_intact:
             raise error
-        self._fall_back(reports)
-        return dataclasses.replace(runs.first, jaxpr=jaxpr, fixed=dict(self.fixed))
+        self._follow_calls(report)
+        self._retracer = None
+        return dataclasses.replace(runs.first, jaxpr=jaxpr)
+
+    def _follow_calls(self, report: Report) -> None:
+        """From now on the function runs once for each size of a call, and at no other."""
+        self._learns_from_calls = True
+        for name in self._function.signature.dims:
+            if self.fixed.get(name, report).strategy == "retraced":
+                self.fixed[name] = report
 
     def _fall_back(self, reports: Mapping[str, Report]) -> None:
         for name, report in reports.items():
@@ -139,14 +171,17 @@ class VariantMaker:
         if len(trace.jaxpr.in_avals) > len(self._function.specs):
             raise ClosesOverTracer("it closes over a value that JAX is tracing")
 
-    def _trace(
-        self, checker: Checker, sizes: Sizes, buckets: Sizes, compile: Callable[[Trace], Variant]
-    ) -> Variant:
+    def _trace(self, checker: Checker, sizes: Sizes) -> Trace:
         trace, _ = checker.trace_at(sizes, self.fixed)
         self._refuse_tracers(trace)
         self._fall_back({**trace.fixed, **self._remembered(trace)})
         if self.fixed.keys() != trace.fixed.keys():
             trace, _ = checker.trace_at(sizes, self.fixed)
+        return trace
+
+    def _variant(
+        self, checker: Checker, trace: Trace, buckets: Sizes, compile: Callable[[Trace], Variant]
+    ) -> Variant:
         held = (x for inner in survey.walk(trace.jaxpr) for x, _ in survey.constants(inner))
         self._findings.constants.update({id(x): x for x in held if isinstance(x, jax.Array)})
         dims = tuple(retraced(self.fixed))
@@ -161,10 +196,7 @@ class VariantMaker:
         self._retraces += 1
         if self._retraces % _TRACES_KEPT_BY_JAX == 0:
             compat.forget_library_traces()
-        keeps_numbers = functools.cache(checker.runs.keeps_numbers)
-        variant = self._retracer.variant(
-            trace, buckets, functools.partial(self._probe, checker, keeps_numbers)
-        )
+        variant = self._retracer.variant(trace, buckets, functools.partial(self._probe, checker))
         hopeless = self._retracer.hopeless
         if hopeless and (not self._learns_from_calls or self._retraces > _CALLS_TO_LEARN_FROM):
             raise NeedsEachSize({n: self.fixed[n]._replace(strategy="traced") for n in hopeless})
@@ -188,12 +220,10 @@ class VariantMaker:
                         found[name] = Report("retraced", why, trace.facts[-1].location)
         return found
 
-    def _probe(
-        self, checker: Checker, keeps_numbers: Callable[[], bool], sizes: Sizes
-    ) -> Trace | None:
+    def _probe(self, checker: Checker, sizes: Sizes) -> Trace | None:
         earlier = self._function.earlier
         if earlier is None:
-            self._learns_from_calls = self._learns_from_calls or keeps_numbers()
+            self._learns_from_calls = self._learns_from_calls or not checker.runs.may_probe()
         elif self.fixed.keys() <= earlier.fixed.keys() and not earlier.run_at(sizes, self.fixed):
             return None
         try:
