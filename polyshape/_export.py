@@ -21,6 +21,7 @@ from polyshape.compiler.masking import large_constants
 from polyshape.compiler.modules import warn_of_unstable_calls
 from polyshape.compiler.partition import automatic, context_mesh, explicit_mesh, on_mesh, partition
 from polyshape.compiler.weak_types import weak_matters
+from polyshape.frontend.advice import announce
 from polyshape.frontend.function import Function, function_name
 from polyshape.frontend.search import typical
 from polyshape.inputs import integers, leaves, trees
@@ -37,7 +38,6 @@ from polyshape.runtime.arrays.padded import cropped
 from polyshape.runtime.arrays.placement import Placement
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.executables.store import Store
-from polyshape.runtime.explain import announce
 from polyshape.runtime.method import Method
 from polyshape.runtime.transformed.backward import Backward, Part, Pullback, runner_beside
 

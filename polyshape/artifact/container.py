@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import threading
 import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,20 @@ def _nesting(text: bytes) -> int:
     return int(np.cumsum(steps * outside, dtype=np.int32).max(initial=0))
 
 
-def write(path: str | os.PathLike[str], contents: object, entries: Mapping[str, Array]) -> None:
+@contextlib.contextmanager
+def saving(path: str | os.PathLike[str]) -> Iterator[str]:
+    """Yields the temporary path to `write` to. A bad `path` is refused before the work is done."""
+    try:
+        with replacing(path) as temporary:
+            yield temporary
+    except (OSError, safetensors.SafetensorError) as error:
+        raise ExportError(
+            f"Cannot save to {os.fspath(path)!r}: {getattr(error, 'strerror', None) or error}.",
+            Suggestion("choose a file in a folder that exists and has room."),
+        ) from None
+
+
+def write(path: str, contents: object, entries: Mapping[str, Array]) -> None:
     """`entries` are flat uint8 arrays, whose checksums `contents` lists."""
     text = json.dumps(contents, separators=(",", ":"))
     size = len(json.dumps(text)) + sum(len(name) + 96 for name in entries) + 256
@@ -58,14 +72,7 @@ def write(path: str | os.PathLike[str], contents: object, entries: Mapping[str, 
         "polyshape.manifest": text,
         "polyshape.checksum": checksum(text.encode()),
     }
-    try:
-        with replacing(path) as temporary:
-            safetensors.numpy.save_file(dict(entries), temporary, metadata)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise ExportError(
-            f"Cannot save to {os.fspath(path)!r}: {getattr(error, 'strerror', None) or error}.",
-            Suggestion("choose a file in a folder that exists and has room."),
-        ) from None
+    safetensors.numpy.save_file(dict(entries), path, metadata)
 
 
 class Container:

@@ -111,17 +111,18 @@ def write(
     max_batch: int | None,
     padded: bool,
 ) -> None:
-    entries, described = _Entries(), {}
-    for name, method in methods.items():
-        if method.weights.traced:
-            raise ExportError("A model whose weights are tracers cannot be saved.")
-        described[name] = schema.StoredMethod(
-            model=method.package,
-            constants=entries.arrays(method.weights.constants),
-            params=entries.arrays(method.weights.params),
-            backward=_backward(method, entries, vjp),
-            executables=_executables(method, entries, max_batch, padded) if precompile else [],
-        )
-    producer = {"polyshape": VERSION, "jax": jax.__version__, "jaxlib": compat.JAXLIB_VERSION}
-    contents = codec.write(schema.Manifest(producer, described, {}), entries.add)
-    container.write(path, contents | {"checksums": entries.checksums}, entries.data)
+    with container.saving(path) as temporary:
+        entries, described = _Entries(), {}
+        for name, method in methods.items():
+            if method.weights.traced:
+                raise ExportError("A model whose weights are tracers cannot be saved.")
+            described[name] = schema.StoredMethod(
+                model=method.package,
+                constants=entries.arrays(method.weights.constants),
+                params=entries.arrays(method.weights.params),
+                backward=_backward(method, entries, vjp),
+                executables=_executables(method, entries, max_batch, padded) if precompile else [],
+            )
+        producer = {"polyshape": VERSION, "jax": jax.__version__, "jaxlib": compat.JAXLIB_VERSION}
+        contents = codec.write(schema.Manifest(producer, described, {}), entries.add)
+        container.write(temporary, contents | {"checksums": entries.checksums}, entries.data)

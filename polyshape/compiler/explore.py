@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import tqdm
 
+from polyshape.bucketing import survey
 from polyshape.bucketing.policies import Policy
 from polyshape.compiler import pipeline
 from polyshape.compiler.callbacks import with_checks
@@ -134,6 +135,8 @@ class Explorer:
             ) from error
         for name in names:
             self._fix(name, failure.report)
+            title, strict = function_name(self.function.fn), self.options.strict
+            advice.announce(title, name, self.fixed[name], strict=strict, warn=False)
         raise _Again
 
     def _points(self) -> list[dict[str, int]]:
@@ -162,6 +165,19 @@ class Explorer:
         listed = all(dims[name].sizes or name in self.vouchable for name in self.fixed)
         return MAX_TRACED_SIZES if listed else MAX_SKELETONS
 
+    def _grows_steadily(self, points: Sequence[Mapping[str, int]], step: int) -> bool:
+        """Whether each `step` sizes add ops, as a loop in Python does. A few traces tell."""
+        if len(self.fixed) > 1:
+            return False
+        counts = [0]
+        for start in len(points) - 1, len(points) // 2, 2 * step:
+            for point in points[start::-step][:3]:
+                trace = next(self._traces_at(point, []), None)
+                counts.append(sum(1 for _ in survey.equations(trace.jaxpr)) if trace else 0)
+                if counts[-1] <= counts[-2]:
+                    return False
+        return True
+
     def _too_much(self, what: str) -> ExportError:
         report, signature = list(self.fixed.values())[-1], self.function.signature
         listed = (
@@ -180,17 +196,18 @@ class Explorer:
         failures: list[Failure] = []
         title = f"Tracing {function_name(self.function.fn)!r} at each {' and '.join(self.fixed)}"
         hidden = sys.stderr is None or not self.fixed
-        for point in tqdm.tqdm(self._points(), title, disable=hidden, delay=2, mininterval=1):
+        points, limit = self._points(), self._most_programs()
+        too_many = f"gives more than {limit} different programs, which is the limit"
+        if len(points) > limit and self._grows_steadily(points, max(len(points) // limit // 2, 1)):
+            raise self._too_much(too_many)
+        for point in tqdm.tqdm(points, title, disable=hidden, delay=2, mininterval=1):
             for trace in self._traces_at(point, failures):
                 if dims:
                     sorter.add(trace)
                 else:
                     traces.append(trace)
-            if sorter.skeletons > self._most_programs():
-                limit = self._most_programs()
-                raise self._too_much(
-                    f"gives more than {limit} different programs, which is the limit"
-                )
+            if sorter.skeletons > limit:
+                raise self._too_much(too_many)
             if sorter.bytes > MAX_TABLE_BYTES:
                 raise self._too_much(
                     f"needs over {MAX_TABLE_BYTES} bytes of tables, which is the limit"

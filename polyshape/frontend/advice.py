@@ -8,6 +8,7 @@ import linecache
 import math
 import re
 import traceback
+import warnings
 from collections.abc import Collection, Mapping
 
 import jax
@@ -17,7 +18,8 @@ from polyshape.frontend import frames
 from polyshape.frontend.function import SPLIT_AND_MERGE
 from polyshape.inputs.dim import Dim
 from polyshape.inputs.signature import Signature
-from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.ir.sizes import BY_POLICY, BY_REQUEST, Report
+from polyshape.lowering.errors import ExportError, FallbackWarning, Suggestion
 
 _TWINS = {"searchsorted", "associative_scan", "permutation", "unique", "nonzero"}
 # These take a size, and their `jnp` forms give the same array.
@@ -156,3 +158,19 @@ def needs_sizes(
         Suggestion("if padding cannot change the result, vouch for it with pad_values= and a max."),
         location=_with_line(location, error),
     )
+
+
+def announce(name: str, dim: str, report: Report, *, strict: bool, warn: bool = True) -> None:
+    """Raises, under `strict`, or warns, that a dimension has fallen back."""
+    if report in (BY_POLICY, BY_REQUEST):
+        return
+    text = f"In {name!r}, the dimension {dim!r} falls back to {report.strategy!r}: {report.reason}"
+    if strict:
+        raise ExportError(
+            f"{text}.",
+            Suggestion("accept the fallback with strict=False.", {"strict": False}),
+            location=report.location,
+        )
+    if warn and report.strategy in ("exact", "traced"):
+        place = f" ({report.location})" if report.location else ""
+        warnings.warn(f"{text}{place}. Each new size is compiled.", FallbackWarning, stacklevel=4)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from polyshape.frontend.advice import announce
 from polyshape.frontend.function import Function, function_name
 from polyshape.inputs import leaves, shardings
 from polyshape.inputs.axes import Axes
@@ -27,7 +28,7 @@ from polyshape.jitting.variants import Findings
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Shape, var
 from polyshape.runtime.executables.store import Store
-from polyshape.runtime.explain import Explanation, announce, explain
+from polyshape.runtime.explain import Explanation, explain
 from polyshape.tables import Table
 
 _T = TypeVar("_T")

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 
 from polyshape.bucketing.policies import Policy
 from polyshape.inputs.dim import Dim
 from polyshape.ir.package import Package
-from polyshape.ir.sizes import BY_POLICY, BY_REQUEST, STRATEGIES, Report
+from polyshape.ir.sizes import BY_POLICY, STRATEGIES, Report
 from polyshape.kernels import library
-from polyshape.lowering.errors import ExportError, FallbackWarning, Suggestion
 from polyshape.runtime.calling.runner import Runner
 
 _SHOWN = 8
@@ -107,19 +105,3 @@ def explain(package: Package, runner: Runner | None = None) -> Explanation:
         share,
         str(library.instruction_set()) if share else why_no_kernels or _NO_WORK,
     )
-
-
-def announce(name: str, dim: str, report: Report, *, strict: bool, warn: bool = True) -> None:
-    """Raises, under `strict`, or warns, that a dimension has fallen back."""
-    if report in (BY_POLICY, BY_REQUEST):
-        return
-    text = f"In {name!r}, the dimension {dim!r} falls back to {report.strategy!r}: {report.reason}"
-    if strict:
-        raise ExportError(
-            f"{text}.",
-            Suggestion("accept the fallback with strict=False.", {"strict": False}),
-            location=report.location,
-        )
-    if warn and report.strategy in ("exact", "traced"):
-        place = f" ({report.location})" if report.location else ""
-        warnings.warn(f"{text}{place}. Each new size is compiled.", FallbackWarning, stacklevel=4)

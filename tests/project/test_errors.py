@@ -4,6 +4,7 @@ import traceback
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import polyshape as ps
@@ -110,3 +111,34 @@ for _ in range(2):
         print(f.stats.compiles, f.stats.loads)
 """
     assert run_python("-c", script, tmp_path).split() == list("10100101")
+
+
+def test_a_loop_in_python_is_refused_after_a_few_traces():
+    traced = []
+
+    def fn(x):
+        traced.append(None)
+        return sum(x[i] for i in range(len(x)))
+
+    with pytest.raises(ps.ExportError, match="more than 256 different programs"):
+        ps.export(fn, floats(3), dynamic_axes=([ps.Dim("n", max=300)],))
+    assert len(traced) < 24
+
+
+def test_strict_refuses_before_each_size_is_traced():
+    traced = []
+
+    def fn(x):
+        traced.append(None)
+        return x * np.arange(len(x))
+
+    with pytest.raises(ps.ExportError, match="falls back to 'retraced'"):
+        ps.export(fn, floats(3), dynamic_axes=([ps.Dim("n", max=2000)],), strict=True)
+    assert len(traced) < 12
+
+
+def test_a_bad_path_is_refused_before_the_compiles(tmp_path):
+    model = ps.export(jnp.mean, floats(3), dynamic_axes=("n",), buckets=[4, 8])
+    with pytest.raises(ps.ExportError, match="Cannot save"):
+        model.save(tmp_path / "missing" / "m", precompile=True)
+    assert model.stats.compiles == 0
