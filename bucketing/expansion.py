@@ -11,7 +11,7 @@ must not be differentiated, since the primitives' own derivative rules are gone.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeAlias
 
 import jax
@@ -19,9 +19,11 @@ from jax import lax
 from jax.extend import core, source_info_util
 
 from polyshape.bucketing import custom
+from polyshape.bucketing.rewriting import Rewriter
 from polyshape.bucketing.rules import FALLBACKS, decompositions
 from polyshape.bucketing.site import RULES
 from polyshape.lowering import compat, fourier
+from polyshape.lowering.types import Array, Equation, Extent, Jaxpr
 
 # The code for an op, by the name of a platform or "default".
 Functions: TypeAlias = dict[str, Callable[..., Any]]
@@ -29,34 +31,17 @@ Functions: TypeAlias = dict[str, Callable[..., Any]]
 BY_SIZES = ("fft", "qr")
 
 
-def expanded(jaxpr: Any, leaving: Collection[str] = ()) -> Any:
+def expanded(jaxpr: Jaxpr, leaving: Collection[str] = ()) -> Jaxpr:
     """The jaxpr with a call in place of each such primitive; itself, if it has none."""
-    return _Expander(leaving).value(jaxpr)
+    return _Expander(leaving).jaxpr(jaxpr)
 
 
-class _Expander:
-    """Rewrites each jaxpr once, however many equations share it."""
-
+class _Expander(Rewriter):
     def __init__(self, leaving: Collection[str]) -> None:
+        super().__init__()
         self._leaving = leaving
-        self._done: dict[int, tuple[Any, Any]] = {}
 
-    def value(self, x: Any) -> Any:
-        """A parameter, with the jaxprs in it expanded."""
-        if isinstance(x, tuple):
-            items = [self.value(item) for item in x]
-            return x if _same(items, x) else getattr(x, "_make", tuple)(items)
-        if not isinstance(x, core.Jaxpr | core.ClosedJaxpr):
-            return x
-        if id(x) not in self._done:
-            jaxpr, consts = compat.open_jaxpr(x)
-            eqns = [self._equation(eqn) for eqn in jaxpr.eqns]
-            is_same = _same(eqns, jaxpr.eqns)
-            new = x if is_same else compat.rebuild_jaxpr(x, consts, eqns, jaxpr.outvars)
-            self._done[id(x)] = x, new  # `x` is kept alive, so that its id is not reused.
-        return self._done[id(x)][1]
-
-    def _equation(self, eqn: Any) -> Any:
+    def equation(self, eqn: Equation) -> Equation:
         name = eqn.primitive.name
         if name in FALLBACKS or name in self._leaving or custom.rule_for(eqn):
             return eqn
@@ -69,26 +54,21 @@ class _Expander:
             decompositions.ask_which_side_is_longer(eqn)
         if name not in RULES:
             return self._call(eqn, _functions(eqn.primitive))
-        params = {key: self.value(x) for key, x in eqn.params.items()}
-        return eqn if _same(params.values(), eqn.params.values()) else eqn.replace(params=params)
+        return super().equation(eqn)
 
-    def _call(self, eqn: Any, functions: Functions) -> Any:
+    def _call(self, eqn: Equation, functions: Functions) -> Equation:
         body = _body(eqn, functions)
         if body is None:
             return eqn
         call = core.primitives.closed_call_p
-        return eqn.replace(primitive=call, params={"call_jaxpr": self.value(body)})
+        return eqn.replace(primitive=call, params={"call_jaxpr": self.jaxpr(body)})
 
 
-def _is_symbolic(shape: Any) -> bool:
+def _is_symbolic(shape: Iterable[Extent]) -> bool:
     return any(map(jax.export.is_symbolic_dim, shape))
 
 
-def _same(these: Any, those: Any) -> bool:
-    return all(a is b for a, b in zip(these, those, strict=True))
-
-
-def _functions(primitive: Any) -> Functions:
+def _functions(primitive: core.Primitive) -> Functions:
     """The code for each platform. Empty if some platform lowers to anything else."""
     rules = compat.lowerings(primitive)
     found = {name: fn for name, r in rules.items() if (fn := compat.lowered_function(r))}
@@ -98,19 +78,19 @@ def _functions(primitive: Any) -> Functions:
     return found if len(found) == len(rules) else {}
 
 
-def _body(eqn: Any, functions: Functions) -> Any:
+def _body(eqn: Equation, functions: Functions) -> Jaxpr | None:
     """The jaxpr that an equation lowers to, if there is one with the equation's type."""
     taken, made = ([v.aval for v in side] for side in (eqn.invars, eqn.outvars))
     if not functions or not all(isinstance(a, jax.core.ShapedArray) for a in (*taken, *made)):
         return None
 
-    def run(fn: Callable[..., Any], *args: Any) -> list[Any]:
+    def run(fn: Callable[..., Any], *args: Array) -> list[Array]:
         results = jax.tree.leaves(fn(*args, **eqn.params))
         if len(results) != len(made):
             return results
         return [compat.with_weak_type(x, a.weak_type) for x, a in zip(results, made, strict=True)]
 
-    def lowered(*args: Any) -> Any:
+    def lowered(*args: Array) -> Any:
         branches = {name: functools.partial(run, fn) for name, fn in functions.items()}
         if branches.keys() == {"default"}:
             return branches["default"](*args)

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,20 +21,23 @@ from jax.extend import core, source_info_util
 from jax.interpreters import partial_eval
 
 from polyshape.bucketing import arrays, custom, survey
-from polyshape.bucketing.rules import control
-from polyshape.bucketing.site import RULES
 from polyshape.compiler.job import Job
-from polyshape.frontend import frames
-from polyshape.frontend.replay import bind
+from polyshape.frontend import frames, replay
+from polyshape.frontend.replay import Parameters
 from polyshape.frontend.symbolic.tracing import resumed
 from polyshape.ir.checks import Check, Raiser
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.lowering.types import Array, Equation, Jaxpr, Var
 
 # The code before any check can have been reached.
 _CLEAR = np.int32(0)
+# The code after some ops, and their results.
+Coded: TypeAlias = tuple[Array, list[Array]]
+# The equations that one is inside of, innermost first.
+Around: TypeAlias = Sequence[Equation]
 
 
 def refuse_callbacks(job: Job, variant: Variant) -> Variant:
@@ -58,7 +61,7 @@ def refuse_callbacks(job: Job, variant: Variant) -> Variant:
     )
 
 
-def _find(jaxpr: Any, callbacks: frozenset[str], seen: set[int]) -> list[Any]:
+def _find(jaxpr: Jaxpr, callbacks: frozenset[str], seen: set[int]) -> list[Equation]:
     """The first callback and the equations around it, innermost first. Empty if there is none."""
     seen.add(id(jaxpr))
     for eqn in jaxpr.eqns:
@@ -74,26 +77,26 @@ def with_checks(trace: Trace, strip_debug: bool) -> Trace:
     """The trace with a check for each callback in a branch; itself, if it has no callback."""
     if not _find(trace.jaxpr, _kept(strip_debug), set()):
         return trace
-    rewriter = _Rewriter(_kept(strip_debug))
+    coder = _Coder(_kept(strip_debug))
 
-    def checked(*args: Any) -> list[Any]:
-        code, results = rewriter.run(trace.jaxpr, (), _CLEAR, args)
-        return [*results, code] if rewriter.checks else results
+    def checked(*args: Array) -> list[Array]:
+        code, results = coder.run(trace.jaxpr, (), _CLEAR, args)
+        return [*results, code] if coder.checks else results
 
     with resumed(trace):
         jaxpr = compat.plain_jaxpr(jax.jit(checked).trace(*trace.jaxpr.in_avals))
-    return dataclasses.replace(trace, jaxpr=jaxpr, checks=tuple(rewriter.checks), original=trace)
+    return dataclasses.replace(trace, jaxpr=jaxpr, checks=tuple(coder.checks), original=trace)
 
 
 def _kept(strip_debug: bool) -> frozenset[str]:
     return frozenset(survey.CALLBACKS) - frozenset(survey.DEBUG_EFFECTS if strip_debug else ())
 
 
-def _is_branching(eqn: Any) -> bool:
+def _is_branching(eqn: Equation) -> bool:
     return eqn.primitive.name == "cond" and eqn.params.get("branches_platforms") is None
 
 
-def _checks_of(eqn: Any, around: Sequence[Any]) -> tuple[Check, ...]:
+def _checks_of(eqn: Equation, around: Around) -> tuple[Check, ...]:
     """The errors that a callback stands for. Of several, its first operand is the position."""
     fn = getattr(eqn.params.get("callback"), "callback_func", None)
     if isinstance(fn, Raiser):
@@ -109,7 +112,7 @@ def _checks_of(eqn: Any, around: Sequence[Any]) -> tuple[Check, ...]:
     return tuple(Check(r.encode(errors="backslashreplace").decode(), location) for r in reasons)
 
 
-def _typed(values: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:
+def _typed(values: Sequence[Array], atoms: Sequence[Var]) -> list[Array]:
     """With the weak types that they had in the trace."""
     return [
         compat.with_weak_type(x, v.aval.weak_type) if hasattr(v.aval, "weak_type") else x
@@ -117,12 +120,8 @@ def _typed(values: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:
     ]
 
 
-class _Rewriter:
-    """Runs jaxprs under a JAX trace.
-
-    Its methods take `around`, the equations that they are inside of, innermost first, and the code
-    so far. They return the new code and the results.
-    """
+class _Coder:
+    """Runs jaxprs under a JAX trace. Its methods take the code so far."""
 
     def __init__(self, callbacks: frozenset[str]) -> None:
         self.checks: list[Check] = []
@@ -131,36 +130,29 @@ class _Rewriter:
         self._with_callbacks = survey.Survey(frozenset(), callbacks)
         self._with_loops = survey.Survey(frozenset(), frozenset({"while"}))
 
-    def run(
-        self, closed: Any, around: Sequence[Any], code: Any, args: Sequence[Any]
-    ) -> tuple[Any, list[Any]]:
-        jaxpr, consts = compat.open_jaxpr(closed)
-        # `jax.jit` drops a pure callback whose result is not used, and so never raises there.
-        live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-        used = {x for eqn in live.eqns for x in eqn.invars if isinstance(x, core.Var)}
-        used |= {x for x in live.outvars if isinstance(x, core.Var)}
-        env = dict(zip(jaxpr.constvars, consts, strict=True))
-        env |= zip(jaxpr.invars, _typed(args, jaxpr.invars), strict=True)
+    def run(self, closed: Jaxpr, around: Around, code: Array, args: Sequence[Array]) -> Coded:
+        jaxpr, _ = compat.open_jaxpr(closed)
+        has_failed = False
 
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, core.Literal) else env[atom]
-
-        for eqn in live.eqns:
-            if eqn.primitive.name == "while":
-                eqn = _without_dead_carry(eqn, [v in used for v in eqn.outvars])
-            operands = [*map(read, eqn.invars)]
-            stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        def step(eqn: Equation, operands: Sequence[Array]) -> list[Array]:
+            nonlocal code, has_failed
+            if has_failed:
+                return [None] * len(eqn.outvars)
             traceback = next((e.source_info.traceback for e in (eqn, *around) if _is_own(e)), None)
-            with source_info_util.user_context(traceback, name_stack=stack), eqn.ctx.manager:
+            with source_info_util.user_context(traceback):
                 if eqn.primitive.name in self._callbacks and any(map(_is_branching, around)):
-                    blank = [arrays.zeros(v.aval.shape, v.aval.dtype) for v in jaxpr.outvars]
                     number = self._number(_checks_of(eqn, around), operands)
-                    return lax.select(code == 0, number, code), _typed(blank, jaxpr.outvars)
+                    code, has_failed = lax.select(code == 0, number, code), True
+                    return [None] * len(eqn.outvars)
                 code, results = self._step(eqn, (eqn, *around), code, operands)
-                env |= zip(eqn.outvars, _typed(results, eqn.outvars), strict=True)
-        return code, _typed([*map(read, jaxpr.outvars)], jaxpr.outvars)
+                return _typed(results, eqn.outvars)
 
-    def _number(self, checks: tuple[Check, ...], operands: Sequence[Any]) -> Any:
+        results = replay.evaluate(_live(closed), _typed(args, jaxpr.invars), step)
+        if has_failed:
+            results = [arrays.zeros(v.aval.shape, v.aval.dtype) for v in jaxpr.outvars]
+        return code, _typed(results, jaxpr.outvars)
+
+    def _number(self, checks: tuple[Check, ...], operands: Sequence[Array]) -> Array:
         if checks not in self._starts:
             self._starts[checks] = len(self.checks) + 1
             self.checks += checks
@@ -169,42 +161,39 @@ class _Rewriter:
             return start
         return start + jnp.asarray(operands[0], np.int32) % np.int32(len(checks))
 
-    def _step(self, eqn: Any, around: Sequence[Any], code: Any, operands: Sequence[Any]) -> Any:
+    def _step(self, eqn: Equation, around: Around, code: Array, operands: Sequence[Array]) -> Coded:
         name, params = eqn.primitive.name, eqn.params
         # What follows a failed check gets zeros, on which a loop might never end. So it needs the
         # code too.
         has_loop = code is not _CLEAR and (name == "while" or self._with_loops.uses(eqn).marked)
         if (has_loop or self._with_callbacks.uses(eqn).marked) and not custom.rule_for(eqn):
             if name == "cond":
-                return self._cond(params, around, code, operands)
+                branches = [functools.partial(self.run, x, around) for x in params["branches"]]
+                return replay.cond(params, operands[0], branches, code, operands[1:])
             if name == "while":
                 return self._while(params, around, code, operands)
             if name == "scan":
-                return self._scan(params, around, code, operands)
-            if (call := _as_call(eqn, operands)) is not None:
-                return self.run(call[0], around, code, call[1])
-        return code, bind(eqn, operands, params)
+                body = functools.partial(self.run, params["jaxpr"], around)
+                return replay.scan(params, operands, body, code)
+            if name == "remat2" and params["differentiated"] and params["prevent_cse"]:
+                operands = lax.optimization_barrier(operands)
+            if name in replay.CALLS:
+                jaxpr, args = replay.called(eqn, operands)
+                return self.run(jaxpr, around, code, args)
+        return code, [*replay.bind(eqn, operands, params)]
 
-    def _cond(self, params: Any, around: Sequence[Any], code: Any, operands: Sequence[Any]) -> Any:
-        branches = [functools.partial(self.run, jaxpr, around) for jaxpr in params["branches"]]
-        platforms = params.get("branches_platforms")
-        if platforms is None:
-            return lax.switch(operands[0], branches, code, operands[1:])
-        pairs = zip(platforms, branches, strict=True)
-        by_platform = {name: fn for names, fn in pairs for name in names or ["default"]}
-        return lax.platform_dependent(code, operands[1:], **by_platform)
-
-    def _while(self, params: Any, around: Sequence[Any], code: Any, operands: Sequence[Any]) -> Any:
+    def _while(
+        self, params: Parameters, around: Around, code: Array, operands: Sequence[Array]
+    ) -> Coded:
         first = params["cond_nconsts"]
         second = first + params["body_nconsts"]
 
-        def state_at(code: Any, carry: list[Any]) -> tuple[Any, Any, list[Any]]:
-            code, (going,) = self.run(
-                params["cond_jaxpr"], around, code, [*operands[:first], *carry]
-            )
+        def state_at(code: Array, carry: list[Array]) -> tuple[Array, Array, list[Array]]:
+            args = [*operands[:first], *carry]
+            code, (going,) = self.run(params["cond_jaxpr"], around, code, args)
             return code, going, carry
 
-        def step(state: tuple[Any, Any, list[Any]]) -> tuple[Any, Any, list[Any]]:
+        def step(state: tuple[Array, Array, list[Array]]) -> tuple[Array, Array, list[Array]]:
             code, going, carry = state
             args = [*operands[first:second], *carry]
             code, after = self.run(params["body_jaxpr"], around, code, args)
@@ -219,34 +208,31 @@ class _Rewriter:
         code, _, carry = lax.while_loop(lambda s: (s[0] == 0) & s[1].any(), step, initial)
         return code, carry
 
-    def _scan(self, params: Any, around: Sequence[Any], code: Any, operands: Sequence[Any]) -> Any:
-        fixed, carried = compat.scan_counts(params, operands)
 
-        def step(state: tuple[Any, list[Any]], row: list[Any]) -> Any:
-            args = [*operands[:fixed], *state[1], *row]
-            code, results = self.run(params["jaxpr"], around, state[0], args)
-            return (code, results[:carried]), results[carried:]
-
-        initial, xs = list(operands[fixed : fixed + carried]), list(operands[fixed + carried :])
-        options = (params[key] for key in ("length", "reverse", "unroll"))
-        (code, carry), ys = lax.scan(step, (code, initial), xs, *options)
-        return code, [*carry, *ys]
-
-
-def _is_own(eqn: Any) -> bool:
+def _is_own(eqn: Equation) -> bool:
     """Whether it has a line outside JAX. If not, new ops are attributed to its caller's."""
     return next(compat.user_frames(eqn.source_info.traceback), None) is not None
 
 
-def _without_dead_carry(eqn: Any, used: Sequence[bool]) -> Any:
+def _live(closed: Jaxpr) -> Jaxpr:
+    """`jax.jit` drops a pure callback whose result is not used, and so never raises there."""
+    jaxpr, consts = compat.open_jaxpr(closed)
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    used = {x for eqn in live.eqns for x in eqn.invars if isinstance(x, core.Var)}
+    used |= {x for x in live.outvars if isinstance(x, core.Var)}
+    eqns = [_without_dead_carry(e, used) if e.primitive.name == "while" else e for e in live.eqns]
+    return compat.rebuild_jaxpr(closed, consts, eqns, jaxpr.outvars)
+
+
+def _without_dead_carry(eqn: Equation, used: set[Var]) -> Equation:
     """A `while` that hands on unchanged what nothing needs. JAX leaves that to XLA."""
 
-    def needed(closed: Any, outputs: Sequence[bool], kept: Sequence[bool]) -> list[bool]:
+    def needed(closed: Jaxpr, outputs: Sequence[bool], kept: Sequence[bool]) -> list[bool]:
         _, inputs = partial_eval.dce_jaxpr(compat.open_jaxpr(closed)[0], outputs)
         return [a or b for a, b in zip(kept, inputs[len(inputs) - len(kept) :], strict=True)]
 
     body = eqn.params["body_jaxpr"]
-    live = needed(eqn.params["cond_jaxpr"], [True], used)
+    live = needed(eqn.params["cond_jaxpr"], [True], [v in used for v in eqn.outvars])
     while (more := needed(body, live, live)) != live:
         live = more
     jaxpr, consts = compat.open_jaxpr(body)
@@ -254,20 +240,3 @@ def _without_dead_carry(eqn: Any, used: Sequence[bool]) -> Any:
     results = [new if is_live else old for old, new, is_live in carry]
     pruned = compat.rebuild_jaxpr(body, consts, jaxpr.eqns, results)
     return eqn.replace(params=eqn.params | {"body_jaxpr": pruned})
-
-
-def _as_call(eqn: Any, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]] | None:
-    """The jaxpr that an equation only calls, and its arguments. Derivatives are taken by now."""
-    name, params = eqn.primitive.name, eqn.params
-    if name == "linear_call":
-        return params["callee"], operands
-    if name == "custom_linear_solve":
-        counts = params["const_lengths"]
-        own = operands[counts.matvec + counts.vecmat :][: counts.solve]
-        return params["jaxprs"].solve, [*own, *operands[sum(counts) :]]
-    if name == "remat2":
-        is_fenced = params["differentiated"] and params["prevent_cse"]
-        return params["jaxpr"], lax.optimization_barrier(operands) if is_fenced else operands
-    if name in RULES and RULES[name].fn in (control.call, control.jit):
-        return survey.subjaxprs(eqn)[0], operands
-    return None

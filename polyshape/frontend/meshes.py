@@ -10,7 +10,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -25,17 +25,20 @@ from polyshape.ir.package import pieces, shard_counts
 from polyshape.ir.variant import spec_of
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.lowering.types import Array, Equation, Jaxpr
+
+AnyMesh: TypeAlias = Mesh | AbstractMesh
 
 
 class NeedsPlainJit(ExportError):
     """The call cannot be padded, whatever its sizes. `ps.jit` hands it to `jax.jit`."""
 
 
-def is_explicit(mesh: Any) -> bool:
+def is_explicit(mesh: AnyMesh) -> bool:
     return AxisType.Explicit in mesh.axis_types
 
 
-def automatic(mesh: Any) -> Any:
+def automatic(mesh: AnyMesh) -> Any:
     """The mesh, with its explicit axes left to XLA."""
     if not is_explicit(mesh):
         return mesh
@@ -43,13 +46,13 @@ def automatic(mesh: Any) -> Any:
     return mesh.update(axis_types=kinds)
 
 
-def sharded_like(x: Any, other: Any) -> Any:
+def sharded_like(x: Array, other: Array) -> Array:
     """`x`, with the sharding that is in the type of `other`."""
     sharding = jax.typeof(other).sharding
     return jax.sharding.reshard(x, sharding) if is_explicit(sharding.mesh) else x
 
 
-def _constrained(x: Any, sharding: Any) -> Any:
+def _constrained(x: Array, sharding: Any) -> Array:
     # The size may be one that the mesh does not divide, once it is padded. A constraint allows it.
     spec = sharding.spec
     if sharding.mesh.auto_axes:  # A type says nothing of those.
@@ -60,10 +63,10 @@ def _constrained(x: Any, sharding: Any) -> Any:
 class _Untyped(Replay):
     """Takes the shardings out of the types. Those that the code asks for become constraints."""
 
-    def __init__(self, mesh: Any) -> None:
+    def __init__(self, mesh: AnyMesh) -> None:
         self._mesh = automatic(mesh)
 
-    def step(self, eqn: Any, operands: Sequence[Any]) -> Sequence[Any]:
+    def step(self, eqn: Equation, operands: Sequence[Array]) -> Sequence[Array]:
         name, params = eqn.primitive.name, dict(eqn.params)
         with jax.sharding.use_abstract_mesh(self._mesh):
             if name == "reshard":
@@ -73,10 +76,10 @@ class _Untyped(Replay):
             asked = params.get("out_sharding")
             for key in {"sharding", "out_sharding"} & params.keys():
                 params[key] = params[key] if name == "sharding_constraint" else None
-            results = bind(eqn, operands, {k: self.parameter(v) for k, v in params.items()})
+            results = super().step(eqn.replace(params=params), operands)
             return results if asked is None else [_constrained(x, asked) for x in results]
 
-    def constant(self, value: Any) -> Any:
+    def constant(self, value: Array) -> Array:
         if not isinstance(value, jax.Array) or not is_explicit(jax.typeof(value).sharding.mesh):
             return value
         with compat.top_level(), compat.no_mesh():
@@ -92,7 +95,7 @@ class _Untyped(Replay):
         return super().parameter(value)
 
 
-def _check(jaxpr: Any) -> None:
+def _check(jaxpr: Jaxpr) -> None:
     for eqn in survey.equations(jaxpr):
         for out in eqn.outvars:
             sharding: Any = getattr(out.aval, "sharding", None)
@@ -121,7 +124,7 @@ class OnMesh(Function):
     shardings: Sequence[Any] = ()
 
     @staticmethod
-    def of(function: Function, mesh: Any, shardings: Sequence[Any], context: Any) -> OnMesh:
+    def of(function: Function, mesh: AnyMesh, shardings: Sequence[Any], context: AnyMesh) -> OnMesh:
         fields = {f.name: getattr(function, f.name) for f in dataclasses.fields(function)}
         signature = function.signature
         split = (pieces(spec_of(s), mesh.shape) for s in shardings[len(function.weights) :])
@@ -137,10 +140,10 @@ class OnMesh(Function):
         )
         return OnMesh(**fields, mesh=mesh, context=context, shardings=shardings)
 
-    def __call__(self, arrays: Sequence[Any]) -> tuple[Tree, list[Any]]:
+    def __call__(self, arrays: Sequence[Array]) -> tuple[Tree, list[Array]]:
         found = []
 
-        def typed(*inputs: Any) -> list[Any]:
+        def typed(*inputs: Array) -> list[Array]:
             tree, outputs = Function.__call__(self, inputs)
             found.append(tree)
             return outputs
@@ -156,30 +159,30 @@ class OnMesh(Function):
         return found[-1], [*map(_constrained, outputs, shardings)]
 
 
-def result_specs(jaxpr: Any) -> list[jax.P]:
+def result_specs(jaxpr: Jaxpr) -> list[jax.P]:
     """The shardings that were in the results' types, given the trace of an `OnMesh`."""
     made = {eqn.outvars[0]: eqn for eqn in jaxpr.eqns if eqn.outvars}
     specs = (made[out].params["sharding"].spec for out in compat.open_jaxpr(jaxpr)[0].outvars)
     return [jax.P(*(None if axes is jax.P.UNCONSTRAINED else axes for axes in s)) for s in specs]
 
 
-def typed(fn: Callable[..., list[Any]], mesh: Any, specs: Sequence[jax.P]) -> Callable[..., Any]:
+def typed(fn: Callable[..., list[Array]], mesh: Any, specs: Sequence[jax.P]) -> Callable[..., Any]:
     """`fn`, written for automatic axes, between arrays with explicit ones.
 
     A result gains padding where the mesh does not divide it. Any beyond `specs` is replicated.
     """
 
-    def even(x: Any, spec: jax.P) -> Any:
+    def even(x: Array, spec: jax.P) -> Array:
         counts = pieces(spec_of(jax.NamedSharding(mesh, spec)), mesh.shape)
         shape = np.array(x.shape, int)
         shape[: len(counts)] += -shape[: len(counts)] % np.array(counts, int)
         return arrays.fit(x, shape.tolist())
 
-    def untyped(*inputs: Any) -> Any:
+    def untyped(*inputs: Array) -> Any:
         outputs = fn(*inputs)
         return [*map(even, outputs, specs)], outputs[len(specs) :]
 
-    def explicit(*inputs: Any) -> list[Any]:
+    def explicit(*inputs: Array) -> list[Array]:
         with jax.sharding.use_abstract_mesh(mesh):
             call = jax.sharding.auto_axes(untyped, out_sharding=([*specs], jax.P()))
             results, rest = call(*inputs)

@@ -2,52 +2,113 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import jax
+from jax import lax
 from jax.extend import core, source_info_util
 
+from polyshape.bucketing import survey
+from polyshape.bucketing.rewriting import JAXPRS, map_parts
 from polyshape.lowering import compat
+from polyshape.lowering.types import Array, Equation, Jaxpr, Var
+
+T = TypeVar("T")
+Parameters: TypeAlias = Mapping[str, Any]
+# The primitives that only call a jaxpr, once derivatives are taken and `vmap` is done.
+CALLS = """
+    jit call closed_call eval_jaxpr composite remat2 custom_jvp_call custom_vjp_call
+    custom_vmap_call linear_call custom_linear_solve
+    """.split()
+
+
+def evaluate(
+    closed: Jaxpr,
+    args: Sequence[Array],
+    step: Callable[[Equation, Sequence[Array]], Sequence[Array]],
+    constant: Callable[[Array], Array] = lambda value: value,
+) -> list[Array]:
+    """The results, if `step` gives each equation's. The ops that it adds get that one's line."""
+    jaxpr, consts = compat.open_jaxpr(closed)
+    env = dict(zip(jaxpr.constvars, map(constant, consts), strict=True))
+    env |= zip(jaxpr.invars, args, strict=True)
+
+    def read(atom: Var) -> Array:
+        return constant(atom.val) if isinstance(atom, core.Literal) else env[atom]
+
+    for eqn in jaxpr.eqns:
+        stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        source = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
+        operands = [*map(read, eqn.invars)]
+        with source, eqn.ctx.manager:
+            env |= zip(eqn.outvars, step(eqn, operands), strict=True)
+    return [*map(read, jaxpr.outvars)]
 
 
 class Replay:
-    """As it is, it changes nothing. A subclass overrides `step`, `parameter` or `constant`."""
+    """Traces inner jaxprs again too. A subclass overrides `step`, `parameter` or `constant`."""
 
-    def run(self, closed: Any, args: Sequence[Any]) -> list[Any]:
-        jaxpr, consts = compat.open_jaxpr(closed)
-        env = dict(zip(jaxpr.constvars, map(self.constant, consts), strict=True))
-        env |= zip(jaxpr.invars, args, strict=True)
+    def run(self, closed: Jaxpr, args: Sequence[Array]) -> list[Array]:
+        return evaluate(closed, args, self.step, self.constant)
 
-        def read(atom: Any) -> Any:
-            return self.constant(atom.val) if isinstance(atom, core.Literal) else env[atom]
-
-        for eqn in jaxpr.eqns:
-            stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-            source = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
-            operands = [*map(read, eqn.invars)]
-            with source, eqn.ctx.manager:
-                env |= zip(eqn.outvars, self.step(eqn, operands), strict=True)
-        return [*map(read, jaxpr.outvars)]
-
-    def step(self, eqn: Any, operands: Sequence[Any]) -> Sequence[Any]:
+    def step(self, eqn: Equation, operands: Sequence[Array]) -> Sequence[Array]:
         """The results of one equation."""
-        return bind(eqn, operands, {k: self.parameter(v) for k, v in eqn.params.items()})
+        return bind(eqn, operands, {k: map_parts(self.parameter, v) for k, v in eqn.params.items()})
 
-    def constant(self, value: Any) -> Any:
+    def constant(self, value: Array) -> Array:
         return value
 
     def parameter(self, value: Any) -> Any:
-        """A parameter of an equation, or the type of an inner jaxpr's input."""
-        if isinstance(value, tuple):
-            return getattr(value, "_make", type(value))(map(self.parameter, value))
-        if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        """A part of an equation's parameter, or the type of an inner jaxpr's input."""
+        if not isinstance(value, JAXPRS):
             return value
         types = (self.parameter(v.aval) for v in compat.open_jaxpr(value)[0].invars)
         made = jax.make_jaxpr(lambda *args: self.run(value, args))(*types)
         return made if hasattr(value, "consts") else made.jaxpr
 
 
-def bind(eqn: Any, operands: Sequence[Any], params: Any) -> Sequence[Any]:
+def bind(eqn: Equation, operands: Sequence[Array], params: Parameters) -> Sequence[Array]:
     results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
     return results if eqn.primitive.multiple_results else [results]  # type: ignore[no-any-return]
+
+
+def called(eqn: Equation, operands: Sequence[T]) -> tuple[Jaxpr, Sequence[T]]:
+    """The jaxpr that one of the `CALLS` calls, and the operands that it gets."""
+    if eqn.primitive.name == "custom_linear_solve":
+        counts = eqn.params["const_lengths"]
+        own = operands[counts.matvec + counts.vecmat :][: counts.solve]
+        return eqn.params["jaxprs"].solve, [*own, *operands[sum(counts) :]]
+    if eqn.primitive.name == "linear_call":
+        return eqn.params["callee"], operands
+    (jaxpr,) = survey.subjaxprs(eqn)
+    return jaxpr, operands
+
+
+def cond(params: Parameters, index: Array, branches: list[Callable[..., Any]], *args: Any) -> Any:
+    """A `cond` with these parameters, and other branches."""
+    platforms = params.get("branches_platforms")
+    if platforms is None:
+        return lax.switch(index, branches, *args)
+    pairs = zip(platforms, branches, strict=True)
+    by_platform = {name: fn for names, fn in pairs for name in names or ["default"]}
+    return lax.platform_dependent(*args, **by_platform)
+
+
+def scan(
+    params: Parameters,
+    operands: Sequence[Array],
+    body: Callable[[T, list[Array]], tuple[T, list[Array]]],
+    state: T,
+) -> tuple[T, list[Array]]:
+    """A `scan` with these parameters and another body, which carries `state` besides."""
+    fixed, carried = compat.scan_counts(params, operands)
+
+    def step(carry: tuple[T, list[Array]], row: list[Array]) -> Any:
+        after, results = body(carry[0], [*operands[:fixed], *carry[1], *row])
+        return (after, results[:carried]), results[carried:]
+
+    initial, xs = list(operands[fixed : fixed + carried]), list(operands[fixed + carried :])
+    options = (params[key] for key in ("length", "reverse", "unroll"))
+    (state, carry), ys = lax.scan(step, (state, initial), xs, *options)
+    return state, [*carry, *ys]

@@ -11,6 +11,7 @@ from jax.extend import core
 
 from polyshape.inputs.statics import hash_of
 from polyshape.lowering import compat
+from polyshape.lowering.types import Array, Equation, Jaxpr, Var
 
 # These parameters are Python functions, for derivatives. What the op computes is in its jaxpr.
 _FUNCTIONS = {
@@ -20,7 +21,7 @@ _FUNCTIONS = {
 }
 
 
-def computing_params(eqn: Any) -> list[tuple[str, Any]]:
+def computing_params(eqn: Equation) -> list[tuple[str, Any]]:
     ignored = _FUNCTIONS.get(eqn.primitive.name, ())
     return [item for item in sorted(eqn.params.items()) if item[0] not in ignored]
 
@@ -28,7 +29,7 @@ def computing_params(eqn: Any) -> list[tuple[str, Any]]:
 class _Itself:
     """Equals only a wrapper of the same object, which it keeps alive."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:
@@ -38,7 +39,7 @@ class _Itself:
         return isinstance(other, _Itself) and other.value is self.value
 
 
-def exactly(x: Any) -> Any:
+def exactly(x: object) -> Hashable:
     """The key of an array or an opaque parameter. What is not understood equals only itself."""
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype, x.shape, x.tobytes()
@@ -60,7 +61,7 @@ class Keys:
         self._leaf = leaf
         self._jaxprs: dict[_Itself, Hashable] = {}
 
-    def of(self, x: Any) -> Any:
+    def of(self, x: Any) -> Hashable:
         if isinstance(x, int | float | complex | compat.DimExpr):
             return type(x), repr(x)
         if isinstance(x, tuple | list):
@@ -78,19 +79,19 @@ class Keys:
             return self._jaxprs[seen]
         return self._leaf(x)
 
-    def equation(self, eqn: Any) -> Hashable:
+    def _equation(self, eqn: Equation) -> Hashable:
         """It covers the types of the operands, but not where they come from."""
         params = [(name, self.of(value)) for name, value in computing_params(eqn)]
         types = [self.of(atom.aval) for atom in (*eqn.invars, *eqn.outvars)]
         return eqn.primitive, tuple(params), tuple(types), eqn.ctx if self._placed else None
 
-    def _jaxpr(self, jaxpr: Any, consts: Sequence[Any]) -> Hashable:
+    def _jaxpr(self, jaxpr: Jaxpr, consts: Sequence[Array]) -> Hashable:
         made = (v for eqn in jaxpr.eqns for v in eqn.outvars)
         numbers = {v: i for i, v in enumerate((*jaxpr.constvars, *jaxpr.invars, *made))}
 
-        def atoms(listed: Sequence[Any]) -> Hashable:
+        def atoms(listed: Sequence[Var]) -> Hashable:
             return tuple(self.of(a) if isinstance(a, core.Literal) else numbers[a] for a in listed)
 
         types = self.of([v.aval for v in (*jaxpr.constvars, *jaxpr.invars)])
-        steps = ((self.equation(eqn), atoms(eqn.invars)) for eqn in jaxpr.eqns)
+        steps = ((self._equation(eqn), atoms(eqn.invars)) for eqn in jaxpr.eqns)
         return self.of([*consts]), types, *steps, atoms(jaxpr.outvars)

@@ -7,45 +7,28 @@ bucket, when the array may have changed, while numbers that Python derived from 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from jax.extend import core
 
+from polyshape.bucketing.rewriting import Rewriter
 from polyshape.compiler.masking import LARGE_CONSTANT
-from polyshape.lowering import compat
+from polyshape.lowering.types import Array, Jaxpr
 from polyshape.runtime.arrays.weights import on_device
 
 
-def with_own_constants(jaxpr: Any, place: Callable[[Any], Any] = on_device) -> Any:
+def with_own_constants(jaxpr: Jaxpr, place: Callable[[Array], Array] = on_device) -> Jaxpr:
     """`jaxpr`, out of reach of later changes to any array. `place` copies the large ones."""
-    copies: dict[int, Any] = {}
+    return _Copier(place).jaxpr(jaxpr)
 
-    def own(x: Any) -> Any:
-        if id(x) not in copies:
-            copies[id(x)] = copy(x)
-        return copies[id(x)]
 
-    def copy(x: Any) -> Any:
-        if isinstance(x, np.ndarray):
-            return place(x) if x.size >= LARGE_CONSTANT else x.copy()
-        if isinstance(x, core.Literal) and isinstance(x.val, np.ndarray):
-            return core.Literal(x.val.copy(), x.aval)
-        if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
-            body, consts = compat.open_jaxpr(x)
-            eqns = [
-                eqn.replace(
-                    invars=[*map(own, eqn.invars)],
-                    params={name: inner(value) for name, value in eqn.params.items()},
-                )
-                for eqn in body.eqns
-            ]
-            return compat.rebuild_jaxpr(x, [*map(own, consts)], eqns, [*map(own, body.outvars)])
-        return x
+class _Copier(Rewriter):
+    def __init__(self, place: Callable[[Array], Array]) -> None:
+        super().__init__()
+        self._place = place
+        self._copies: dict[int, Array] = {}
 
-    def inner(parameter: Any) -> Any:
-        if type(parameter) is tuple:
-            return tuple(map(inner, parameter))
-        return own(parameter) if isinstance(parameter, core.Jaxpr | core.ClosedJaxpr) else parameter
-
-    return own(jaxpr)
+    def constant(self, value: Array) -> Array:
+        if isinstance(value, np.ndarray) and id(value) not in self._copies:
+            is_large = value.size >= LARGE_CONSTANT
+            self._copies[id(value)] = self._place(value) if is_large else value.copy()
+        return self._copies.get(id(value), value)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from polyshape.ir.corners import Corners
 from polyshape.ir.lookup import Filling, Lookup, Point
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant
+from polyshape.lowering.types import Array
 from polyshape.runtime.arrays.weights import moved
 from polyshape.tables import Table
 
@@ -35,21 +36,31 @@ _KEPT_SAMPLES = 16
 Probe: TypeAlias = Callable[[Mapping[str, int]], Trace | None]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Known:
-    """A template, with the variant that runs it. `fillings` is that of the variant's lookup."""
+class _Runnable(NamedTuple):
+    """A template, with the variant that runs it and the two tables of that variant's lookup."""
 
     template: Template
     variant: Variant
     fillings: Table[Point, Sequence[Filling]]
+    ceilings: Table[Point, Mapping[str, int]]
 
 
 @dataclasses.dataclass
 class _Kind:
     """The templates of one skeleton, oldest first, and some samples of each pattern."""
 
-    known: list[_Known] = dataclasses.field(default_factory=list)
+    templates: list[_Runnable] = dataclasses.field(default_factory=list)
     samples: dict[bytes, list[Sample]] = dataclasses.field(default_factory=dict)
+
+
+class _Call(NamedTuple):
+    """One that needs a template. `top` is the point of its buckets."""
+
+    reading: Reading
+    sample: Sample
+    kind: _Kind
+    top: Point
+    probe: Probe
 
 
 class Retracer:
@@ -73,34 +84,30 @@ class Retracer:
         self._shared: set[str] = set()
 
     @property
-    def hopeless(self) -> list[str]:
+    def unshared(self) -> list[str]:
         """The dimensions along which no two traces have been alike, probes included."""
         return [name for name in self.dims if name not in self._shared]
 
     def variant(self, trace: Trace, buckets: Mapping[str, int], probe: Probe) -> Variant:
         """One that applies at the trace's point, and has room in these buckets."""
         reading = Reading(self._callbacks.switched(trace, will_run=True), self.dims)
-        kind, sample = self._read(reading)
-        self._note(reading)
-        top = tuple(buckets[name] for name in self.dims)
-        # First those that this bucket has compiled already, and then the best informed.
-        order = sorted(reversed(kind.known), key=lambda k: top not in _lookup(k).ceilings)
-        for known in order:
-            if filling := known.template.fill(sample):
-                break
-        else:
-            known = self._learn(reading, kind, sample, buckets, probe)
-            filling = known.template.fill(sample)
-            assert filling is not None
-        others = [f for f in known.fillings.get(sample.point, ()) if f.guards != filling.guards]
-        known.fillings.put(sample.point, [filling, *others], filling.bytes)
-        self._make_room(known, reading, kind, filling, top, probe)
-        return known.variant
-
-    def _read(self, reading: Reading) -> tuple[_Kind, Sample]:
         kind = self._kinds.get(reading.skeleton) or _Kind()
         like = next((samples[-1] for samples in kind.samples.values() if samples), None)
-        return kind, reading.sample(self._corners, like)
+        sample, top = reading.sample(self._corners, like), tuple(buckets[n] for n in self.dims)
+        call = _Call(reading, sample, kind, top, probe)
+        self._note(reading)
+        # First those that this bucket has compiled already, and then the best informed.
+        for found in sorted(reversed(kind.templates), key=lambda t: top not in t.ceilings):
+            if filling := found.template.fill(sample):
+                break
+        else:
+            found = self._learn(call)
+            filling = found.template.fill(sample)
+            assert filling is not None
+        others = [f for f in found.fillings.get(sample.point, ()) if f.guards != filling.guards]
+        found.fillings.put(sample.point, [filling, *others], filling.bytes)
+        self._make_room(call, found, filling)
+        return found.variant
 
     def _note(self, reading: Reading) -> None:
         """Learns along which dimensions a skeleton comes back."""
@@ -110,68 +117,55 @@ class Retracer:
         pairs = zip(self.dims, earlier, reading.point, strict=True)
         self._shared.update(name for name, before, now in pairs if before != now)
 
-    def _alike(
-        self, reading: Reading, sample: Sample, sizes: Mapping[str, int], probe: Probe
-    ) -> tuple[Reading, Sample] | None:
+    def _alike(self, call: _Call, sizes: Mapping[str, int]) -> Reading | None:
         """The trace at other sizes, if it has the same skeleton."""
-        trace = probe(sizes)
+        trace = call.probe(sizes)
         if trace is None:
             return None
         other = Reading(self._callbacks.switched(trace, will_run=False), self.dims)
         self._note(other)
-        if other.skeleton != reading.skeleton:
-            return None
-        return other, other.sample(self._corners, sample)
+        return other if other.skeleton == call.reading.skeleton else None
 
-    def _explore(
-        self, reading: Reading, sample: Sample, buckets: Mapping[str, int], probe: Probe
-    ) -> list[tuple[Reading, list[Sample]]]:
+    def _explore(self, call: _Call) -> list[tuple[Reading, list[Sample]]]:
         """Samples of this skeleton, grouped by pattern. The largest group comes first."""
-        groups = {reading.pattern: (reading, [sample])}
-        tried = {sample.point}
+        groups = {call.reading.pattern: (call.reading, [call.sample])}
+        tried = {call.sample.point}
         for axis, name in enumerate(self.dims):
-            for sizes in self._probes(reading.trace, name, buckets):
+            for sizes in self._probes(call.reading.trace, name, call.top[axis]):
                 counts = (len({s.point[axis] for s in each}) for _, each in groups.values())
                 if max(counts) >= _ENOUGH_SIZES:
                     break
                 point = tuple(sizes[dim] for dim in self.dims)
-                if point not in tried and (found := self._alike(reading, sample, sizes, probe)):
-                    groups.setdefault(found[0].pattern, (found[0], []))[1].append(found[1])
+                if point not in tried and (other := self._alike(call, sizes)):
+                    _, samples = groups.setdefault(other.pattern, (other, []))
+                    samples.append(other.sample(self._corners, call.sample))
                 tried.add(point)
         return sorted(groups.values(), key=lambda group: -len(group[1]))
 
-    def _learn(
-        self,
-        reading: Reading,
-        kind: _Kind,
-        sample: Sample,
-        buckets: Mapping[str, int],
-        probe: Probe,
-    ) -> _Known:
+    def _learn(self, call: _Call) -> _Runnable:
         """The most general template that the sample fills. That of its own pattern always does."""
-        self._kinds.put(reading.skeleton, kind)
-        for first, found in self._explore(reading, sample, buckets, probe):
+        self._kinds.put(call.reading.skeleton, kind := call.kind)
+        for first, found in self._explore(call):
             kept = kind.samples.setdefault(first.pattern, [])
             kept[:] = [*kept, *found][-max(_KEPT_SAMPLES * len(self.dims), len(found)) :]
             template = Template(first, kept, self._signature.dims)
-            if template.fill(sample):
+            if template.fill(call.sample):
                 break
         self._shared.update(template.varying)
         fillings: Table[Point, Sequence[Filling]] = Table()
-        variant = self._compile(template.trace(_placed))
-        variant = dataclasses.replace(variant, lookup=Lookup(self.dims, fillings))
-        kind.known[:] = [*kind.known, _Known(template, variant, fillings)][-MAX_EXECUTABLES:]
-        return kind.known[-1]
+        lookup = Lookup(self.dims, fillings)
+        variant = dataclasses.replace(self._compile(template.trace(_placed)), lookup=lookup)
+        made = _Runnable(template, variant, fillings, lookup.ceilings)
+        kind.templates = [*kind.templates, made][-MAX_EXECUTABLES:]
+        return made
 
-    def _probes(
-        self, trace: Trace, name: str, buckets: Mapping[str, int]
-    ) -> Iterator[dict[str, int]]:
+    def _probes(self, trace: Trace, name: str, top: int) -> Iterator[dict[str, int]]:
         """Sizes at which `name` has moved: alone, and with others that may have to follow it."""
         dims = self._signature.dims
         here = {dim: trace.point[dim] for dim in dims}
         symbolic = {v.dim for v in trace.variables.values()} | trace.fixed.keys() - set(self.dims)
         tied = [dim for dim in dims if dim not in symbolic and dim not in self.dims]
-        step, top = dims[name].multiple_of, buckets[name]
+        step = dims[name].multiple_of
         ends = (top - top % step - here[name], (top // 2 // step + 1) * step - here[name])
         offsets = [*ends, *(offset * step for offset in _OFFSETS)]
         if dims[name].sizes:
@@ -183,41 +177,28 @@ class Retracer:
                 if self._signature.admits(sizes):
                     yield sizes
 
-    def _make_room(
-        self,
-        known: _Known,
-        reading: Reading,
-        kind: _Kind,
-        filling: Filling,
-        top: Point,
-        probe: Probe,
-    ) -> None:
+    def _make_room(self, call: _Call, found: _Runnable, filling: Filling) -> None:
         """Gives each free variable a capacity for this bucket, which should last for all of it."""
-        ceilings = _lookup(known).ceilings
-        room = ceilings.get(top)
+        room = found.ceilings.get(call.top)
         if room is None:
-            room = self._largest(known, reading, kind, top, probe) if filling.values else {}
-        ceilings.put(
-            top,
-            {
-                name: room[name] if room.get(name, 0) >= value else power_of_two()(value)
-                for name, value in filling.values.items()
-            },
-        )
+            room = self._largest(call, found.template) if filling.values else {}
+        capacities = {
+            name: room[name] if room.get(name, 0) >= value else power_of_two()(value)
+            for name, value in filling.values.items()
+        }
+        found.ceilings.put(call.top, capacities)
 
-    def _largest(
-        self, known: _Known, reading: Reading, kind: _Kind, top: Point, probe: Probe
-    ) -> dict[str, int]:
+    def _largest(self, call: _Call, template: Template) -> dict[str, int]:
         """The largest values up to a bucket, rounded up unless they are surely at its top."""
-        samples = [s for each in kind.samples.values() for s in each]
-        sizes = {dim: reading.trace.point[dim] for dim in self._signature.dims}
+        samples, top = [s for each in call.kind.samples.values() for s in each], call.top
+        sizes = {dim: call.reading.trace.point[dim] for dim in self._signature.dims}
         sizes |= zip(self.dims, top, strict=True)
-        if top not in (s.point for s in samples) and self._signature.admits(sizes):
-            found = self._alike(reading, samples[-1], sizes, probe)
-            samples += found[1:] if found else []
+        is_new = top not in (s.point for s in samples) and self._signature.admits(sizes)
+        if is_new and (other := self._alike(call, sizes)):
+            samples.append(other.sample(self._corners, samples[-1]))
         seen: dict[str, dict[Point, int]] = collections.defaultdict(dict)
         for sample in samples:
-            filling = known.template.fill(sample)
+            filling = template.fill(sample)
             if filling and np.less_equal(sample.point, top).all():
                 for name, value in filling.values.items():
                     seen[name][sample.point] = value
@@ -234,10 +215,5 @@ def _rises(values: Mapping[Point, int]) -> bool:
     return all(values[p] <= values[q] for p, q in pairs)
 
 
-def _lookup(known: _Known) -> Lookup:
-    assert known.variant.lookup is not None
-    return known.variant.lookup
-
-
-def _placed(x: Any) -> Any:
+def _placed(x: Array) -> Array:
     return moved(x, None) if isinstance(x, np.ndarray) and x.size >= LARGE_CONSTANT else x

@@ -165,9 +165,9 @@ class VariantMaker:
         variant = self._retracer.variant(
             trace, buckets, functools.partial(self._probe, checker, keeps_numbers)
         )
-        hopeless = self._retracer.hopeless
-        if hopeless and (not self._learns_from_calls or self._retraces > _CALLS_TO_LEARN_FROM):
-            raise NeedsEachSize({n: self.fixed[n]._replace(strategy="traced") for n in hopeless})
+        unshared = self._retracer.unshared
+        if unshared and (not self._learns_from_calls or self._retraces > _CALLS_TO_LEARN_FROM):
+            raise NeedsEachSize({n: self.fixed[n]._replace(strategy="traced") for n in unshared})
         return variant
 
     def _remembered(self, trace: Trace) -> dict[str, Report]:

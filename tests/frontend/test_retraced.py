@@ -332,13 +332,14 @@ def test_forgetting_the_traces_of_jnp_functions_costs_no_compile(monkeypatch):
 
     @jax.jit
     def own(y):
-        traced.append(y.shape)
+        # As text. A function that stores a number once, as a lazy layer does, is never probed.
+        traced.append(str(y.shape))
         return jax.nn.relu(y)
 
     jitted = ps.jit(lambda x: (x * np.arange(len(x))).sum() + own(np.ones(2)), dynamic_axes=([0],))
     for n in range(20, 28):
         assert_same(jitted(np.ones(n, np.float32)), np.full(2, n * (n - 1) // 2 + 1, np.float32))
-    assert jitted.stats.compiles == 1 and traced == [(2,)]
+    assert jitted.stats.compiles == 1 and traced == ["(2,)"]
 
 
 @pytest.mark.large

@@ -2,44 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Hashable
 
-from polyshape.bucketing import survey
+from polyshape.frontend import replay
 from polyshape.frontend.check.forms import Values, form
 from polyshape.frontend.check.numbering import Numbering
-from polyshape.frontend.check.values import Known, Value, View
+from polyshape.frontend.check.values import Known, Strided, Value
 from polyshape.lowering import compat
+from polyshape.lowering.types import Array, Equation, Jaxpr, Var
 
 
-@form(
-    *"jit call closed_call eval_jaxpr composite remat2".split(),
-    *"custom_jvp_call custom_vjp_call custom_vmap_call".split(),
-)
-def call(at: Numbering, eqn: Any, operands: Values) -> Values:
+@form(*replay.CALLS)
+def call(at: Numbering, eqn: Equation, operands: Values) -> Values:
     """A trace is never differentiated or mapped, so the rules for that do not count."""
-    (jaxpr,) = survey.subjaxprs(eqn)
-    return at.run(jaxpr, operands)
-
-
-@form("linear_call")
-def linear_call(at: Numbering, eqn: Any, operands: Values) -> Values:
-    return at.run(eqn.params["callee"], operands)
-
-
-@form("custom_linear_solve")
-def linear_solve(at: Numbering, eqn: Any, operands: Values) -> Values:
-    lengths = eqn.params["const_lengths"]
-    own = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
-    return at.run(eqn.params["jaxprs"].solve, [*own, *operands[sum(lengths) :]])
+    return at.run(*replay.called(eqn, operands))
 
 
 @form("platform_index")
-def platform_index(at: Numbering, eqn: Any, _: Values) -> Values:
+def platform_index(at: Numbering, eqn: Equation, _: Values) -> Values:
     return [at.made("platform_index", eqn.params["platforms"], (), eqn.outvars[0])]
 
 
 @form("cond")
-def cond(at: Numbering, eqn: Any, operands: Values) -> Values:
+def cond(at: Numbering, eqn: Equation, operands: Values) -> Values:
     index, *given = operands
     branches, key = eqn.params["branches"], at.key(index)
     if isinstance(index, Known):
@@ -47,7 +32,7 @@ def cond(at: Numbering, eqn: Any, operands: Values) -> Values:
 
     def within(branch: int, x: Value) -> Value:
         """A backward pass gets its residuals from an earlier `cond` with the same index."""
-        if not isinstance(x, View) or x != View.whole(x.base, x.shape):
+        if not isinstance(x, Strided) or x != Strided.whole(x.base, x.shape):
             return x
         earlier, values = at.outcomes.get(x.base, (None, ()))
         is_residual = earlier == key and len(values) == len(branches)
@@ -64,7 +49,7 @@ def cond(at: Numbering, eqn: Any, operands: Values) -> Values:
 
 
 @form("while")
-def while_(at: Numbering, eqn: Any, operands: Values) -> Values:
+def while_(at: Numbering, eqn: Equation, operands: Values) -> Values:
     test, body, jaxpr = (eqn.params[k] for k in ("cond_nconsts", "body_nconsts", "body_jaxpr"))
     starts = operands[test + body :]
     at.depth += 1
@@ -81,7 +66,9 @@ def while_(at: Numbering, eqn: Any, operands: Values) -> Values:
     return _ends(at, eqn, loop, starts, moving)
 
 
-def _carry(at: Numbering, body: Any, consts: int, starts: Values) -> tuple[list[Value], list[int]]:
+def _carry(
+    at: Numbering, body: Jaxpr, consts: int, starts: Values
+) -> tuple[list[Value], list[int]]:
     """What a loop's body gets as its carry, and the positions of the parts that it changes."""
     jaxpr, carry = compat.open_jaxpr(body)[0], list(starts)
     moving = [i for i in range(len(starts)) if jaxpr.outvars[i] is not jaxpr.invars[consts + i]]
@@ -90,7 +77,9 @@ def _carry(at: Numbering, body: Any, consts: int, starts: Values) -> tuple[list[
     return carry, moving
 
 
-def _ends(at: Numbering, eqn: Any, loop: Value, starts: Values, moving: list[int]) -> list[Value]:
+def _ends(
+    at: Numbering, eqn: Equation, loop: Value, starts: Values, moving: list[int]
+) -> list[Value]:
     ends = list(starts)
     for position, i in enumerate(moving):
         ends[i] = at.made("loop", position, [loop], eqn.outvars[i])
@@ -100,7 +89,7 @@ def _ends(at: Numbering, eqn: Any, loop: Value, starts: Values, moving: list[int
 def _turns(at: Numbering, counter: Value, start: Value, goes_on: Value, step: Value) -> int | None:
     """How often a loop runs, if it counts up in ones between two known ints."""
 
-    def second_operand(x: Value, op: str) -> Any:
+    def second_operand(x: Value, op: str) -> Array:
         name, operands, _ = at.origins[at.view(x).base]
         is_on_counter = name == op and not x.shape and at.key(operands[0]) == at.key(counter)
         return operands[1].array if is_on_counter and isinstance(operands[1], Known) else None
@@ -112,7 +101,7 @@ def _turns(at: Numbering, counter: Value, start: Value, goes_on: Value, step: Va
 
 
 @form("scan")
-def scan(at: Numbering, eqn: Any, operands: Values) -> Values:
+def scan(at: Numbering, eqn: Equation, operands: Values) -> Values:
     consts, count = compat.scan_counts(eqn.params, operands)
     jaxpr = eqn.params["jaxpr"]
     rows = zip(operands, compat.open_jaxpr(jaxpr)[0].invars, strict=True)
@@ -133,14 +122,14 @@ def scan(at: Numbering, eqn: Any, operands: Values) -> Values:
     return made
 
 
-def _row(at: Numbering, xs: Value, v: Any) -> Value:
+def _row(at: Numbering, xs: Value, v: Var) -> Value:
     if 0 not in xs.shape and not at.view(xs).broadcast(xs.shape, range(len(xs.shape))).strides[0]:
         return at.reshaped(xs.sliced([range(1), *map(range, xs.shape[1:])]), xs.shape[1:])
     return at.made("row", at.depth, [xs], v)
 
 
-def _loop(at: Numbering, eqn: Any, details: Any, operands: Values) -> Value:
+def _loop(at: Numbering, eqn: Equation, details: Hashable, operands: Values) -> Value:
     """Stands for the whole run of a loop."""
     if eqn.effects:
         operands = at.effect("loop", details, operands)
-    return View.whole(at.number("loop", (at.depth, details), operands), ())
+    return Strided.whole(at.number("loop", (at.depth, details), operands), ())

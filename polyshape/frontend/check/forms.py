@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,10 +16,11 @@ import numpy as np
 from polyshape.bucketing import survey
 from polyshape.bucketing.rules.elementwise import ELEMENTWISE, ITERATIVE
 from polyshape.frontend.check.numbering import FORMS, Form, Numbering
-from polyshape.frontend.check.values import SMALL, Known, Value, View
-from polyshape.lowering.dims import names
+from polyshape.frontend.check.values import SMALL, Known, Strided, Value
+from polyshape.lowering.types import DType, Equation, Var
 
 Values = Sequence[Value]
+Ints = Sequence[int]
 # What JAX's own code does with a size on the device, and on the host if it is an int. Arithmetic on
 # floats is not among it: XLA and NumPy may round alike at one size and not at the next.
 _ON_INTEGERS: dict[str, Any] = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
@@ -39,11 +40,11 @@ def form(*primitives: str) -> Callable[[Form], Form]:
     return register
 
 
-def _is_float(dtype: Any) -> bool:
+def _is_float(dtype: DType) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
-def _computed(name: str, operands: Sequence[Known], dtype: Any) -> Known | None:
+def _computed(name: str, operands: Sequence[Known], dtype: DType) -> Known | None:
     arrays, exact = [x.array for x in operands], all(x.exact for x in operands)
     with np.errstate(all="ignore"):
         if name in _ON_INTEGERS and not _is_float(arrays[0].dtype):
@@ -55,7 +56,7 @@ def _computed(name: str, operands: Sequence[Known], dtype: Any) -> Known | None:
 
 
 @form(*ELEMENTWISE, *ITERATIVE)
-def elementwise(at: Numbering, eqn: Any, operands: Values) -> Values:
+def elementwise(at: Numbering, eqn: Equation, operands: Values) -> Values:
     name, (out,) = eqn.primitive.name, eqn.outvars
     shape = at.shape(out)
     operands = [
@@ -71,7 +72,7 @@ def elementwise(at: Numbering, eqn: Any, operands: Values) -> Values:
     if name == "select_n" and (case := _scalar(at, operands[0], bool)) is not None:
         return [operands[1 + case]]
     if name in ("add", "mul") and _scalar(at, operands[0]) == (name == "mul"):
-        is_iota = isinstance(x := operands[1], View) and at.origins[x.base].name == "iota"
+        is_iota = isinstance(x := operands[1], Strided) and at.origins[x.base].name == "iota"
         if is_iota:  # A symbolic `arange` is `0 + 1 * iota`.
             return [x]
     if name in _COMMUTING:
@@ -80,7 +81,7 @@ def elementwise(at: Numbering, eqn: Any, operands: Values) -> Values:
     return [at.made(name, details, operands, out)]
 
 
-def _scalar(at: Numbering, x: Value, dtype: Any = None) -> Any:
+def _scalar(at: Numbering, x: Value, dtype: DType = None) -> Any:
     """The one number that a value repeats, if that is known."""
     view = at.view(x)
     known = at.constants.get(view.base)
@@ -90,22 +91,22 @@ def _scalar(at: Numbering, x: Value, dtype: Any = None) -> Any:
 
 
 @form("copy", "name", "stop_gradient", "sharding_constraint", "device_put")
-def unchanged(at: Numbering, eqn: Any, operands: Values) -> Values:
+def unchanged(at: Numbering, eqn: Equation, operands: Values) -> Values:
     return operands
 
 
 @form("dim_as_value")
-def dim_as_value(at: Numbering, eqn: Any, _: Values) -> Values:
+def dim_as_value(at: Numbering, eqn: Equation, _: Values) -> Values:
     return [Known(np.array(at.size(eqn.params["dim"])).astype(eqn.outvars[0].aval.dtype))]
 
 
 @form("size_float")
-def size_float(at: Numbering, eqn: Any, _: Values) -> Values | None:
+def size_float(at: Numbering, eqn: Equation, _: Values) -> Values | None:
     formula, (out,) = eqn.params["formula"], eqn.outvars
     if at.shape(out):
         return None
     try:
-        value = formula.compute(lambda leaf: at.evaluate(leaf) if names(leaf) else leaf)
+        value = formula.value(at.values)
         with np.errstate(over="ignore"):
             return [Known(np.array(value, out.aval.dtype), formula.ratio() is not None)]
     except (ArithmeticError, TypeError):  # It overflows, or is complex.
@@ -113,25 +114,25 @@ def size_float(at: Numbering, eqn: Any, _: Values) -> Values | None:
 
 
 @form("iota")
-def iota(at: Numbering, eqn: Any, _: Values) -> Values:
+def iota(at: Numbering, eqn: Equation, _: Values) -> Values:
     (out,), axis = eqn.outvars, eqn.params["dimension"]
     shape = at.shape(out)
-    line = View.whole(at.number("iota", out.aval.dtype, ()), [shape[axis]])
+    line = Strided.whole(at.number("iota", out.aval.dtype, ()), [shape[axis]])
     return [line.broadcast(shape, [axis])]
 
 
 @form("transpose")
-def transpose(at: Numbering, eqn: Any, operands: Values) -> Values:
+def transpose(at: Numbering, eqn: Equation, operands: Values) -> Values:
     return [operands[0].transposed(eqn.params["permutation"])]
 
 
 @form("broadcast_in_dim")
-def broadcast(at: Numbering, eqn: Any, operands: Values) -> Values:
+def broadcast(at: Numbering, eqn: Equation, operands: Values) -> Values:
     return [at.broadcast(operands[0], at.shape(eqn.outvars[0]), eqn.params["broadcast_dimensions"])]
 
 
 @form("reshape", "squeeze")
-def reshape(at: Numbering, eqn: Any, operands: Values) -> Values | None:
+def reshape(at: Numbering, eqn: Equation, operands: Values) -> Values | None:
     x, shape = operands[0], at.shape(eqn.outvars[0])
     if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None:
         x = x.transposed(eqn.params["dimensions"])
@@ -143,13 +144,13 @@ def _along(x: Value, windows: dict[int, range]) -> Value:
 
 
 @form("rev")
-def rev(at: Numbering, eqn: Any, operands: Values) -> Values:
+def rev(at: Numbering, eqn: Equation, operands: Values) -> Values:
     (x,) = operands
     return [_along(x, {axis: range(x.shape[axis])[::-1] for axis in eqn.params["dimensions"]})]
 
 
 @form("slice")
-def slice_(at: Numbering, eqn: Any, operands: Values) -> Values | None:
+def slice_(at: Numbering, eqn: Equation, operands: Values) -> Values | None:
     (x,), params = operands, eqn.params
     steps = params["strides"] or [1] * len(x.shape)
     ends = zip(params["start_indices"], params["limit_indices"], steps, strict=True)
@@ -158,7 +159,7 @@ def slice_(at: Numbering, eqn: Any, operands: Values) -> Values | None:
     return [x.sliced(windows)] if fits else None
 
 
-def _window(x: Value, starts: Values, shape: Sequence[int]) -> list[range] | None:
+def _window(x: Value, starts: Values, shape: Ints) -> list[range] | None:
     """Where a dynamic slice lies, if that is known."""
     known = [int(start.array) for start in starts if isinstance(start, Known)]
     if len(known) != len(shape) or any(np.greater(shape, x.shape)):
@@ -168,20 +169,20 @@ def _window(x: Value, starts: Values, shape: Sequence[int]) -> list[range] | Non
 
 
 @form("dynamic_slice")
-def dynamic_slice(at: Numbering, eqn: Any, operands: Values) -> Values | None:
+def dynamic_slice(at: Numbering, eqn: Equation, operands: Values) -> Values | None:
     window = _window(operands[0], operands[1:], at.shape(eqn.outvars[0]))
     return None if window is None else [operands[0].sliced(window)]
 
 
 @form("split")
-def split(at: Numbering, eqn: Any, operands: Values) -> Values:
+def split(at: Numbering, eqn: Equation, operands: Values) -> Values:
     ends = itertools.accumulate(map(at.size, eqn.params["sizes"]), initial=0)
     axis = int(eqn.params["axis"])
     return [_along(operands[0], {axis: range(*pair)}) for pair in itertools.pairwise(ends)]
 
 
 @form("concatenate", "stack")
-def concatenate(at: Numbering, eqn: Any, operands: Values) -> Values:
+def concatenate(at: Numbering, eqn: Equation, operands: Values) -> Values:
     (out,), is_stack = eqn.outvars, eqn.primitive.name == "stack"
     axis, shape = int(eqn.params["axis" if is_stack else "dimension"]), at.shape(out)
     pieces = [x for x in operands if 0 not in x.shape]
@@ -195,7 +196,7 @@ def concatenate(at: Numbering, eqn: Any, operands: Values) -> Values:
     return [at.made("concatenate", _wide(shape, range(axis)), pieces, out)]
 
 
-def _padded(at: Numbering, x: Value, fill: Value, config: Any, out: Any) -> Value:
+def _padded(at: Numbering, x: Value, fill: Value, config: Any, out: Var) -> Value:
     shape = at.shape(out)
     if 0 in x.shape:
         return at.broadcast(fill, shape, ())
@@ -206,13 +207,13 @@ def _padded(at: Numbering, x: Value, fill: Value, config: Any, out: Any) -> Valu
 
 
 @form("pad")
-def pad(at: Numbering, eqn: Any, operands: Values) -> Values:
+def pad(at: Numbering, eqn: Equation, operands: Values) -> Values:
     config = [[*map(at.size, each)] for each in eqn.params["padding_config"]]
     return [_padded(at, operands[0], operands[1], config, eqn.outvars[0])]
 
 
 @form("dynamic_update_slice")
-def dynamic_update_slice(at: Numbering, eqn: Any, operands: Values) -> Values | None:
+def dynamic_update_slice(at: Numbering, eqn: Equation, operands: Values) -> Values | None:
     """The gradient of an index that is out of range."""
     x, update, *starts = operands
     window = _window(x, starts, update.shape)
@@ -223,7 +224,7 @@ def dynamic_update_slice(at: Numbering, eqn: Any, operands: Values) -> Values | 
     return [_padded(at, update, fill, config, eqn.outvars[0])]
 
 
-def _wide(shape: Sequence[int], axes: Any) -> int:
+def _wide(shape: Ints, axes: Ints) -> int:
     """How many of these axes have another size than 1."""
     return sum(shape[axis] != 1 for axis in axes)
 
@@ -233,7 +234,7 @@ def _others(x: Value, *axes: int) -> list[int]:
 
 
 @form(*(f"reduce_{name}" for name in "sum prod max min and or xor".split()))
-def reduce(at: Numbering, eqn: Any, operands: Values) -> Values | None:
+def reduce(at: Numbering, eqn: Equation, operands: Values) -> Values | None:
     (x,), (out,), axes = operands, eqn.outvars, sorted(eqn.params["axes"])
     if 0 in x.shape:
         return None
@@ -243,7 +244,7 @@ def reduce(at: Numbering, eqn: Any, operands: Values) -> Values | None:
 
 
 @form("dot_general")
-def dot_general(at: Numbering, eqn: Any, operands: Values) -> Values:
+def dot_general(at: Numbering, eqn: Equation, operands: Values) -> Values:
     ordered: list[Value] = []
     counts: list[int] = []
     for x, summed, batch in zip(operands, *eqn.params["dimension_numbers"], strict=True):
@@ -254,7 +255,7 @@ def dot_general(at: Numbering, eqn: Any, operands: Values) -> Values:
 
 
 @form(*"lu cholesky triangular_solve qr eigh svd lu_pivots_to_permutation".split())
-def linear_algebra(at: Numbering, eqn: Any, operands: Values) -> Values:
+def linear_algebra(at: Numbering, eqn: Equation, operands: Values) -> Values:
     """`jnp.vectorize` treats a batch of one as no batch."""
     name = eqn.primitive.name
     rank = 1 if name == "lu_pivots_to_permutation" else 2
@@ -263,7 +264,7 @@ def linear_algebra(at: Numbering, eqn: Any, operands: Values) -> Values:
 
 
 @form("gather")
-def gather(at: Numbering, eqn: Any, operands: Values) -> Values | None:
+def gather(at: Numbering, eqn: Equation, operands: Values) -> Values | None:
     """`take_along_axis` treats a batch of one as no batch."""
     (x, index), (out,), params = operands, eqn.outvars, eqn.params
     numbers, shape = params["dimension_numbers"], at.shape(out)
@@ -276,7 +277,7 @@ def gather(at: Numbering, eqn: Any, operands: Values) -> Values | None:
 
 
 @form("scatter", *(f"scatter-{name}" for name in "add sub mul min max".split()))
-def scatter(at: Numbering, eqn: Any, operands: Values) -> Values | None:
+def scatter(at: Numbering, eqn: Equation, operands: Values) -> Values | None:
     (x, index, updates), numbers = operands, eqn.params["dimension_numbers"]
     if 0 in updates.shape:
         return [x]
@@ -293,20 +294,20 @@ def scatter(at: Numbering, eqn: Any, operands: Values) -> Values | None:
     return [at.made("scatter-add", details, operands, eqn.outvars[0])]
 
 
-def _places(operand: Any, index: Any, slices: Any, inner: Any, indexed: Any) -> Any:
+def _places(operand: Ints, index: Ints, slices: Ints, inner: Ints, indexed: Ints) -> Hashable:
     """Which axes of the slices lie within a window, and which of the operand an index is for."""
     within = tuple(axis in inner for axis, size in enumerate(slices) if size != 1)
     targets = tuple(_wide(operand, range(axis)) if operand[axis] != 1 else None for axis in indexed)
     return within, targets, index[-1]
 
 
-def _batches(x: Value, index: Value, of_x: Any, of_index: Any) -> Any:
+def _batches(x: Value, index: Value, of_x: Ints, of_index: Ints) -> Hashable:
     pairs = ((a, b) for a, b in zip(of_x, of_index, strict=True) if x.shape[a] != 1)
     return tuple((_wide(x.shape, range(a)), _wide(index.shape, range(b))) for a, b in pairs)
 
 
 @form(*survey.DEBUG_EFFECTS)
-def debug(at: Numbering, eqn: Any, operands: Values) -> Values:
+def debug(at: Numbering, eqn: Equation, operands: Values) -> Values:
     """Its text is for people, and may hold the time or a size's name."""
     at.effect(eqn.primitive.name, (), operands)
     return []

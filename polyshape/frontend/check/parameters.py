@@ -21,6 +21,7 @@ from polyshape.inputs.digest import attributes
 from polyshape.inputs.fingerprint import closure
 from polyshape.inputs.statics import hash_of
 from polyshape.lowering import compat
+from polyshape.lowering.types import Array, Extent, Jaxpr
 
 _MAX_DEPTH = 8
 _PLAIN = (str, bytes, range, np.dtype, enum.Enum, type(None))
@@ -29,7 +30,7 @@ _PLACES = (jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh, 
 _checksums: dict[int, int] = {}
 
 
-def array_checksum(x: Any) -> int:
+def array_checksum(x: Array) -> int:
     if not isinstance(x, jax.Array):
         return zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)
     if id(x) not in _checksums:
@@ -41,7 +42,10 @@ def array_checksum(x: Any) -> int:
 
 
 def key_of(
-    x: Any, size: Callable[[Any], int], jaxpr: Callable[[Any], Hashable], depth: int = _MAX_DEPTH
+    x: Any,
+    size: Callable[[Extent], int],
+    jaxpr: Callable[[Jaxpr], Hashable],
+    depth: int = _MAX_DEPTH,
 ) -> Hashable:
     """Equal for two objects that were built alike. `size` gives the value of a symbolic one."""
 
@@ -90,7 +94,7 @@ def key_of(
     return kind.__qualname__, each(attributes(x).values()) if is_value else ()
 
 
-def _has_no_size(x: Any) -> bool:
+def _has_no_size(x: object) -> bool:
     return not any(isinstance(part, compat.DimExpr) for part in attributes(x).values())
 
 
@@ -100,7 +104,7 @@ def _captured(fn: types.FunctionType) -> list[Any]:
     return [] if assigns else [*closure(fn), *(fn.__defaults__ or ())]
 
 
-def _is_fixed(x: Any) -> bool:
+def _is_fixed(x: object) -> bool:
     """Anything else that a function holds may be a log, a buffer or a cache."""
     if isinstance(x, tuple):
         return all(map(_is_fixed, x))

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+
+from polyshape.lowering.types import Array
 
 # A constant of up to this many elements is kept as numbers, and can be computed with.
 SMALL = 4096
 
 
-class View(NamedTuple):
+class Strided(NamedTuple):
     """Elements of the value whose number is `base`, read as NumPy reads a buffer."""
 
     base: int
@@ -25,41 +27,42 @@ class View(NamedTuple):
     offset: int = 0
 
     @staticmethod
-    def whole(base: int, shape: Sequence[int]) -> View:
-        return View(base, tuple(shape), tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))))
+    def whole(base: int, shape: Sequence[int]) -> Strided:
+        strides = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+        return Strided(base, tuple(shape), strides)
 
     @property
     def steps(self) -> tuple[tuple[int, int], ...]:
         """The size and the stride of each axis, but for those of size 1."""
         return tuple(pair for pair in zip(self.shape, self.strides, strict=True) if pair[0] != 1)
 
-    def transposed(self, order: Sequence[int]) -> View:
+    def transposed(self, order: Sequence[int]) -> Strided:
         shape, strides = (tuple(each[i] for i in order) for each in (self.shape, self.strides))
-        return View(self.base, shape, strides, self.offset)
+        return Strided(self.base, shape, strides, self.offset)
 
-    def broadcast(self, shape: Sequence[int], axes: Iterable[int]) -> View:
+    def broadcast(self, shape: Sequence[int], axes: Iterable[int]) -> Strided:
         strides = [0] * len(shape)
         for axis, size, stride in zip(axes, self.shape, self.strides, strict=True):
             strides[axis] = 0 if size == 1 else stride
-        return View(self.base, tuple(shape), tuple(strides), self.offset)
+        return Strided(self.base, tuple(shape), tuple(strides), self.offset)
 
-    def sliced(self, windows: Sequence[range]) -> View:
+    def sliced(self, windows: Sequence[range]) -> Strided:
         pairs = list(zip(windows, self.strides, strict=True))
         offset = self.offset + sum(window.start * stride for window, stride in pairs)
         strides = tuple(window.step * stride for window, stride in pairs)
-        return View(self.base, tuple(map(len, windows)), strides, offset)
+        return Strided(self.base, tuple(map(len, windows)), strides, offset)
 
-    def reshaped(self, shape: Sequence[int]) -> View | None:
+    def reshaped(self, shape: Sequence[int]) -> Strided | None:
         """None if that takes a copy."""
         steps, wide = self.steps, [axis for axis, size in enumerate(shape) if size != 1]
         if [size for size, _ in steps] == [shape[axis] for axis in wide]:
             strides = dict(zip(wide, (stride for _, stride in steps), strict=True))
             spread = tuple(strides.get(axis, 0) for axis in range(len(shape)))
-            return View(self.base, tuple(shape), spread, self.offset)
+            return Strided(self.base, tuple(shape), spread, self.offset)
         if not any(stride for _, stride in steps):
-            return View(self.base, tuple(shape), (0,) * len(shape), self.offset)
-        if steps == View.whole(self.base, self.shape).steps:
-            return View.whole(self.base, shape)._replace(offset=self.offset)
+            return Strided(self.base, tuple(shape), (0,) * len(shape), self.offset)
+        if steps == Strided.whole(self.base, self.shape).steps:
+            return Strided.whole(self.base, shape)._replace(offset=self.offset)
         return None
 
 
@@ -70,7 +73,7 @@ class Known(NamedTuple):
     could then make another integer of it, so none is made.
     """
 
-    array: Any
+    array: Array
     exact: bool = True
 
     @property
@@ -92,4 +95,4 @@ class Known(NamedTuple):
         return Known(self.array.reshape(shape), self.exact)
 
 
-Value: TypeAlias = View | Known
+Value: TypeAlias = Strided | Known

@@ -16,9 +16,10 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from polyshape.bucketing.rewriting import Rewriter
 from polyshape.frontend.concrete.slots import ENTERED
 from polyshape.ir.trace import Trace
-from polyshape.lowering import compat
+from polyshape.lowering.types import Array, Equation
 
 _PRIMITIVES = ("pure_callback", "io_callback", "debug_callback")
 _NUMBER = jax.core.ShapedArray((), np.int32)
@@ -36,13 +37,13 @@ class Callbacks:
         sizes = tuple((name, trace.point[name]) for name in trace.fixed)
         key = sizes, tuple(guard.condition for guard in trace.guards)
         number = self._numbers.get(key, len(self._numbers))
-        rewriter = _Rewriter(self, number)
-        jaxpr = rewriter.value(trace.jaxpr)
-        if not rewriter.found:
+        switcher = _Switcher(self, number)
+        jaxpr = switcher.jaxpr(trace.jaxpr)
+        if not switcher.found:
             return trace
         self._numbers[key] = number
         if will_run:
-            self.by_number[number] = rewriter.found
+            self.by_number[number] = switcher.found
         return dataclasses.replace(trace, jaxpr=jaxpr)
 
 
@@ -53,41 +54,23 @@ class _Switch:
     callbacks: Callbacks
     position: int
 
-    def __call__(self, number: Any, *operands: Any) -> Any:
+    def __call__(self, number: Array, *operands: Array) -> Any:
         return self.callbacks.by_number[int(np.asarray(number))][self.position](*operands)
 
 
-class _Rewriter:
+class _Switcher(Rewriter):
     """Puts switches in one trace, and lists what they replace in `found`."""
 
     def __init__(self, callbacks: Callbacks, number: int) -> None:
+        super().__init__(once=False)  # A jaxpr that occurs twice gets other positions each time.
         self.found: list[Callable[..., Any]] = []
         self._callbacks = callbacks
         self._number = core.Literal(np.int32(number), _NUMBER)
-        self._without: set[int] = set()
 
-    def value(self, x: Any) -> Any:
-        """A parameter. A jaxpr that occurs twice gets other positions each time."""
-        before = len(self.found)
-        if isinstance(x, tuple):
-            items = [self.value(item) for item in x]
-            return x if len(self.found) == before else getattr(x, "_make", tuple)(items)
-        if not isinstance(x, core.Jaxpr | core.ClosedJaxpr) or id(x) in self._without:
-            return x
-        jaxpr, consts = compat.open_jaxpr(x)
-        eqns = [self._equation(eqn) for eqn in jaxpr.eqns]
-        if len(self.found) == before:
-            self._without.add(id(x))
-            return x
-        return compat.rebuild_jaxpr(x, consts, eqns, jaxpr.outvars)
-
-    def _equation(self, eqn: Any) -> Any:
-        name, before = eqn.primitive.name, len(self.found)
-        if name in _PRIMITIVES:
+    def equation(self, eqn: Equation) -> Equation:
+        if eqn.primitive.name in _PRIMITIVES:
+            params = eqn.params | {"callback": _Switch(self._callbacks, len(self.found))}
             self.found.append(eqn.params["callback"])
-            params = eqn.params | {"callback": _Switch(self._callbacks, before)}
             return eqn.replace(params=params, invars=[self._number, *eqn.invars])
-        if name not in ENTERED:  # Its jaxprs can have no holes.
-            return eqn
-        params = {key: self.value(x) for key, x in sorted(eqn.params.items())}
-        return eqn if len(self.found) == before else eqn.replace(params=params)
+        # The jaxprs of any other can have no holes.
+        return super().equation(eqn) if eqn.primitive.name in ENTERED else eqn

@@ -8,11 +8,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from polyshape.lowering.dims import Size, var
+from polyshape.lowering.types import Array
 
 # Formulas are tried in terms of the dimensions and of this many of the latest free variables.
 _RECENT = 4
@@ -29,7 +30,7 @@ class Free(NamedTuple):
     sign: int
     shift: int
 
-    def value(self, numbers: Any) -> int:
+    def value(self, numbers: Array) -> int:
         return self.sign * int(numbers[self.slot]) + self.shift
 
 
@@ -47,11 +48,13 @@ class Fit:
         free: The free variables.
     """
 
-    def __init__(self, matrix: Any, dims: Mapping[str, Any], is_extent: Any, prefix: str) -> None:
+    def __init__(
+        self, matrix: Array, dims: Mapping[str, Array], is_extent: Array, prefix: str
+    ) -> None:
         self.free: dict[str, Free] = {}
         self._prefix = prefix
         self._dims = {var(name): values for name, values in dims.items()}
-        self._recent: list[tuple[Size, Any]] = []
+        self._recent: list[tuple[Size, Array]] = []
         known: dict[bytes, Size] = {}
         chosen: dict[int, Size] = {}
         # Axes come first, so that an offset is told in terms of them and not the reverse.
@@ -71,8 +74,8 @@ class Fit:
         self.formulas = list(positions)
         self.choices = np.array([positions[chosen[slot]] for slot in range(len(chosen))], np.intp)
 
-    def _candidates(self) -> Iterator[tuple[Size, Any]]:
-        basis: list[tuple[Size, Any]] = [*self._dims.items(), *self._recent[-_RECENT:]]
+    def _candidates(self) -> Iterator[tuple[Size, Array]]:
+        basis: list[tuple[Size, Array]] = [*self._dims.items(), *self._recent[-_RECENT:]]
         yield from basis
         for (a, x), (b, y) in itertools.combinations_with_replacement(basis, 2):
             yield a * b, x * y
@@ -80,7 +83,7 @@ class Fit:
             yield a + b, x + y
             yield a - b, x - y
 
-    def _formula(self, column: Any) -> Size | None:
+    def _formula(self, column: Array) -> Size | None:
         if column.min() == column.max():
             return int(column[0])
         for size, values in self._candidates():
@@ -92,7 +95,7 @@ class Fit:
                 ) // slope.denominator
         return None
 
-    def _variable(self, slot: int, column: Any) -> Size:
+    def _variable(self, slot: int, column: Array) -> Size:
         low, high = int(column.min()), int(column.max())
         if low >= 0:
             free = Free(slot, 1, 0 if low > 1 else 1)
@@ -106,7 +109,7 @@ class Fit:
         return size
 
 
-def _line(x: Sequence[int], y: Any) -> tuple[Fraction, Fraction] | None:
+def _line(x: Sequence[int], y: Array) -> tuple[Fraction, Fraction] | None:
     """The slope and the start of `y` over `x`, if it is a line and chance is unlikely to do it."""
     i, j = int(np.argmin(x)), int(np.argmax(x))
     if x[i] == x[j]:

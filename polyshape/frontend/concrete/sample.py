@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
-from polyshape.frontend.concrete.slots import Reader
+from polyshape.frontend.concrete.slots import SlotReader
 from polyshape.inputs.trees import Tree
 from polyshape.ir.corners import Corners, corner_of
 from polyshape.ir.lookup import Point
 from polyshape.ir.sizes import Guard, Variable
 from polyshape.ir.trace import Trace
+from polyshape.lowering.types import Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,9 +29,9 @@ class Sample:
     """
 
     point: Point
-    numbers: Any
-    arrays: Sequence[Any]
-    holders: Sequence[Any]
+    numbers: Array
+    arrays: Sequence[Array]
+    holders: Sequence[Array]
     guards: tuple[Guard, ...]
     variables: dict[str, Variable]
     result: Tree
@@ -48,7 +48,7 @@ class Reading:
     """
 
     def __init__(self, trace: Trace, dims: Sequence[str]) -> None:
-        reader = Reader()
+        reader = SlotReader()
         self.trace = trace
         self.dims = tuple(dims)
         self.skeleton: Hashable = (

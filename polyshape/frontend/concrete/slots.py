@@ -2,7 +2,7 @@
 
 A *slot* is a place in which traces at different sizes may differ and still share an executable:
 a size in a shape or in a parameter, a literal, or a constant. All the rest is the *skeleton*.
-`Reader` and `Writer` visit the slots in the same order.
+`SlotReader` and `SlotWriter` visit the slots in the same order.
 """
 
 from __future__ import annotations
@@ -16,10 +16,13 @@ from jax.extend import core
 
 from polyshape.bucketing.arrays import is_key
 from polyshape.bucketing.extents import from_jax, to_jax
+from polyshape.bucketing.rewriting import JAXPRS, map_parts
+from polyshape.frontend.replay import CALLS
 from polyshape.ir.content import Keys, computing_params
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Size, apply, product, var
 from polyshape.lowering.dims.expr import terms_of
+from polyshape.lowering.types import Array, Aval, Extent, Jaxpr, Var
 
 # The parameters that mask rules take as sizes: those that give a shape, and those that do not.
 _EXTENTS = set("shape new_sizes sizes slice_sizes length k reps permutation_size".split())
@@ -27,25 +30,21 @@ _EXTENTS |= {"window_dimensions", "feature_group_count", "batch_group_count", "f
 _OFFSETS = set("start_indices limit_indices strides padding padding_config".split())
 _SIZES = _EXTENTS | _OFFSETS | {"window_strides"}
 # The primitives whose jaxprs the mask transform runs itself. Any other's are skeleton.
-ENTERED = set(
-    """
-    jit call closed_call eval_jaxpr composite custom_jvp_call custom_vjp_call custom_vmap_call
-    remat2 custom_linear_solve linear_call cond while scan
-    """.split()
-)
-_JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
+ENTERED = {*CALLS, "cond", "while", "scan"}
 
 
-def _is_size(x: Any) -> bool:
-    return type(x) is int or isinstance(x, np.integer | compat.DimExpr)
+def _is_size(x: object, parameter: str) -> bool:
+    """Whether a part of the parameter with this name is a slot."""
+    is_int = type(x) is int or isinstance(x, np.integer)
+    return isinstance(x, compat.DimExpr) or (is_int and parameter in _SIZES)
 
 
-def _is_slot(aval: Any) -> bool:
+def _is_slot(aval: Aval) -> bool:
     """Whether a constant of this type can be an argument."""
     return isinstance(aval, jax.core.ShapedArray) and aval.dtype != jax.dtypes.float0
 
 
-def _constants(closed: Any) -> tuple[dict[Any, Any], dict[Any, Any]]:
+def _constants(closed: Jaxpr) -> tuple[dict[Var, Array], dict[Var, Array]]:
     """The values of the constants that have a slot at each use, and of those that have only one.
 
     Whether two uses are of one object can depend on the size: `table[:n]` is the table itself at
@@ -62,7 +61,7 @@ def _terms(size: Size) -> list[tuple[Any, int]]:
     return list((terms_of(size) | {(): terms_of(size).get((), 0)}).items())
 
 
-class Reader:
+class SlotReader:
     """Lists the slots of what it is given, and returns skeletons.
 
     Attributes:
@@ -74,9 +73,9 @@ class Reader:
     def __init__(self) -> None:
         self.numbers: list[int] = []
         self.is_extent: list[bool] = []
-        self.arrays: list[Any] = []
+        self.arrays: list[Array] = []
         self._keys = Keys()
-        self._seen: dict[int, tuple[Any, Hashable, list[int], list[bool], list[Any]]] = {}
+        self._seen: dict[int, tuple[Any, Hashable, list[int], list[bool], list[Array]]] = {}
 
     def size(self, size: Size, is_extent: bool = True) -> Hashable:
         if isinstance(size, int):
@@ -89,7 +88,7 @@ class Reader:
             skeleton.append(tuple((a.op, *map(self.size, a.args)) for a in monomial))
         return tuple(skeleton)
 
-    def jaxpr(self, closed: Any) -> Hashable:
+    def jaxpr(self, closed: Jaxpr) -> Hashable:
         return self._once(closed, self._jaxpr)
 
     def _once(self, x: Any, read: Any) -> Hashable:
@@ -105,45 +104,44 @@ class Reader:
             self._seen[id(x)] = x, skeleton, *slots
         return self._seen[id(x)][1]
 
-    def _aval(self, aval: Any) -> Hashable:
+    def _aval(self, aval: Aval) -> Hashable:
         if not isinstance(aval, jax.core.ShapedArray):
-            return self._keys.of(aval)  # type: ignore[no-any-return]
+            return self._keys.of(aval)
         shape = tuple(self.size(from_jax(dim)) for dim in aval.shape)
         return aval.dtype, shape, aval.weak_type, aval.sharding, aval.memory_space, aval.mat
 
-    def _constant(self, value: Any, aval: Any) -> Hashable:
+    def _constant(self, value: Array, aval: Aval) -> Hashable:
         if not _is_slot(aval):
             return None
         if is_key(aval.dtype):
-            data = np.asarray(jax.random.key_data(value))
-            return self._keys.of(data)  # type: ignore[no-any-return]
+            return self._keys.of(np.asarray(jax.random.key_data(value)))
         self.arrays.append(value if isinstance(value, jax.Array) else np.asarray(value, aval.dtype))
         return None
 
     def _parameter(self, name: str, value: Any, entered: bool) -> Hashable:
         if value is None or type(value) in (bool, str):
             return value  # type: ignore[no-any-return]
-        if isinstance(value, compat.DimExpr) or (_is_size(value) and name in _SIZES):
+        if _is_size(value, name):
             return "size", self.size(from_jax(value), name in _EXTENTS)
         if isinstance(value, jax.core.ShapedArray):
             return self._once(value, self._aval)
-        if isinstance(value, _JAXPRS) and entered:
+        if isinstance(value, JAXPRS) and entered:
             return self.jaxpr(value)
         if isinstance(value, tuple | list):
             return type(value), *(self._parameter(name, part, entered) for part in value)
-        return self._keys.of(value)  # type: ignore[no-any-return]
+        return self._keys.of(value)
 
-    def _jaxpr(self, closed: Any) -> Hashable:
+    def _jaxpr(self, closed: Jaxpr) -> Hashable:
         jaxpr, _ = compat.open_jaxpr(closed)
         apart, whole = _constants(closed)
-        numbers: dict[Any, int] = {}
+        numbers: dict[Var, int] = {}
 
-        def define(listed: Iterable[Any]) -> Hashable:
+        def define(listed: Iterable[Var]) -> Hashable:
             for v in listed:
                 numbers[v] = len(numbers)
             return tuple(self._once(v.aval, self._aval) for v in listed)
 
-        def use(atom: Any) -> Hashable:
+        def use(atom: Var) -> Hashable:
             if isinstance(atom, core.Literal):
                 return self._once(atom.aval, self._aval), self._constant(atom.val, atom.aval)
             if atom in apart:
@@ -162,18 +160,18 @@ class Reader:
         return *steps, tuple(map(use, jaxpr.outvars))
 
 
-class Writer:
-    """Rebuilds what a `Reader` read, with an expression for each number and any value for an array.
+class SlotWriter:
+    """Rebuilds what a `SlotReader` read, with a formula for each number and any value for an array.
 
     Args:
         dims: JAX's object for each variable.
     """
 
-    def __init__(self, sizes: Iterable[Size], arrays: Iterable[Any], dims: Any) -> None:
+    def __init__(self, sizes: Iterable[Size], arrays: Iterable[Array], dims: Any) -> None:
         self._sizes: Iterator[Size] = iter(sizes)
         self._arrays = iter(arrays)
         self._dims = dims
-        self._in_jax: dict[Size, Any] = {}
+        self._in_jax: dict[Size, Extent] = {}
 
     def is_done(self) -> bool:
         return not [*self._sizes, *self._arrays]
@@ -190,44 +188,39 @@ class Writer:
             total += coefficient * product(atoms)
         return total
 
-    def _dim(self, dim: Any) -> Any:
+    def _dim(self, dim: Extent) -> Extent:
         size = self.size(from_jax(dim))
         if size not in self._in_jax:
             self._in_jax[size] = to_jax(size, self._dims)
         return self._in_jax[size]
 
-    def _aval(self, aval: Any) -> Any:
+    def _aval(self, aval: Aval) -> Aval:
         if not isinstance(aval, jax.core.ShapedArray):
             return aval
         return aval.update(shape=tuple(map(self._dim, aval.shape)))
 
-    def _constant(self, value: Any, aval: Any) -> Any:
+    def _constant(self, value: Array, aval: Aval) -> Array:
         return next(self._arrays) if _is_slot(aval) and not is_key(aval.dtype) else value
 
     def _parameter(self, name: str, value: Any, entered: bool) -> Any:
-        if isinstance(value, compat.DimExpr) or (_is_size(value) and name in _SIZES):
-            return self._dim(value)
-        if isinstance(value, jax.core.ShapedArray):
-            return self._aval(value)
-        if isinstance(value, _JAXPRS) and entered:
-            return self.jaxpr(value)
-        if isinstance(value, tuple | list):
-            parts = [self._parameter(name, part, entered) for part in value]
-            if any(new is not old for new, old in zip(parts, value, strict=True)):
-                return getattr(value, "_make", type(value))(parts)
-        return value
+        def part(x: Any) -> Any:
+            if _is_size(x, name):
+                return self._dim(x)
+            return self.jaxpr(x) if isinstance(x, JAXPRS) and entered else self._aval(x)
 
-    def jaxpr(self, closed: Any) -> Any:
+        return map_parts(part, value)
+
+    def jaxpr(self, closed: Jaxpr) -> Jaxpr:
         jaxpr, _ = compat.open_jaxpr(closed)
         apart, whole = _constants(closed)
-        made: dict[Any, Any] = {}
-        joined: dict[Hashable, Any] = {}
+        made: dict[Var, Var] = {}
+        joined: dict[Hashable, Var] = {}
 
-        def define(listed: Iterable[Any]) -> list[Any]:
+        def define(listed: Iterable[Var]) -> list[Var]:
             made.update((v, core.Var(self._aval(v.aval))) for v in listed)
             return [made[v] for v in listed]
 
-        def use(atom: Any) -> Any:
+        def use(atom: Var) -> Var:
             if isinstance(atom, core.Literal):
                 aval = self._aval(atom.aval)
                 return core.Literal(self._constant(atom.val, aval), aval)

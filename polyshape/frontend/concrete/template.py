@@ -7,8 +7,7 @@ uses a template only if the template, filled in, is exactly that trace.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -17,7 +16,7 @@ from polyshape.bucketing import host
 from polyshape.bucketing.survey import Hole
 from polyshape.frontend.concrete.fitting import Fit
 from polyshape.frontend.concrete.sample import Reading, Sample
-from polyshape.frontend.concrete.slots import Writer
+from polyshape.frontend.concrete.slots import SlotWriter
 from polyshape.frontend.symbolic.observer import make_scope
 from polyshape.inputs.dim import Dim
 from polyshape.ir.corners import same
@@ -25,6 +24,7 @@ from polyshape.ir.lookup import Filling
 from polyshape.ir.sizes import Symbols, Variable
 from polyshape.ir.trace import Generalised, Trace
 from polyshape.lowering.dims import INT32_MAX, evaluate, var
+from polyshape.lowering.types import Array
 
 
 class Template:
@@ -79,7 +79,7 @@ class Template:
         arrays = [host.fetch(sample.arrays[slot]) for slot in dict.fromkeys(self._holes.values())]
         return Filling(sample.guards, free, arrays, sample.result)
 
-    def trace(self, place: Callable[[Any], Any] = lambda x: x) -> Trace:
+    def trace(self, place: Callable[[Array], Array] = lambda x: x) -> Trace:
         """The template as a trace. Each constant that is no hole is passed through `place`."""
         first, fit = self._reading.trace, self._fit
         symbols = Symbols(
@@ -95,7 +95,7 @@ class Template:
             holes[self._holes[slot]] if slot in self._holes else placed[id(x)]
             for slot, x in enumerate(self._first.arrays)
         ]
-        writer = Writer((fit.formulas[i] for i in fit.choices), arrays, dims)
+        writer = SlotWriter((fit.formulas[i] for i in fit.choices), arrays, dims)
         jaxpr = writer.jaxpr(first.jaxpr)
         computed = {name: writer.size(limit) for name, limit in first.computed.items()}
         assert writer.is_done()
@@ -117,7 +117,7 @@ class Template:
 def _holes(samples: Sequence[Sample]) -> dict[int, int]:
     """For each array that differs between the samples, the first that is always equal to it."""
     found: dict[int, int] = {}
-    candidates: dict[Any, list[int]] = {}
+    candidates: dict[Hashable, list[int]] = {}
     for slot, first in enumerate(samples[0].arrays):
         column = [sample.arrays[slot] for sample in samples]
         if all(same(first, x) for x in column):

@@ -15,9 +15,10 @@ from polyshape.ir.variant import wrapping
 from polyshape.lowering import compat
 from polyshape.lowering.dims import INT32_MAX, Bounds, names
 from polyshape.lowering.dims.expr import terms_of
+from polyshape.lowering.types import Jaxpr
 
 
-def check_callbacks(jaxpr: Any, observer: Observer) -> None:
+def check_callbacks(jaxpr: Jaxpr, observer: Observer) -> None:
     """A callback runs after the trace, when a symbolic size that it holds has no value."""
     for eqn in survey.equations(jaxpr):
         if held := "callback" in eqn.params and objects.held_by(eqn.params["callback"], observer):
@@ -25,7 +26,7 @@ def check_callbacks(jaxpr: Any, observer: Observer) -> None:
             observer.doubts.add(held, why, frames.equation_location(eqn))
 
 
-def check_int32(jaxpr: Any, observer: Observer, at_point_only: bool) -> None:
+def check_int32(jaxpr: Jaxpr, observer: Observer, at_point_only: bool) -> None:
     """Python's ints never wrap. Where an unbounded size would, the call is refused instead."""
     ranges = observer.symbols.ranges
     bounds = Bounds(ranges)

@@ -154,13 +154,13 @@ def set_builder(frame: FrameType) -> FrameType | None:
             op.opname == "UNPACK_SEQUENCE"
             or (op.opname in _ATTRIBUTES and op.argval in ("pop", "add"))
             or (named is not None and named.last in ("len", "iter", "min", "max"))
-            or _goes_to_people(frame, use)
+            or _is_in_message(frame, use)
         )
 
     return frame if all(map(is_harmless, _uses(frame, at))) else None
 
 
-def _is_for_people(named: Named) -> bool:
+def _takes_a_message(named: Named) -> bool:
     fn = named.values[-1]
     if isinstance(fn, type):
         return issubclass(fn, BaseException)
@@ -172,13 +172,14 @@ def _is_for_people(named: Named) -> bool:
     )
 
 
-def _goes_to_people(frame: FrameType, at: int) -> bool:
+def _is_in_message(frame: FrameType, at: int) -> bool:
+    """Whether the instruction at `at` is part of what is printed, logged or raised."""
     ops = _listing(frame.f_code)
     start, end = _span(ops[at])
     for i, op in enumerate(ops[at : at + _REACH], at):
         if _span(op)[0] <= start and end <= _span(op)[1]:
             named = _subject(frame, i) if _is_call(op) else None
-            if op.opname == "RAISE_VARARGS" or (named and _is_for_people(named)):
+            if op.opname == "RAISE_VARARGS" or (named and _takes_a_message(named)):
                 return True
     return False
 
@@ -186,7 +187,7 @@ def _goes_to_people(frame: FrameType, at: int) -> bool:
 def writes_a_message(frame: FrameType) -> bool:
     """Whether the text that the frame is making is only printed, logged or raised."""
     ops, at = _listing(frame.f_code), _current(frame)
-    if _goes_to_people(frame, at):
+    if _is_in_message(frame, at):
         return True
     last = next((op for op in ops[at:] if op.opname.startswith(_ENDS)), None)
     if last is None or last.opname != "STORE_FAST":
@@ -194,7 +195,7 @@ def writes_a_message(frame: FrameType) -> bool:
     reads = (
         i for i, op in enumerate(ops) if "LOAD_FAST" in op.opname and last.argval in _names(op)
     )
-    return all(_goes_to_people(frame, i) for i in reads)
+    return all(_is_in_message(frame, i) for i in reads)
 
 
 def _names(op: dis.Instruction) -> tuple[str, ...]:

@@ -31,8 +31,9 @@ from polyshape.frontend.symbolic.formulas import Formula
 from polyshape.frontend.symbolic.observer import Observer, Question, observer_of
 from polyshape.frontend.symbolic.region import reach
 from polyshape.lowering import compat
-from polyshape.lowering.dims import Expr, Size, evaluate, names
+from polyshape.lowering.dims import Expr, Size, names
 from polyshape.lowering.dims.expr import terms_of
+from polyshape.lowering.types import Array, Aval, DType
 
 BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _OPS = {"eq": "==", "ne": "==", "ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
@@ -49,12 +50,12 @@ def _atoms(formula: Formula) -> list[Any]:
     return list(dict.fromkeys(a for size in formula.sizes for m in terms_of(size) for a in m))
 
 
-def _result(*sizes: Any, formula: Formula, dtype: Any) -> Any:
+def _result(*sizes: Aval, formula: Formula, dtype: DType) -> Aval:
     widest = max(sizes, key=lambda aval: aval.ndim)
     return widest.update(dtype=dtype, weak_type=formula.weak)
 
 
-def _compute(*sizes: Any, formula: Formula, dtype: Any) -> Any:
+def _compute(*sizes: Array, formula: Formula, dtype: DType) -> Array:
     with jax.enable_x64(True):
         wide = [jnp.asarray(size).astype(np.float64) for size in sizes]
         values = dict(zip(_atoms(formula), wide, strict=True))
@@ -88,7 +89,7 @@ size_float_p.def_impl(_compute)
 compat.register_lowering(size_float_p, compat.lower_fun(_compute, multiple_results=False))
 
 
-def is_size_float(x: Any) -> bool:
+def is_size_float(x: object) -> bool:
     return id(x) in _known
 
 
@@ -119,14 +120,10 @@ def plain(x: Any) -> Any:
     return _bind(*_known[id(x)]) if id(x) in _known else x
 
 
-def _bind(formula: Formula, observer: Observer) -> Any:
+def _bind(formula: Formula, observer: Observer) -> Array:
     sizes = (to_jax(Expr({(atom,): 1}), observer.dims) for atom in _atoms(formula))
     dtype = jax.dtypes.canonicalize_dtype(np.float64)
     return size_float_p.bind(*map(jnp.asarray, sizes), formula=formula, dtype=dtype)
-
-
-def _is_integer(x: Any) -> bool:
-    return isinstance(x, int | np.integer | compat.DimExpr)
 
 
 def apply(name: str, operands: tuple[Any, ...], frame: FrameType) -> Any:
@@ -134,7 +131,8 @@ def apply(name: str, operands: tuple[Any, ...], frame: FrameType) -> Any:
     fractional = name == "truediv" or (
         name == "pow" and type(operands[1]) is int and operands[1] < 0
     )
-    if name == "divmod" or (not fractional and all(map(_is_integer, operands))):
+    are_integers = all(isinstance(x, int | np.integer | compat.DimExpr) for x in operands)
+    if name == "divmod" or (are_integers and not fractional):
         return None
     observer = _observer(*operands)
     parts = [part for x in operands if observer and (part := formula_of(x))]
@@ -185,18 +183,12 @@ def _decide(observer: Observer, name: str, a: Formula, b: Formula, frame: FrameT
     """A comparison's outcome at the trace's point, with the guards or the doubt that it takes."""
 
     def ask(left: Size, op: str, right: Size) -> bool:
-        return bool(
-            observer.ask(
-                Question(to_jax(left, observer.dims), op, to_jax(right, observer.dims)), frame
-            )
-        )
+        question = Question(to_jax(left, observer.dims), op, to_jax(right, observer.dims))
+        return bool(observer.ask(question, frame))
 
     def outcome(op: str, values: dict[str, int]) -> bool:
-        def read(leaf: Any) -> Any:
-            return evaluate(leaf, values) if names(leaf) else leaf
-
         try:
-            return bool(getattr(operator, op)(a.compute(read), b.compute(read)))
+            return bool(getattr(operator, op)(a.value(values), b.value(values)))
         except (ArithmeticError, TypeError):  # It overflows, or is complex: there is a doubt.
             return False
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from polyshape.lowering.dims import Size, direction, names
+from polyshape.lowering.dims import Size, direction, evaluate, names
 from polyshape.lowering.dims.expr import terms_of
 
 # Sums and products of sizes and of fractions this simple are exact in double precision.
@@ -69,6 +69,10 @@ class Formula:
         if not self.parts:
             return read(self.leaf)
         return getattr(operator, self.op)(*(operand(p.compute(read, operand)) for p in self.parts))
+
+    def value(self, sizes: Mapping[str, int]) -> Any:
+        """What Python computes with these values for its variables."""
+        return self.compute(lambda leaf: evaluate(leaf, sizes) if names(leaf) else leaf)
 
     def is_monotone(self) -> bool:
         """Whether it never changes direction as its one variable grows. Rounding keeps that."""

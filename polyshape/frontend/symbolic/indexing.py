@@ -1,27 +1,169 @@
-"""Indexing with a mask that depends on data, and with a size among arrays of positions."""
+"""The twins of indexing.
+
+Slices and single positions give the ops that they give with ints. A mask that depends on data, and
+a size among arrays of positions, become such arrays.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from polyshape.bucketing.extents import from_jax, to_jax
 from polyshape.frontend.symbolic import observer, selection
+from polyshape.frontend.symbolic.observer import Observer, Question
+from polyshape.frontend.symbolic.twins import Original, is_symbolic, stands_in
 from polyshape.lowering import compat
+from polyshape.lowering.dims import Expr
+from polyshape.lowering.types import Array, Extent
 
-Original = Callable[..., Any]
+
+def take(original: Original, x: Array, index: Any, **options: Any) -> Array:
+    """`x[index]`. With ints, JAX makes slices where it can; with symbolic sizes, only gathers."""
+    slices = (i for i in (index if isinstance(index, tuple) else [index]) if isinstance(i, slice))
+    if (steps := [i.step for i in slices if i.step is not None]) and stands_in("step", *steps):
+        return original(x, index, **options | {"strategy": compat.indexing_strategy("GATHER")})
+    plain, watching = _plain_indices(x, index, options), observer.current.get()
+    if plain is None or watching is None:
+        return original(x, index, **options)
+    along = [i for i in plain if i is not None]
+    ends = (end for i in along for end in ((i.start, i.stop) if isinstance(i, slice) else (i,)))
+    has_symbols = is_symbolic(*x.shape, *ends)
+    if not has_symbols and not watching.mirrored:
+        return original(x, index, **options)
+    windows = [_window(i, size, watching) for i, size in zip(along, x.shape, strict=True)]
+    picked = [axis for axis, i in enumerate(along) if not isinstance(i, slice)]
+    if strided := [count for _, step, count in windows if abs(step) != 1]:
+        if any(_is_traced(along[a]) or _misses(along[a], x.shape[a]) for a in picked):
+            return original(x, index, **options)  # That is a gather with ints too.
+        # If it may be empty, `lax.slice` gives its size in a form that hides that it is `n // 2`.
+        may_vanish = any(is_symbolic(jax.core.min_dim(count, 1)) for count in strided)
+        call = *x.shape, *(number for window in windows for number in window)
+        if (may_vanish or not has_symbols) and stands_in("strided", *call):
+            return original(x, index, **options | {"strategy": compat.indexing_strategy("GATHER")})
+    return _sliced(x, plain, windows, picked) if has_symbols else original(x, index, **options)
 
 
-def _is_data(x: Any) -> bool:
+def _is_traced(index: Any) -> bool:
+    return isinstance(index, jax.Array | np.ndarray)
+
+
+def _is_size(x: Array) -> bool:
+    return type(x) is int or isinstance(x, compat.DimExpr)
+
+
+def _plain_indices(x: Array, index: Any, options: Mapping[str, Any]) -> list[Any] | None:
+    """A slice or one position for each axis, and None for each new one, if that is all."""
+    is_default = options.get("mode") in (None, "clip", "promise_in_bounds")
+    is_default = is_default and options.get("normalize_indices", True)
+    is_default = is_default and getattr(options.get("strategy"), "name", "AUTO") == "AUTO"
+    is_sharded = isinstance(x, compat.ArrayImpl) and len(x.sharding.device_set) > 1
+    if not is_default or is_sharded or options.get("out_sharding") is not None:
+        return None
+
+    def number(i: Any) -> Any:
+        return int(i) if isinstance(i, np.integer) else i
+
+    def is_plain(i: Any) -> bool:
+        if isinstance(i, slice):
+            is_step = i.step is None or (type(i.step) is int and i.step != 0)
+            return is_step and all(end is None or _is_size(end) for end in (i.start, i.stop))
+        if _is_traced(i):
+            return not i.ndim and bool(jnp.issubdtype(i.dtype, np.integer))
+        return i is None or i is Ellipsis or _is_size(i)
+
+    given = [
+        slice(*map(number, (i.start, i.stop, i.step))) if isinstance(i, slice) else number(i)
+        for i in (index if isinstance(index, tuple) else (index,))
+    ]
+    dots = [position for position, i in enumerate(given) if i is Ellipsis]
+    left = x.ndim - sum(i is not None and i is not Ellipsis for i in given)
+    if not all(map(is_plain, given)) or len(dots) > 1 or left < 0:
+        return None
+    at = dots[0] if dots else len(given)
+    return [*given[:at], *[slice(None)] * left, *given[at + 1 :]]
+
+
+def _misses(index: Any, size: Extent) -> bool:
+    return not -size <= index < size
+
+
+def _window(index: Any, size: Extent, watching: Observer) -> tuple[Extent, int, Extent]:
+    """The first position, the step and the count. A position that is out of range is clamped."""
+    if isinstance(index, slice):
+        return canonicalize_slice(compat.slice_window, index, size)
+    if not size > 0:
+        raise IndexError("index is out of bounds for an axis with size 0")
+    if _is_traced(index):
+        return index, 1, 1
+    # With ints, an index that is out of range makes a dynamic slice, and under `vmap` a gather.
+    beyond = Question(size, "<", -index) if index < 0 else Question(size, "<=", index)
+    is_beyond = watching.ask(beyond, sys._getframe())
+    if is_beyond is None:
+        watching.note_shortcut(beyond)
+    elif is_beyond:
+        return jnp.asarray(index), 1, 1
+    first = jax.core.max_dim(index + size, 0) if index < 0 else jax.core.min_dim(index, size - 1)
+    return first, 1, 1
+
+
+def _sliced(x: Array, plain: Sequence[Any], windows: Sequence[Any], picked: Sequence[int]) -> Array:
+    firsts, steps, counts = zip(*windows, strict=True)
+    pairs = zip(steps, counts, strict=True)
+    spans = [0 if count == 0 else (count - 1) * abs(step) + 1 for step, count in pairs]
+    backwards = [axis for axis, step in enumerate(steps) if step < 0]
+    starts = [s - spans[axis] + 1 if axis in backwards else s for axis, s in enumerate(firsts)]
+    if any(map(_is_traced, starts)):
+        if len(starts) > 1:
+            starts = [compat.cast_index(jnp.asarray(start), np.int32) for start in starts]
+        x = lax.dynamic_slice(x, starts, counts)
+    elif any(abs(step) != 1 for step in steps) or list(counts) != list(x.shape):
+        limits = [start + span for start, span in zip(starts, spans, strict=True)]
+        strides = None if all(abs(step) == 1 for step in steps) else [*map(abs, steps)]
+        x = lax.slice(x, starts, limits, strides)
+    if backwards:
+        x = lax.rev(x, backwards)
+    kept = [i for i in plain if i is None or isinstance(i, slice)]
+    return lax.expand_dims(lax.squeeze(x, picked), [a for a, i in enumerate(kept) if i is None])
+
+
+def canonicalize_slice(
+    original: Original, index: slice, size: Extent
+) -> tuple[Extent, int, Extent]:
+    """For `x[a:-b]`, a size that stays short however often that is repeated.
+
+    JAX's own holds the axis's size twice, so its length doubles with each slice.
+    """
+    start, step, count = original(index, size)
+    watching, first, stop = observer.current.get(), index.start or 0, index.stop
+    trims = type(first) is int and first >= 0 and (stop is None or (type(stop) is int and stop < 0))
+    if (
+        watching is None
+        or observer.observer_of(size) is not watching
+        or not trims
+        or index.step not in (None, 1)
+    ):
+        return start, step, count
+    whole = from_jax(size)
+    match list(whole.terms.items()) if isinstance(whole, Expr) else []:
+        case [((atom,), 1)] if atom.op == "max" and atom.args[1] == 0:
+            size = to_jax(atom.args[0], watching.dims)
+    return start, step, jax.core.max_dim(size - first + (stop or 0), 0)
+
+
+def _is_data(x: Array) -> bool:
     """Whether its values are unknown, in a trace that can have data-dependent sizes."""
     is_traced = isinstance(x, jax.core.Tracer) and observer.current.get() is not None
     return is_traced and x.to_concrete_value() is None
 
 
-def _is_mask(x: Any) -> bool:
+def _is_mask(x: Array) -> bool:
     return _is_data(x) and x.dtype == np.bool_ and x.ndim > 0
 
 
@@ -51,22 +193,18 @@ def parse_indices(original: Original, indices: Any, shape: Any, *args: Any, **kw
     return original(tuple(changed), shape, *args, **kwargs)
 
 
-def nonzero(original: Original, a: Any, **options: Any) -> Any:
-    return (
-        selection.nonzero(a)
-        if _is_data(a) and options.get("size") is None
-        else original(a, **options)
-    )
+def nonzero(original: Original, a: Array, **options: Any) -> Any:
+    if _is_data(a) and options.get("size") is None:
+        return selection.nonzero(a)
+    return original(a, **options)
 
 
-def unique(original: Original, ar: Any, *args: Any, **options: Any) -> Any:
+def unique(original: Original, ar: Array, *args: Any, **options: Any) -> Any:
     flags = {
         name: value for name, value in options.items() if name.startswith(("return_", "equal_"))
     }
     others = [value for name, value in options.items() if name not in flags and name != "sorted"]
     is_plain = len(args) <= 3 and all(value is None or value is True for value in others)
-    return (
-        selection.unique(ar, *args, **flags)
-        if _is_data(ar) and is_plain
-        else original(ar, *args, **options)
-    )
+    if _is_data(ar) and is_plain:
+        return selection.unique(ar, *args, **flags)
+    return original(ar, *args, **options)

@@ -25,7 +25,7 @@ from polyshape.inputs.digest import is_installed
 from polyshape.inputs.metadata import replaced
 from polyshape.inputs.statics import static_key
 from polyshape.lowering import compat
-from polyshape.lowering.dims import evaluate, names
+from polyshape.lowering.dims import names
 
 # Of a longer container, only the newest entries are looked at.
 _NEWEST = 2048
@@ -237,7 +237,7 @@ class Leftovers:
             return x.update(shape=replaced(x.shape, self._number))
         formula = floats.formula_of(x)
         values = self._observer.point | self._observer.values
-        return formula.compute(lambda n: evaluate(n, values) if names(n) else n) if formula else x
+        return formula.value(values) if formula else x
 
 
 @dataclasses.dataclass

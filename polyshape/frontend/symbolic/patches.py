@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 
 from polyshape.frontend import frames
-from polyshape.frontend.symbolic import floats, hooks, indexing, observer, pretence, slicing, twins
+from polyshape.frontend.symbolic import floats, hooks, indexing, observer, pretence, twins
 from polyshape.lowering import compat
 
 # An object, the name of one of its attributes, and the value for that.
@@ -122,9 +122,9 @@ def _for_jax() -> Iterator[Change]:
         ([], "int_dtype_for_shape", twins.int_dtype_for_shape),
         ([], "int_dtype_for_dim", twins.int_dtype_for_dim),
         ([], "next_code", twins.next_code),
-        ([], "rewriting_take", slicing.take),
+        ([], "rewriting_take", indexing.take),
         ([], "_parse_indices", indexing.parse_indices),
-        ([], "canonicalize_slice", slicing.canonicalize_slice),
+        ([], "canonicalize_slice", indexing.canonicalize_slice),
     ):
         yield from _diverted(public, name, twin)
 

@@ -20,6 +20,7 @@ from polyshape.frontend.symbolic import observer
 from polyshape.inputs.statics import static_key
 from polyshape.lowering.dims import Condition, var
 from polyshape.lowering.errors import ExportError, ShapeError, Suggestion
+from polyshape.lowering.types import Array, Extent
 
 # Part of the key of `jax.jit`'s caches: a nested one that makes a size must serve no other trace.
 _cache_key = jax.make_user_context()
@@ -34,7 +35,7 @@ def own_caches(*, apart: bool) -> Any:
     return _cache_key(object() if apart else _generation)
 
 
-def _define(variable: Any, value: Any) -> None:
+def _define(variable: Extent, value: Array) -> None:
     global _generation
     _generation += 1
     define_size_p.bind(value, variable=variable)
@@ -44,7 +45,7 @@ class StaticSizeError(ExportError):
     """A data-dependent size under a transformation that needs static ones."""
 
 
-def _concrete(x: Any) -> Any:
+def _concrete(x: Array) -> Array:
     try:
         return jax.extend.core.concrete_or_error(None, x)
     except jax.errors.ConcretizationTypeError:
@@ -54,7 +55,7 @@ def _concrete(x: Any) -> Any:
         ) from None
 
 
-def _positions(mask: Any) -> Any:
+def _positions(mask: Array) -> Array:
     """Where a vector of booleans is true."""
     trace = observer.current.get()
     if trace is None or not isinstance(mask, jax.core.Tracer):
@@ -73,17 +74,17 @@ def _positions(mask: Any) -> Any:
     return lax.scatter(blank, slots[:, None], lax.iota(np.int32, length), numbers, mode="drop")
 
 
-def _take(x: Any, positions: Any, axis: int) -> Any:
+def _take(x: Array, positions: Array, axis: int) -> Array:
     # One spare row keeps the gather valid when the source may be empty.
     return arrays.take(arrays.pad_axes(x, {axis: (0, 1, 0)}), axis, jnp.asarray(positions))
 
 
-def _as_mask(mask: Any) -> Any:
+def _as_mask(mask: Array) -> Array:
     mask = mask if isinstance(mask, jax.Array) else np.asarray(mask)
     return mask if mask.dtype == np.bool_ else mask != 0
 
 
-def compress(mask: Any, x: Any, axis: int = 0) -> Any:
+def compress(mask: Array, x: Any, axis: int = 0) -> Any:
     """The elements of `x` where `mask` is true: `x[mask]`, along `axis`.
 
     `mask` has the shape of as many axes of `x`, from `axis` on, and they become one. `x` may be a
@@ -92,7 +93,7 @@ def compress(mask: Any, x: Any, axis: int = 0) -> Any:
     mask = _as_mask(mask)
     positions = _positions(mask if mask.ndim == 1 else mask.reshape(mask.size))
 
-    def select(leaf: Any) -> Any:
+    def select(leaf: Array) -> Array:
         leaf = jnp.asarray(leaf)
         start = axis + leaf.ndim if axis < 0 else axis
         covered = leaf.shape[start : start + mask.ndim]
@@ -107,7 +108,7 @@ def compress(mask: Any, x: Any, axis: int = 0) -> Any:
     return jax.tree.map(select, x)
 
 
-def nonzero(x: Any) -> tuple[jax.Array, ...]:
+def nonzero(x: Array) -> tuple[jax.Array, ...]:
     """As `jnp.nonzero`: for each axis, the indices of the elements that are not zero."""
     mask = _as_mask(x)
     if not mask.ndim:
@@ -116,7 +117,7 @@ def nonzero(x: Any) -> tuple[jax.Array, ...]:
     return tuple(compress(mask, list(grids)))
 
 
-def repeat(x: Any, counts: Any, max_total: Any, axis: int = 0) -> jax.Array:
+def repeat(x: Array, counts: Array, max_total: Extent, axis: int = 0) -> jax.Array:
     """As `jnp.repeat(x, counts, axis)`, for counts that depend on data.
 
     Args:
@@ -165,7 +166,7 @@ def repeat(x: Any, counts: Any, max_total: Any, axis: int = 0) -> jax.Array:
 
 
 def unique(
-    x: Any,
+    x: Array,
     return_index: bool = False,
     return_inverse: bool = False,
     return_counts: bool = False,

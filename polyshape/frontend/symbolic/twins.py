@@ -17,17 +17,18 @@ from polyshape.frontend import frames
 from polyshape.frontend.symbolic import floats, observer
 from polyshape.lowering import compat
 from polyshape.lowering.dims import INT32_MAX
+from polyshape.lowering.types import Array, DType, Extent
 
 Original = Callable[..., Any]
 # The size that JAX assumes for a symbolic one when it orders an `einsum`.
 _PLANNED_SIZE = 8
 
 
-def is_symbolic(*dims: Any) -> bool:
+def is_symbolic(*dims: Extent) -> bool:
     return any(isinstance(dim, compat.DimExpr) for dim in dims)
 
 
-def stands_in(name: str, *dims: Any) -> tuple[Any, ...] | None:
+def stands_in(name: str, *dims: Extent) -> tuple[Extent, ...] | None:
     """The symbolic sizes for which a twin is to be used, or None if the original is.
 
     In a trace at real ints that mirrors a symbolic one, they are those of the same call there.
@@ -47,13 +48,13 @@ def stands_in(name: str, *dims: Any) -> tuple[Any, ...] | None:
 
 def searchsorted(
     original: Original,
-    a: Any,
-    v: Any,
+    a: Array,
+    v: Array,
     side: str = "left",
-    sorter: Any = None,
+    sorter: Array = None,
     *,
     method: str = "scan",
-) -> Any:
+) -> Array:
     """A binary search whose number of steps is computed at run time."""
     shape = getattr(a, "shape", ())
     if len(shape) != 1 or side not in ("left", "right") or not stands_in("searchsorted", *shape):
@@ -69,7 +70,7 @@ def searchsorted(
         lax.stop_gradient(jnp.asarray(x, dtype)) for x in (a if sorter is None else a[sorter], v)
     )
 
-    def halve(_: Any, ends: tuple[Any, Any]) -> tuple[Any, Any]:
+    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = ends
         middle = low + (high - low) // 2
         pivot = jnp.take(a, middle, mode="clip")
@@ -110,13 +111,13 @@ def associative_scan(
     def flip(tree: Any) -> Any:
         return jax.tree.map(lambda x: lax.rev(x, (axis,)) if reverse else x, tree)
 
-    def level(tree: Any, step: Any) -> tuple[Any, None]:
+    def level(tree: Any, step: Array) -> tuple[Any, None]:
         rising = step < depth
         reach = np.uint32(1) << jnp.where(rising, step, 2 * depth - 1 - step).astype(np.uint32)
         active = ((position & (2 * reach - 1)) == jnp.where(rising, 0, reach)) & (position > reach)
         source = jnp.where(active, position - reach - 1, 0)
 
-        def where_active(a: Any, b: Any) -> Any:
+        def where_active(a: Array, b: Array) -> Array:
             return jnp.where(lax.broadcast_in_dim(active, a.shape, (axis,)), a, b)
 
         # Idle positions combine inputs, not partial results, which could overflow and leak NaN.
@@ -131,16 +132,18 @@ def associative_scan(
     return flip(lax.scan(level, start, jnp.arange(2 * depth))[0])
 
 
-def permutation(original: Original, key: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+def permutation(original: Original, key: Array, x: Any, *args: Any, **kwargs: Any) -> Array:
     return original(key, jnp.arange(x) if is_symbolic(x) else x, *args, **kwargs)
 
 
-def shuffle(original: Original, key: Any, x: Any, axis: int, *args: Any, **kwargs: Any) -> Any:
+def shuffle(
+    original: Original, key: Array, x: Array, axis: int, *args: Any, **kwargs: Any
+) -> Array:
     """JAX's shuffle, bit for bit: `ceil(3 * log(size) / log(2**32 - 1))` sorts by random keys."""
     if not stands_in("shuffle", *x.shape):
         return original(key, x, axis, *args, **kwargs)
 
-    def sort(_: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
+    def sort(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         key, subkey = jax.random.split(state[0])
         return key, lax.sort_key_val(jax.random.bits(subkey, x.shape, np.uint32), state[1], axis)[1]
 
@@ -152,13 +155,13 @@ def shuffle(original: Original, key: Any, x: Any, axis: int, *args: Any, **kwarg
 
 def ragged_dot_general(
     original: Original,
-    lhs: Any,
-    rhs: Any,
-    group_sizes: Any,
+    lhs: Array,
+    rhs: Array,
+    group_sizes: Array,
     ragged_dot_dimension_numbers: Any,
     *args: Any,
     **options: Any,
-) -> Any:
+) -> Array:
     """The primitive insists on a static number of groups; its dense form does not."""
     if args or not stands_in("ragged_dot", *group_sizes.shape[-1:]):
         return original(lhs, rhs, group_sizes, ragged_dot_dimension_numbers, *args, **options)
@@ -170,7 +173,7 @@ def scan(
     f: Any,
     init: Any,
     xs: Any = None,
-    length: Any = None,
+    length: Extent = None,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
@@ -205,24 +208,24 @@ def reduce_jvp(
         return original(reducer, initial, primals, tangents, axes)
     kept = [size for axis, size in enumerate(shape) if axis not in axes]
 
-    def rows(x: Any, first: Any) -> Any:
+    def rows(x: Array, first: Array) -> Array:
         moved = jnp.moveaxis(x, axes, range(len(axes)))
         flat = moved.reshape(math.prod(moved.shape[: len(axes)]), *kept)
         return jnp.concatenate([jnp.full((1, *kept), first, x.dtype), flat])
 
-    def combine(left: list[Any], right: list[Any]) -> list[Any]:
+    def combine(left: list[Array], right: list[Array]) -> list[Array]:
         scalars: Any = reducer
         for _ in range(left[0].ndim):
             scalars = jax.vmap(scalars)
         return list(scalars(*left, *right))
 
-    def reduce(*operands: Any) -> list[Any]:
+    def reduce(*operands: Any) -> list[Array]:
         return [x[-1] for x in lax.associative_scan(combine, [*map(rows, operands, initial)])]
 
     return jax.jvp(reduce, tuple(primals), tuple(tangents))
 
 
-def window_mask(original: Original, queries: Any, keys: Any, window: Any) -> Any:
+def window_mask(original: Original, queries: Extent, keys: Extent, window: Any) -> Array:
     """The `local_window_size` of `jax.nn.dot_product_attention`. JAX's own calls `range`."""
     if not stands_in("window_mask", queries, keys):
         return original(queries, keys, window)
@@ -230,7 +233,7 @@ def window_mask(original: Original, queries: Any, keys: Any, window: Any) -> Any
     return ((-window[0] <= ahead) & (ahead <= window[1]))[None, None]
 
 
-def pad_wrap(original: Original, x: Any, widths: Any) -> Any:
+def pad_wrap(original: Original, x: Array, widths: Any) -> Array:
     """JAX's own builds a Python list with one entry for each time around."""
     if not stands_in("pad_wrap", *x.shape):
         return original(x, widths)
@@ -241,17 +244,17 @@ def pad_wrap(original: Original, x: Any, widths: Any) -> Any:
     return x
 
 
-def diag_indices(original: Original, n: Any, ndim: int = 2) -> Any:
+def diag_indices(original: Original, n: Extent, ndim: int = 2) -> Any:
     return (jnp.arange(n),) * len(original(0, ndim)) if is_symbolic(n) else original(n, ndim)
 
 
-def roll(original: Original, a: Any, shift: Any, axis: Any = None) -> Any:
+def roll(original: Original, a: Array, shift: Any, axis: Any = None) -> Array:
     """JAX takes a symbolic shift as an array, and then rolls in another way."""
     shifts = shift if isinstance(shift, tuple | list) else [shift]
     return original(a, jnp.asarray(shift) + 0 if stands_in("roll", *shifts) else shift, axis)
 
 
-def split(original: Original, op: str, x: Any, sections: Any, axis: Any = 0) -> Any:
+def split(original: Original, op: str, x: Array, sections: Any, axis: Any = 0) -> Any:
     """`array_split`. JAX's own makes a list with one entry for each of the longer parts."""
     is_uneven = op == "array_split" and type(sections) is int and sections > 0
     if not is_uneven or not stands_in("array_split", *jnp.shape(x)[axis:][:1]):
@@ -266,7 +269,7 @@ def split(original: Original, op: str, x: Any, sections: Any, axis: Any = 0) -> 
 
 def arange(
     original: Original, start: Any, stop: Any = None, step: Any = None, **options: Any
-) -> Any:
+) -> Array:
     """With an end such as `n / 2`, as in the times of `stft`."""
     first, last = (0, start) if stop is None else (start, stop)
     stride = 1 if step is None else step
@@ -295,7 +298,7 @@ def contract_path(original: Original, *operands: Any, **options: Any) -> Any:
     return [*arrays.values()], original(*planned, **options)[1]
 
 
-def dimension_as_value(original: Original, dim: Any) -> Any:
+def dimension_as_value(original: Original, dim: Extent) -> Any:
     """`jax.image.resize` computes with sizes. With ints it does so in double precision."""
     caller = sys._getframe(2).f_code.co_qualname.partition(".")[0]
     return (
@@ -303,12 +306,12 @@ def dimension_as_value(original: Original, dim: Any) -> Any:
     )
 
 
-def int_dtype_for_dim(original: Original, dim: Any, **options: Any) -> Any:
+def int_dtype_for_dim(original: Original, dim: Extent, **options: Any) -> DType:
     """In x64 mode JAX takes int64 indices for a symbolic size. Ours fit in an int32."""
     return original(INT32_MAX if is_symbolic(dim) else dim, **options)
 
 
-def int_dtype_for_shape(original: Original, shape: Any, **options: Any) -> Any:
+def int_dtype_for_shape(original: Original, shape: Any, **options: Any) -> DType:
     return original([INT32_MAX if is_symbolic(dim) else dim for dim in shape], **options)
 
 
