@@ -11,11 +11,12 @@ from polyshape.lowering import compat
 from polyshape.lowering.types import Array, Equation, Jaxpr, Var
 
 JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
+_SEQUENCES = (tuple, list)
 
 
 def map_parts(change: Callable[[Any], Any], parameter: Any) -> Any:
     """A parameter with `change` applied inside its tuples and lists; itself, if nothing changes."""
-    if not isinstance(parameter, tuple | list):
+    if not isinstance(parameter, _SEQUENCES):
         return change(parameter)
     parts = [map_parts(change, part) for part in parameter]
     make = getattr(parameter, "_make", type(parameter))
