@@ -85,14 +85,14 @@ def called(eqn: Equation, operands: Sequence[T]) -> tuple[Jaxpr, Sequence[T]]:
     return jaxpr, operands
 
 
-def cond(params: Parameters, index: Array, branches: list[Callable[..., Any]], *args: Any) -> Any:
+def cond(params: Parameters, index: Array, branches: Sequence[Callable[..., T]], *args: Any) -> T:
     """A `cond` with these parameters, and other branches."""
     platforms = params.get("branches_platforms")
     if platforms is None:
-        return lax.switch(index, branches, *args)
+        return lax.switch(index, branches, *args)  # type: ignore[no-any-return]
     pairs = zip(platforms, branches, strict=True)
     by_platform = {name: fn for names, fn in pairs for name in names or ["default"]}
-    return lax.platform_dependent(*args, **by_platform)
+    return lax.platform_dependent(*args, **by_platform)  # type: ignore[no-any-return]
 
 
 def scan(

@@ -63,7 +63,7 @@ class Keys:
 
     def of(self, x: Any) -> Hashable:
         if isinstance(x, int | float | complex | compat.DimExpr):
-            return type(x), repr(x)
+            return type(x), repr(x)  # type: ignore[return-value]
         if isinstance(x, tuple | list):
             return type(x), *map(self.of, x)
         if isinstance(x, dict):
