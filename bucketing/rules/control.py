@@ -87,19 +87,22 @@ def linear_solve(site: Site, *operands: Operand, const_lengths: Any, jaxprs: Any
     return site.interpreter.run(jaxprs.solve, [*own, *operands[sum(const_lengths) :]])
 
 
+def switch(
+    params: Mapping[str, Any], index: Array, branches: Sequence[Callable[..., Any]], *args: Array
+) -> Any:
+    """A `cond` with these parameters, and other branches."""
+    platforms = params.get("branches_platforms")
+    if platforms is None:
+        return lax.switch(index, branches, *args)
+    pairs = zip(platforms, branches, strict=True)
+    by_platform = {name: fn for names, fn in pairs for name in names or ["default"]}
+    return lax.platform_dependent(*args, **by_platform)
+
+
 @rule("cond")
 def cond(site: Site, index: Operand, *operands: Operand, branches: Any, **params: Any) -> Any:
     functions = [functools.partial(site.interpreter.call_nested, jaxpr) for jaxpr in branches]
-    args = [x.data for x in operands]
-    platforms = params.get("branches_platforms")
-    if platforms is None:
-        return lax.switch(index.data, functions, *args)
-    by_platform = {
-        name: fn
-        for names, fn in zip(platforms, functions, strict=True)
-        for name in names or ["default"]
-    }
-    return lax.platform_dependent(*args, **by_platform)
+    return switch(params, index.data, functions, *(x.data for x in operands))
 
 
 @rule("while")

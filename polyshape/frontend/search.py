@@ -30,10 +30,10 @@ def uncovered(
     The search starts from `aims`, for one dimension after another.
     """
     listed = list(dims.values())
-    hopeless: set[tuple[int, Excluded]] = set()
+    dead_ends: set[tuple[int, Excluded]] = set()
 
     def extend(i: int, excluded: Excluded) -> dict[str, int] | None:
-        if frozenset() in excluded or (i, excluded) in hopeless:
+        if frozenset() in excluded or (i, excluded) in dead_ends:
             return None
         if i == len(listed):
             return {}
@@ -45,7 +45,7 @@ def uncovered(
                 return {dim.name: size} | rest
             if not relevant:
                 break
-        hopeless.add((i, excluded))
+        dead_ends.add((i, excluded))
         return None
 
     return extend(0, _assign(frozenset(map(frozenset, covered)), {}))

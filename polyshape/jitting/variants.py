@@ -197,9 +197,9 @@ class VariantMaker:
         if self._retraces % _TRACES_KEPT_BY_JAX == 0:
             compat.forget_library_traces()
         variant = self._retracer.variant(trace, buckets, functools.partial(self._probe, checker))
-        hopeless = self._retracer.hopeless
-        if hopeless and (not self._learns_from_calls or self._retraces > _CALLS_TO_LEARN_FROM):
-            raise NeedsEachSize({n: self.fixed[n]._replace(strategy="traced") for n in hopeless})
+        unshared = self._retracer.unshared
+        if unshared and (not self._learns_from_calls or self._retraces > _CALLS_TO_LEARN_FROM):
+            raise NeedsEachSize({n: self.fixed[n]._replace(strategy="traced") for n in unshared})
         return variant
 
     def _remembered(self, trace: Trace) -> dict[str, Report]:

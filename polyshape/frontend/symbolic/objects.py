@@ -17,7 +17,7 @@ from polyshape.inputs.metadata import replaced
 from polyshape.inputs.places import NEWEST, Place, attributes, places
 from polyshape.inputs.watch import MISSING
 from polyshape.lowering import compat
-from polyshape.lowering.dims import evaluate, names
+from polyshape.lowering.dims import names
 
 
 def sizes_in(x: Any, observer: Observer) -> frozenset[str]:
@@ -109,4 +109,4 @@ class Leftovers:
             return x.update(shape=replaced(x.shape, self._number))
         formula = floats.formula_of(x)
         values = self._observer.point | self._observer.values
-        return formula.compute(lambda n: evaluate(n, values) if names(n) else n) if formula else x
+        return formula.value(values) if formula else x
