@@ -170,7 +170,8 @@ class _Coder:
         if (has_loop or self._with_callbacks.uses(eqn).marked) and not custom.rule_for(eqn):
             if name == "cond":
                 branches = [functools.partial(self.run, x, around) for x in params["branches"]]
-                return switch(params, operands[0], branches, code, operands[1:])
+                code, results = switch(params, operands[0], branches, code, operands[1:])
+                return code, results
             if name == "while":
                 return self._while(params, around, code, operands)
             if name == "scan":

@@ -10,8 +10,6 @@ import math
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-import tqdm
-
 from polyshape.bucketing import survey
 from polyshape.bucketing.policies import Policy
 from polyshape.compiler import pipeline
@@ -29,6 +27,7 @@ from polyshape.ir.lookup import Lookup
 from polyshape.ir.sizes import BY_REQUEST, Report, retraced
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Refusal, Variant
+from polyshape.logs import ProgressBar
 from polyshape.lowering.compat import own_lines
 from polyshape.lowering.errors import ExportError, SpecError, Suggestion
 
@@ -200,7 +199,7 @@ class Explorer:
         too_many = f"gives more than {limit} different programs, which is the limit"
         if len(points) > limit and self._grows_steadily(points, max(len(points) // limit // 2, 1)):
             raise self._too_much(too_many)
-        for point in tqdm.tqdm(points, title, disable=hidden, delay=2, mininterval=1):
+        for point in ProgressBar(points, title, disable=hidden, delay=2, mininterval=1):
             for trace in self._traces_at(point, failures):
                 if dims:
                     sorter.add(trace)

@@ -242,7 +242,7 @@ class _Gates:
         if name == "cond":
             inner = _Reach(reach.inputs[1:], reach.outputs)
             each = [functools.partial(self.run, b, inner, linear[1:]) for b in params["branches"]]
-            return switch(params, operands[0], each, *operands[1:])
+            return [*switch(params, operands[0], each, *operands[1:])]
         if name == "scan":
             fixed, carried = compat.scan_counts(params, operands)
             inputs = [*linear[:fixed], *reached[:carried], *linear[fixed + carried :]]

@@ -115,7 +115,8 @@ class Function:
         if self.origin is not None:
             return self.origin.roots
         trees = (self.call, *([] if self.params is None else [self.params.root]))
-        return [self.fn, *(node.value for root in trees for _, node in root.walk())]
+        nodes = [node for root in trees for _, node in root.walk()]
+        return [self.fn, *(n.value for n in nodes), *{n.cls for n in nodes if n.cls is not None}]
 
     def named(self, flat: _F, before: int = 0, after: int = 0) -> _F:
         """`flat`, which JAX's messages now call by this function's name, and its arrays by theirs.

@@ -122,6 +122,7 @@ class Names:
         extended: Those whose `append`, `extend` or `add` it calls.
         updated: Those that it assigns from their own value, as with `+=`.
         fills: Whether it stores anything under a key that it computes.
+        imported: The modules that it imports as it runs.
         all: Each variable and attribute, whatever it does with them.
     """
 
@@ -130,6 +131,7 @@ class Names:
     extended: frozenset[str] = frozenset()
     updated: frozenset[str] = frozenset()
     fills: bool = False
+    imported: frozenset[str] = frozenset()
     all: frozenset[str] = frozenset()
 
     def __or__(self, other: Names) -> Names:
@@ -156,7 +158,10 @@ def names_in(code: types.CodeType) -> Names:
         found |= written
         idle.update(load.offset for load in loads)
     read = (op.argval for op in ops if _is_name(op) and op.offset not in idle)
-    found |= Names(read=frozenset(read))
+    # A class pattern reads attributes as `getattr` does.
+    patterns = ("getattr" for op in ops if op.opname == "MATCH_CLASS")
+    imported = frozenset(op.argval for op in ops if op.opname == "IMPORT_NAME")
+    found |= Names(read=frozenset([*read, *patterns]), imported=imported)
     inner = (names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
     return functools.reduce(Names.__or__, inner, found)
 
@@ -181,6 +186,9 @@ def _assignment(store: dis.Instruction, before: Ops) -> tuple[Names, Ops]:
 def _addition(ops: Ops, at: int) -> tuple[Names, Ops]:
     """The same for `log.append`. A local variable counts if the code does nothing else with it."""
     receiver = ops[at - 1 - (_kind(ops[at - 1]) == "BINARY_SUBSCR")]
+    call = [op for op in ops[max(at - 5, 0) : at] if op.opname != "PRECALL"][-4:]
+    if len(call) == 4 and call[0].argval == "setdefault":  # As in `logs.setdefault("n", [])`.
+        receiver = call[1]
     local = [i for i, op in enumerate(ops) if "LOAD_FAST" in op.opname]
     same = (i for i in local if receiver.argrepr in ops[i].argrepr.split(", "))
     is_log = at - 1 in local and all(ops[i + 1].argval in ADDING for i in same)

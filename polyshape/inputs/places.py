@@ -5,10 +5,12 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import gc
 import itertools
 import logging
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -27,6 +29,14 @@ MAX_OBJECTS = 20_000
 # The key of an instance's class, and of a class's bases.
 CLASS = object()
 _OPAQUE = (np.ndarray, jax.Array, np.generic, logging.Filterer, compat.DimExpr, types.ModuleType)
+_CACHED = 16
+_CONTAINERS = (dict, list, collections.deque, set, tuple, frozenset)
+_EMPTY: dict[Any, Any] = {}
+_VIEWS = {
+    weakref.ref,
+    types.MappingProxyType,
+    *map(type, (_EMPTY.keys(), _EMPTY.values(), _EMPTY.items())),
+}
 # Where the objects of JAX and of polyshape keep a user's function.
 _WRAPPED = ("__wrapped__", "fun", "fwd", "bwd", "jvp", "callback_func")
 _PARTS = {
@@ -102,19 +112,15 @@ def inside(x: Any, *, as_data: bool = False) -> list[Place]:
     `as_data` leaves out a function's globals, and opens the objects of JAX and of polyshape.
     """
     kind = type(x)  # Unlike `isinstance`, this runs no code of the object's.
+    if kind is np.ndarray and x.dtype == object:
+        return _fixed(x.flat[:NEWEST])
     if issubclass(kind, _OPAQUE):
         return []
-    if issubclass(kind, dict):
-        items = list(itertools.islice(reversed(dict.items(x)), NEWEST))
-        factory = [x.default_factory] if issubclass(kind, collections.defaultdict) else []
-        return [*(Place(x, *item) for item in items), *_fixed(factory)]
-    if issubclass(kind, list | collections.deque):
-        newest = list(zip(range(len(x) - 1, -1, -1)[:NEWEST], reversed(x), strict=False))
-        return [Place(x, *item) for item in newest]
-    if issubclass(kind, set):
-        return [Place(x, member, member) for member in list(itertools.islice(x, NEWEST))]
-    if issubclass(kind, tuple | frozenset):
-        return _fixed(itertools.islice(x, NEWEST))
+    if issubclass(kind, _CONTAINERS):
+        is_derived = not is_installed(str(kind.__module__)) and not as_data
+        return [*_items(x), *([*attributes(x), Place(None, CLASS, kind)] if is_derived else [])]
+    if kind in _VIEWS:
+        return _fixed([x()] if kind is weakref.ref else gc.get_referents(x))
     if kind is jax.tree_util.PyTreeDef:
         return _fixed(compat.node_data(x))
     if kind is types.FunctionType:
@@ -130,6 +136,34 @@ def inside(x: Any, *, as_data: bool = False) -> list[Place]:
         wrapped = (place.value for place in attributes(x) if place.name in _WRAPPED)
         return _fixed(x.roots if hasattr(kind, "roots") else wrapped)
     return [*attributes(x), Place(None, CLASS, kind)]
+
+
+def _items(x: Any) -> list[Place]:
+    kind = type(x)
+    if issubclass(kind, dict):
+        items = list(itertools.islice(reversed(dict.items(x)), NEWEST))
+        factory = [x.default_factory] if issubclass(kind, collections.defaultdict) else []
+        return [*(Place(x, *item) for item in items), *_fixed(factory)]
+    if issubclass(kind, list | collections.deque):
+        newest = list(zip(range(len(x) - 1, -1, -1)[:NEWEST], reversed(x), strict=False))
+        return [Place(x, *item) for item in newest]
+    if issubclass(kind, set):
+        return [Place(x, member, member) for member in list(itertools.islice(x, NEWEST))]
+    return _fixed(itertools.islice(x, NEWEST))
+
+
+def in_module(module: types.ModuleType) -> list[Place]:
+    """The globals of a module of the user's. `inside` leaves them out, as they reach too far."""
+    scope = vars(module)
+    listed = list(scope.items()) if is_users(scope) else []
+    return [Place(scope, name, value, name) for name, value in listed if not name.startswith("__")]
+
+
+def in_cache(cached: Any) -> list[Place]:
+    """A few results of a `functools.lru_cache`, such as the settings that it makes once."""
+    held = [x for x in gc.get_referents(cached) if not callable(x) and x is not vars(cached)]
+    results = (x for each in held for x in (each.values() if type(each) is dict else [each]))
+    return _fixed(list(results)[:_CACHED])
 
 
 def _fixed(values: Iterable[Any]) -> list[Place]:

@@ -16,6 +16,7 @@ from polyshape.frontend.check.checker import Checker
 from polyshape.frontend.check.runs import HasState, Runs, Sizes
 from polyshape.frontend.check.snapshot import Snapshot
 from polyshape.frontend.function import Function
+from polyshape.frontend.symbolic import selection
 from polyshape.frontend.symbolic.tracing import Failure
 from polyshape.ir.sizes import Report, retraced
 from polyshape.ir.trace import Trace
@@ -79,8 +80,11 @@ class VariantMaker:
 
     def notice_changes(self) -> None:
         """To call before a new shape. `jax.jit` would trace it, and see what has changed."""
-        if self._current and self._snapshot is not None and self._snapshot.is_stale():
-            self._current, self._snapshot, self._retracer = weakref.WeakSet(), None, None
+        if self._snapshot is not None and self._snapshot.is_stale():
+            if self._retracer is not None:  # A nested `jax.jit` has the old value for its probes.
+                selection.forget_nested_traces()
+            self._retracer = None if self._current else self._retracer
+            self._current, self._snapshot = weakref.WeakSet(), None
 
     def notice_writes(self, variant: Variant) -> bool:
         """To call after the runs that have made or checked `variant`: whether they wrote anything.
@@ -88,7 +92,8 @@ class VariantMaker:
         Other variants may have read the old value of a variable, but no new entry of a cache.
         """
         before = self._snapshot
-        if not self._current or self._function.earlier or (before and not before.is_stale()):
+        is_ahead = self._current or (self._retracer is not None and not self._has_state())
+        if not is_ahead or self._function.earlier or (before and not before.is_stale()):
             return False
         if before and not all(change.is_entry for change in before.changes()):
             self._current -= {other for other in self._traces if other is not variant}

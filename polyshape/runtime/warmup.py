@@ -10,10 +10,8 @@ import threading
 import warnings
 from collections.abc import Hashable, Sequence
 
-import tqdm
-
 from polyshape.bucketing.policies import checked_int
-from polyshape.logs import logger
+from polyshape.logs import ProgressBar, logger
 from polyshape.lowering.errors import FallbackWarning, ShapeError, SpecError
 from polyshape.lowering.types import Array
 from polyshape.runtime.batching import mapping
@@ -103,7 +101,7 @@ def compile_all(
         futures: dict[Instance, concurrent.futures.Future[Executable]] = {
             i: pool.submit(store.get, i) for i in listed if isinstance(i, ModuleInstance)
         }
-        for instance in tqdm.tqdm(listed, title, disable=hidden):
+        for instance in ProgressBar(listed, title, disable=hidden):
             try:
                 made[instance] = futures[instance].result() if futures else store.get(instance)
                 store.counting(instance.warm, made[instance], examples)

@@ -47,7 +47,7 @@ def test_jit(case):
 def test_file(case, reloaded):
     job, fn, calls, expected = case
     model = ps.export(fn, *calls[0], dynamic_axes=job.axes, buckets=BUCKETS, **job.options)
-    check(job, reloaded(model), calls, expected)
+    check(job, reloaded(model, promote=False), calls, expected)
 
 
 @pytest.mark.libraries

@@ -209,6 +209,9 @@ class Runs:
         self._repeat([*self._others, first], compares=not self.lazily)
         _refuse(change for change in built.changes() if change.is_count)
         _refuse(change for change in self._changes() if change.cause is Cause.FOREIGN)
+        assert self._after is not None
+        if self._after.has_cached():  # What it has counted will not be counted again.
+            _refuse(change for change in self._changes() if change.is_count)
         taken = _take_back(self._changes())
         try:
             self._repeat([*self._others[:: 1 if self.lazily else -1], first])

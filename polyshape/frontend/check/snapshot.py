@@ -28,8 +28,16 @@ from polyshape.inputs.places import Place
 from polyshape.inputs.reads import KEPT_AS
 from polyshape.inputs.statics import static_key
 from polyshape.inputs.watch import MISSING
+from polyshape.lowering import compat
 
 _GLOBAL_GENERATORS = (np.random.random.__self__, random.random.__self__)  # type: ignore[attr-defined]
+
+
+def _unknown(iterator: Any) -> object:
+    """For one that does not show how far it has got, a position that equals no other."""
+    return object()
+
+
 # For each kind of generator, how far it has got.
 _POSITIONS: dict[type, Callable[[Any], Any]] = {
     np.random.Generator: lambda x: static_key(x.bit_generator.state),
@@ -37,8 +45,16 @@ _POSITIONS: dict[type, Callable[[Any], Any]] = {
     np.random.SeedSequence: lambda x: x.n_children_spawned,
     random.Random: random.Random.getstate,
     itertools.count: repr,
-    types.GeneratorType: lambda x: x.gi_frame and [*map(id, x.gi_frame.f_locals.values())],
+    types.GeneratorType: lambda x: (
+        _unknown(x) if x.gi_yieldfrom else x.gi_frame and [*map(id, x.gi_frame.f_locals.values())]
+    ),
     **dict.fromkeys((type(iter(x)) for x in ([0], (0,), range(1))), operator.length_hint),
+    **dict.fromkeys((map, zip, filter, enumerate), _unknown),
+    **{
+        kind: _unknown
+        for kind in vars(itertools).values()
+        if hasattr(kind, "__next__") and kind is not itertools.count
+    },
 }
 _CACHE = type(functools.cache(print))
 _SEQUENCES = (list, collections.deque)
@@ -77,6 +93,8 @@ class Change(NamedTuple):
         if isinstance(self.place.holder, _SEQUENCES) and self.place.value is MISSING:
             return is_plain(self.value)
         is_number = type(self.value) in (int, float) or issubclass(type(self.value), np.number)
+        both = self.value, self.place.value
+        is_number |= all(type(x) is compat.ArrayImpl and not x.shape for x in both)
         return is_number and not self.is_entry
 
 
@@ -109,6 +127,10 @@ class Snapshot:
         self._caches: list[tuple[Any, int]] = []
         self._generators: dict[Any, Any] = {}
         self._walk(tuple(roots))
+        if "next" not in self._names.read:
+            self._generators = {
+                x: at for x, at in self._generators.items() if type(at) is not object
+            }
         self.has_generator = bool(self._generators)
         # A library may draw from the global generators, as SciPy's `rvs` does. So may any thread.
         if threading.active_count() == 1 or "rvs" in self._names.read:
@@ -120,22 +142,27 @@ class Snapshot:
 
     def changes(self) -> list[Change]:
         """Those that the user's code can read."""
-        return [
+        changes = (
             Change(found.place, value, found.label, self._cause(found, value))
             for found, value in self._differences()
             if found.label is not None
-        ]
+        )
+        # Another thread may keep its own data under a key that this code never names.
+        return [c for c in changes if c.cause is not Cause.FOREIGN or c.label in self._names.read]
 
     def has_drawn(self) -> bool:
         return any(_POSITIONS[type(x)](x) != was for x, was in self._generators.items())
+
+    def has_cached(self) -> bool:
+        """Whether an `lru_cache` has gained entries, which cannot be taken back."""
+        return any(cache.cache_info().currsize != size for cache, size in self._caches)
 
     def has_only_counted(self) -> str | None:
         """What the function has counted up or drawn, if it has not built anything by that."""
         changes = [change for change in self.changes() if not change.is_entry]
         counts = (change for change in changes if change.is_count)
         counted = [c for c in counts if c.label in self._names.updated or c.cause is Cause.EDITED]
-        has_cached = any(cache.cache_info().currsize != size for cache, size in self._caches)
-        if has_cached or len(counted) < len(changes):
+        if self.has_cached() or len(counted) < len(changes):
             return None
         if counted:
             return f"it changes `{counted[0].label}`, which it also reads"
@@ -184,6 +211,8 @@ class Snapshot:
                 return id(holder) in self._called
             if name.startswith("__") or name == "tree_flatten":
                 return callable(value)
+        if type(found.owner) is types.ModuleType:
+            return not _REFLECTION.isdisjoint(names.read)
         cls = found.owner if issubclass(type(found.owner), type) else type(found.owner)
         return _is_open(cls) or not _REFLECTION.isdisjoint(names.read)
 
@@ -196,10 +225,15 @@ class Snapshot:
             return []
         if kind is types.BuiltinMethodType and type(x.__self__) in (*_SEQUENCES, set):
             return []  # As in `log = lines.append`.
-        if kind is np.ndarray:
+        if kind is types.ModuleType:
+            return [_Found(place, x, label) for place in places.in_module(x)]
+        cached = places.in_cache(x) if kind is _CACHE else []
+        if issubclass(kind, np.ndarray):
             self._arrays.append((found, _sample(x)))
         elif kind is _CACHE:
             self._caches.append((x, x.cache_info().currsize))
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            self._names |= Names(read=_REFLECTION)
         elif kind is functools.cached_property:
             self._names |= Names(assigned=frozenset([x.attrname]))
         elif kind is types.FunctionType:
@@ -210,10 +244,10 @@ class Snapshot:
         inside = places.inside(x)
         if issubclass(kind, (dict, set, *_SEQUENCES)):
             self._keys.append((found, x, _keys(x)))
-        elif inside and inside[-1].key is places.CLASS:  # It may gain an attribute.
+        if inside and inside[-1].key is places.CLASS:  # It may gain an attribute.
             holder = x if issubclass(kind, type) else places.own_dict(x)
             self._keys.append((found, holder, _keys(holder)))
-        return [_Found(place, x, label) for place in inside]
+        return [_Found(place, x, label) for place in (*inside, *cached)]
 
     def _differences(self) -> Iterator[tuple[_Found, Any]]:
         for found in self._places:
@@ -254,6 +288,9 @@ def _is_open(cls: type) -> bool:
 
 def _drawn_from(fn: types.FunctionType) -> Iterator[Any]:
     """The global generators of which it names a method, as in `np.random.normal`."""
+    names = names_in(fn.__code__)
+    if "random" in names.all and names.imported & {"random", "numpy", "numpy.random"}:
+        yield from _GLOBAL_GENERATORS
     for chain in accesses(fn.__code__).chains:
         value: Any = fn.__globals__.get(chain.name)
         for step in chain.steps:
@@ -275,6 +312,7 @@ def _are_same(a: _Keys, b: _Keys) -> bool:
 
 
 def _sample(x: np.ndarray[Any, Any]) -> Hashable:
+    x = np.ndarray.view(x, np.ndarray)
     if x.size <= _WHOLE:
         return x.shape, x.tobytes()
     step = x.size // _SAMPLED | 1  # An odd step meets each column of the usual widths.

@@ -35,9 +35,14 @@ def own_caches(*, apart: bool) -> Any:
     return _cache_key(object() if apart else _generation)
 
 
-def _define(variable: Extent, value: Array) -> None:
+def forget_nested_traces() -> None:
+    """Has later traces find nothing in the caches of `jax.jit`."""
     global _generation
     _generation += 1
+
+
+def _define(variable: Extent, value: Array) -> None:
+    forget_nested_traces()
     define_size_p.bind(value, variable=variable)
 
 
