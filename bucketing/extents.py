@@ -21,7 +21,7 @@ from polyshape.lowering import compat
 from polyshape.lowering.dims import Bounds, Expr, Ranges, Shape, Size, fold, names, parse, var
 from polyshape.lowering.errors import ExportError, Suggestion
 
-_parse = functools.lru_cache(maxsize=4096)(parse)
+from_jax = compat.size_of
 _ON_DIMS: dict[str, Any] = {
     "floordiv": operator.floordiv,
     "mod": operator.mod,
@@ -34,11 +34,6 @@ ON_ARRAYS: dict[str, Any] = {
     "max": jnp.maximum,
     "min": jnp.minimum,
 }
-
-
-def from_jax(dim: Any) -> Size:
-    """One of JAX's dimensions as a size."""
-    return _parse(str(dim)) if isinstance(dim, compat.DimExpr) else operator.index(dim)
 
 
 def to_jax(size: Size, dims: Mapping[str, Any]) -> Any:
@@ -125,8 +120,7 @@ class Extents:
         if not isinstance(size, Expr):
             return size
         if size not in self._capacity:
-            dim = to_jax(self.capacities.of(size), self._dims)
-            self._capacity[size] = jax.core.max_dim(dim, 1) if self.is_padded(size) else dim
+            self._capacity[size] = to_jax(self.capacities.of(size), self._dims)
         return self._capacity[size]
 
     def shape(self, shape: Shape) -> tuple[Any, ...]:

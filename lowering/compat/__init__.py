@@ -52,6 +52,7 @@ from polyshape.lowering.compat.lowerings import (
     sampler,
 )
 from polyshape.lowering.compat.names import JAXLIB_VERSION, Feature, MissingName, lacking
+from polyshape.lowering.compat.scopes import Scope, size_of
 from polyshape.lowering.compat.settings import (
     current_meshes,
     default_generator,
@@ -117,6 +118,8 @@ __all__ = [
     "canonical_platform",
     "cast_index",
     "constant_of",
+    "Scope",
+    "size_of",
     "constraints_of",
     "current_meshes",
     "custom_call_targets",

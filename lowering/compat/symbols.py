@@ -37,7 +37,6 @@ _PATCHED = {
     "int_dtype_for_shape": ("lax.utils", "shape"),
     "dimension_as_value": ("core", "d"),
     "concrete_or_error": ("core", "force val context"),
-    "canonicalize_slice": ("core", "s axis_size"),
     "searchsorted": ("numpy.lax_numpy", "a v side sorter"),
     "associative_scan": ("lax.control_flow.loops", "fn elems reverse axis"),
     "_shuffle": ("random.core", "key x axis"),

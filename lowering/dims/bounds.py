@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
+from polyshape.lowering.dims.condition import Condition
+from polyshape.lowering.dims.elimination import Elimination, Facts, facts_about
 from polyshape.lowering.dims.expr import (
+    Monomial,
+    Terms,
+    atoms,
+    product,
     Atom,
     Expr,
     Size,
@@ -26,6 +34,8 @@ Interval: TypeAlias = tuple[Size, Size]
 
 # A linear relaxation that gives away more than this is worse than plain interval arithmetic.
 _MAX_SLACK = 1024
+_MAX_BRANCHES = 6
+_OPPOSITE = {"max": "min", "min": "max"}
 
 
 class _Line(NamedTuple):
@@ -66,19 +76,54 @@ def direction(size: Size, name: str) -> int | None:
     return None if len(found) > 1 else next(iter(found), 0)
 
 
+def _is_monotonic(size: Expr) -> bool:
+    """Whether no two terms pull against each other."""
+    parts = collections.defaultdict[str, Terms](dict)
+    for monomial, k in size.terms.items():
+        for name in (name for atom in monomial for name in atom.names):
+            parts[name][monomial] = k
+    return all(direction(Expr(terms), name) is not None for name, terms in parts.items())
+
+
+def _branches(size: Size, op: str) -> Iterator[Size]:
+    """Sizes whose `op` is `size`: for "max" and `max(n, 3) - 1`, they are `n - 1` and 2."""
+    for monomial, k in terms_of(size).items():
+        if len(monomial) == 1 and monomial[0].op == (op if k > 0 else _OPPOSITE[op]):
+            rest = size - Expr({monomial: k})
+            for arg in monomial[0].args:
+                yield from _branches(rest + k * arg, op)
+            return
+    yield size
+
+
+def _length(size: Size) -> int:
+    return sum(1 for _ in atoms(size))
+
+
 class Bounds:
-    """Bounds of sizes whose names lie in `ranges`.
+    """Bounds of sizes whose names lie in `ranges`, and the simplest forms that follow from them.
 
     `ends` optionally gives names symbolic limits, which `interval` then uses in place of the
-    numbers; `ranges` must hold for the names in those limits too.
+    numbers; `ranges` must hold for the names in those limits too. `facts` are never negative.
     """
 
-    def __init__(self, ranges: Ranges, ends: Mapping[str, Interval] | None = None) -> None:
-        self._ranges = ranges
+    def __init__(
+        self,
+        ranges: Ranges,
+        ends: Mapping[str, Interval] | None = None,
+        facts: Sequence[Size] = (),
+    ) -> None:
         self._ends: Mapping[str, Interval] = ranges if ends is None else ends
-        self._numeric: Bounds = self if ends is None else Bounds(ranges)
+        self._numeric: Bounds = self if ends is None else Bounds(ranges, facts=facts)
         self._intervals: dict[Size, Interval] = {}
+        self._products: dict[Monomial, Interval] = {}
         self._lines: dict[Size, _Line | None] = {}
+        self._simplified: dict[Size, Size] = {}
+        self._about: dict[Atom, Facts] = {}
+        self._given = [terms_of(fact) for fact in facts]
+        if facts:
+            inner = dict.fromkeys(atom for fact in facts for atom in atoms(fact))
+            self._given += [f for atom in inner for f in facts_about(atom, Bounds(ranges).range)]
 
     def range(self, size: Size) -> tuple[int, int]:
         """Numbers between which `size` lies."""
@@ -86,51 +131,125 @@ class Bounds:
         assert isinstance(low, int) and isinstance(high, int)
         return low, high
 
+    def decide(self, condition: Condition) -> bool | None:
+        """Whether the condition holds, if that is the same throughout the ranges."""
+        low, high = self.range(condition.size)
+        if condition.op == ">=":
+            return True if low >= 0 else False if high < 0 else None
+        is_zero = True if low == high == 0 else False if low > 0 or high < 0 else None
+        return None if is_zero is None else is_zero == (condition.op == "==")
+
     def interval(self, size: Size) -> Interval:
         """Sizes between which `size` lies."""
         if not isinstance(size, Expr):
             return size, size
         if size not in self._intervals:
-            self._intervals[size] = self._interval(size)
+            if self._numeric is not self:
+                self._intervals[size] = self._interval(size)
+            elif constant := size.terms.get(()):
+                low, high = self.interval(size - constant)
+                self._intervals[size] = low + constant, high + constant
+            else:
+                self._intervals[size] = self._sum(size)  # A fact may lead back to this size.
+                self._intervals[size] = self._eliminated(size)
         return self._intervals[size]
 
     def max(self, a: Size, b: Size) -> Size:
         """`maximum`, resolved where the ranges decide it."""
         low, high = self.range(a - b)
-        return a if low >= 0 else b if high <= 0 else maximum(a, b)
+        return a if low >= 0 else b if high <= 0 else self._flattened(maximum(a, b), "max")
 
     def min(self, a: Size, b: Size) -> Size:
         low, high = self.range(a - b)
-        return b if low >= 0 else a if high <= 0 else minimum(a, b)
+        return b if low >= 0 else a if high <= 0 else self._flattened(minimum(a, b), "min")
 
     def simplified(self, size: Size) -> Size:
-        """`size` without the `max` and `min` that the ranges decide."""
+        """`size` without the `max` and `min` that the ranges decide, or that others make needless.
 
-        def call(op: str, *args: Size) -> Size:
-            return (
-                {"max": self.max, "min": self.min}[op](*args)
-                if op in ("max", "min")
-                else apply(op, *args)
-            )
+        After any number of strided windows, an axis has the size `max(floordiv(n + a, b) - c, 0)`.
+        """
+        if not isinstance(size, Expr):
+            return size
+        if size not in self._simplified:
+            terms = size.terms.items()
+            found = sum(k * product(map(self._simplified_atom, m)) for m, k in terms)
+            if sum(map(bool, terms_of(found))) > 1:  # As `n - max(n - 5, 0)` is `min(n, 5)`.
+                found = min(found, *(self._flattened(found, op) for op in _OPPOSITE), key=_length)
+            self._simplified[size] = found
+        return self._simplified[size]
 
-        result: Size = fold(size, {name: var(name) for name in names(size)}, call)
-        return result
+    def _simplified_atom(self, atom: Atom) -> Size:
+        alone = Expr({(atom,): 1})
+        if atom.args and alone not in self._simplified:
+            args = [self.simplified(arg) for arg in atom.args]
+            if atom.op in _OPPOSITE:
+                found = (self.max if atom.op == "max" else self.min)(*args)
+            elif atom.op == "floordiv" and isinstance(args[1], int) and args[1] > 0:
+                found = self._quotient(args[0], args[1])
+            else:
+                found = apply(atom.op, *args)
+            low, high = self.range(found)
+            self._simplified[alone] = low if low == high else found
+        return self._simplified[alone] if atom.args else alone
 
-    def _interval(self, size: Expr) -> Interval:
-        if all(self._ends[n] == (var(n), var(n)) for n in size.names):
-            return size, size
+    def _quotient(self, size: Size, divisor: int) -> Size:
+        """Dividing each branch of a `max` or a `min` lets one stride merge with the last."""
+        found = size // divisor
+        for op in _OPPOSITE:
+            branches = list(itertools.islice(_branches(size, op), _MAX_BRANCHES + 1))
+            if 1 < len(branches) <= _MAX_BRANCHES:
+                divided = self._joined([branch // divisor for branch in branches], op)
+                found = min(divided, found, key=_length)
+        return found
+
+    def _flattened(self, size: Size, op: str) -> Size:
+        """`size` as the `op` of those of its branches that matter, unless that is longer."""
+        branches = list(itertools.islice(_branches(size, op), _MAX_BRANCHES + 1))
+        if not 1 < len(branches) <= _MAX_BRANCHES:
+            return size
+        return min(self._joined(branches, op), size, key=_length)
+
+    def _joined(self, branches: Sequence[Size], op: str) -> Size:
+        sign = 1 if op == "max" else -1
+        kept = sorted(set(branches), key=lambda size: (-_length(size), str(size)))
+        for branch in list(kept):
+            if any(self.range(sign * (x - branch))[0] >= 0 for x in kept if x is not branch):
+                kept.remove(branch)
+        return functools.reduce(functools.partial(apply, op), kept)
+
+    def _sum(self, size: Expr) -> Interval:
+        """Plain interval arithmetic."""
         low: Size = 0
         high: Size = 0
         for monomial, k in size.terms.items():
             a, b = self._product(monomial)
             low, high = (low + k * a, high + k * b) if k > 0 else (low + k * b, high + k * a)
-        if all(direction(size, n) is not None for n in size.names):
+        return low, high
+
+    def _eliminated(self, size: Expr) -> Interval:
+        if not self._given and (len(size.terms) == 1 or _is_monotonic(size)):
+            return self._intervals[size]
+
+        def facts(atom: Atom) -> Facts:
+            if atom not in self._about:
+                self._about[atom] = facts_about(atom, self.range)
+            return self._about[atom]
+
+        span = cast("Callable[[Monomial], tuple[int, int]]", self._product)
+        low, high = (Elimination(span, facts).least(terms_of(x), self._given) for x in (size, -size))
+        return low, -high
+
+    def _interval(self, size: Expr) -> Interval:
+        if all(self._ends[n] == (var(n), var(n)) for n in size.names):
+            return size, size
+        low, high = self._sum(size)
+        if _is_monotonic(size):
             return low, high
         # Terms pull against each other, as in `8*floordiv(n, 8) - n`: let them cancel first.
         line = self._numeric.line(size)
         if line is None:
             return low, high
-        a, b = self._span(line)
+        a, b = self._span(line) if line.slopes else self.range(size)
         if all(isinstance(x, int) for x in (a, b, low, high)):
             return maximum(a, low), minimum(b, high)
         return low if isinstance(low, int) else a, high if isinstance(high, int) else b
@@ -147,15 +266,17 @@ class Bounds:
     def _hull(self, corners: list[Size]) -> Interval:
         return functools.reduce(self.min, corners), functools.reduce(self.max, corners)
 
-    def _product(self, monomial: tuple[Atom, ...]) -> Interval:
-        low: Size = 1
-        high: Size = 1
-        for i, atom in enumerate(monomial):
-            a, b = self._atom(atom)
-            if i == 0 or (self.range(low)[0] >= 0 and self.range(a)[0] >= 0):
+    def _product(self, monomial: Monomial) -> Interval:
+        if monomial in self._products:
+            return self._products[monomial]
+        low, high = self._atom(monomial[0]) if len(monomial) == 1 else (1, 1)
+        for atom in monomial if len(monomial) > 1 else ():
+            a, b = self.interval(Expr({(atom,): 1}))
+            if self.range(low)[0] >= 0 and self.range(a)[0] >= 0:
                 low, high = low * a, high * b
             else:
                 low, high = self._hull([low * a, low * b, high * a, high * b])
+        self._products[monomial] = low, high
         return low, high
 
     def _atom(self, atom: Atom) -> Interval:

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 INT32_MAX = 2**31 - 1
+# Divisors are not multiplied beyond this, since programs compute sizes in int32.
+_MAX_STRIDE = 2**24
 
 
 def _truncated_div(a: int, b: int) -> int:
@@ -209,12 +211,14 @@ def _divide(op: str, a: Size, b: Size) -> Size:
                 case (Atom(op="mod", args=(x, int(c))),) if c % b == 0:
                     return (rest - Expr({monomial: k}) + k * x) % b
         return _opaque(op, rest, b)
+    if all(k < 0 for m, k in rest.terms.items() if m):  # One form for `-(-n // 2)`.
+        return whole - (b - 1 - rest) // b
     common = math.gcd(b, *(k for m, k in rest.terms.items() if m))
     if common > 1:
         return whole + from_terms({m: k // common for m, k in rest.terms.items()}) // (b // common)
     match [(m, k) for m, k in rest.terms.items() if m]:
         # Strides compose: floordiv(floordiv(x, c) + r, b) is floordiv(x + r*c, b*c).
-        case [((Atom(op="floordiv", args=(x, int(c))),), 1)]:
+        case [((Atom(op="floordiv", args=(x, int(c))),), 1)] if b * c <= _MAX_STRIDE:
             return whole + (x + rest.terms.get((), 0) * c) // (b * c)
     return whole + _opaque(op, rest, b)
 

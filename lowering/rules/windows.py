@@ -36,7 +36,7 @@ def _window_counts(
     for n, (low, high), size, stride, base, spread in zip(shape, padding, *window, strict=True):
         extent = bounds.max((n - 1) * base + 1, 0) + low + high
         span = bounds.max((size - 1) * spread + 1, 0)
-        counts.append(bounds.max((extent - span) // stride + 1, 0))
+        counts.append(bounds.max(bounds.simplified((extent - span) // stride) + 1, 0))
     return counts
 
 

@@ -214,19 +214,10 @@ class Masked:
             relations = [c for c in trace.symbols.relations if c.names <= exact]
             dims = make_scope(ranges, relations) | dict(self._baked)
         if layout.lanes is not None:
-            (dims[layout.lanes],) = jax.export.symbolic_shape(layout.lanes, scope=dims[""])
+            dims[layout.lanes] = dims[""].variable(layout.lanes)
             ranges[layout.lanes] = (1, INT32_MAX)
-
-        def extent(size: Size) -> Any:
-            """Written as the mask rules write it."""
-            dim = to_jax(size, dims)
-            return jax.core.max_dim(dim, 1) if self._capacities.is_padded(size) else dim
-
         with resumed(trace):
-            specs = [
-                jax.ShapeDtypeStruct([*map(extent, s.shape)], s.dtype, weak_type=s.weak_type)
-                for s in layout.inputs
-            ]
+            specs = [spec.struct(dims) for spec in layout.inputs]
         return Symbolic(trace, functools.partial(self, dims), specs, ranges, dims)
 
 

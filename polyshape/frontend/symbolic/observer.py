@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -35,8 +35,6 @@ _running: dict[int, Observer] = {}
 # The value at which questions about a data-dependent size are answered: any unremarkable one.
 _TYPICAL_COUNT = 5041
 _MAX_NOTED = 64
-# Sizes this close to their least are tried one by one, where bounds prove nothing.
-_SMALL = 256
 
 
 class Question(NamedTuple):
@@ -45,17 +43,13 @@ class Question(NamedTuple):
     right: Any
 
 
-def make_scope(variables: Mapping[str, tuple[int, int]], relations: Any = ()) -> dict[str, Any]:
+def make_scope(variables: Mapping[str, tuple[int, int]], relations: Iterable[Condition] = ()) -> dict[str, Any]:
     """JAX's dimensions for the variables, in a fresh scope, under the key "" the scope itself.
 
     In a reused scope, a nested `jax.jit`'s cache would hide comparisons from the observer.
     """
-    constraints = [f"{n} >= {low}" for n, (low, _) in variables.items() if low > 1]
-    constraints += [
-        f"{n} <= {high}" for n, (_, high) in variables.items() if high < INT32_MAX // 4096
-    ]
-    scope = jax.export.SymbolicScope([*constraints, *(f"{c.size} >= 0" for c in relations)])
-    return {"": scope} | {n: jax.export.symbolic_shape(n, scope=scope)[0] for n in variables}
+    scope = compat.Scope(variables, relations)
+    return {"": scope} | {name: scope.variable(name) for name in variables}
 
 
 class Observer:
@@ -103,7 +97,6 @@ class Observer:
         self.codes: list[int] = []
         self.codes_used = 0
         self.make_ready: Callable[[], None] = lambda: None
-        self._bounds = Bounds(symbols.ranges)
         self.relied_on: set[Condition] = set()
         self._known = {fact.condition for fact in facts}
         self._noted: list[Question] = []
@@ -129,7 +122,7 @@ class Observer:
         known = earlier.symbols.variables
         if any(v.low != (known[n].low if n in known else 1) for n, v in symbols.variables.items()):
             return Observer(symbols, facts, point)
-        dims = {n: jax.export.symbolic_shape(n, scope=earlier.scope)[0] for n in symbols.variables}
+        dims = {n: earlier.scope.variable(n) for n in symbols.variables}
         counts = {name: earlier.point[name] for name in earlier.computed}
         made = Observer(
             symbols, facts, {**point, **counts}, dims | earlier.dims | {"": earlier.scope}
@@ -206,33 +199,11 @@ class Observer:
         self.relied_on.add(condition)
         self.facts.append(Guard(condition, frames.frame_location(frame)))
 
-    def _is_proven(self, question: Question) -> bool | None:
-        """The answer to an inequality, if it is the same at all sizes."""
-        if question.op == "==":
-            return None
-        condition = Condition.of(from_jax(question.left), question.op, from_jax(question.right))
-        if not condition.names <= self.symbols.ranges.keys():
-            return None
-        for answer, claim in ((True, condition), (False, condition.negated())):
-            if self._bounds.range(claim.size)[0] >= 0:
-                return answer
-            if len(claim.names) == 1:
-                (name,) = claim.names
-                low, high = self.symbols.ranges[name]
-                large = Bounds({name: (min(low + _SMALL, high), high)})
-                small = range(low, min(low + _SMALL, high))
-                if large.range(large.simplified(claim.size))[0] >= 0 and all(
-                    claim.holds({name: n}) for n in small
-                ):
-                    return answer
-        return None
-
     def _is_impossible(self, condition: Condition) -> bool:
         """Whether it is an equality that bounds rule out, as for a data-dependent size of -1."""
         if condition.op != "==" or not condition.names <= self.computed.keys():
             return False
-        low, high = Bounds(dict.fromkeys(self.computed, (1, INT32_MAX))).range(condition.size)
-        return low > 0 or high < 0
+        return self.scope.bounds.decide(condition) is False
 
     def new_variable(self, limit: Any) -> Any:
         """A fresh variable for a data-dependent size. It is that size plus 1."""
@@ -244,7 +215,7 @@ class Observer:
             name += "_"
         self.computed[name] = from_jax(limit) + 1
         self.point[name] = _TYPICAL_COUNT
-        (self.dims[name],) = jax.export.symbolic_shape(name, scope=self.scope)
+        self.dims[name] = self.scope.variable(name)
         return self.dims[name]
 
     def condition(self, question: Question) -> Condition:
@@ -253,8 +224,10 @@ class Observer:
 
     def ask(self, question: Question, frame: FrameType) -> bool | None:
         """The answer to a question that JAX cannot decide, or None to leave it to JAX."""
-        if (proven := self._is_proven(question)) is not None:
-            return proven
+        if question.op != "==":
+            asked = Condition.of(from_jax(question.left), question.op, from_jax(question.right))
+            if (proven := self.scope.bounds.decide(asked)) is not None:
+                return proven
         internal = frames.asker(frame) is Owner.JAX
         internal = internal and (not self.is_running or sites.is_harmless(frame))
         if not internal and question.op == "==" and callsites.calls_a_cache(frames.acting(frame)):

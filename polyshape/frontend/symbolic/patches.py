@@ -124,7 +124,6 @@ def _for_jax() -> Iterator[Change]:
         ([], "next_code", twins.next_code),
         ([], "rewriting_take", slicing.take),
         ([], "_parse_indices", indexing.parse_indices),
-        ([], "canonicalize_slice", slicing.canonicalize_slice),
     ):
         yield from _diverted(public, name, twin)
 

@@ -106,6 +106,7 @@ class Region:
                     tied = {n: substitute(s, dict([tie])) for n, s in tied.items()} | dict([tie])
 
         self.spans = spans
+        self._bounds = Bounds({name: (span[0], span[-1]) for name, span in spans.items()})
         self._variables: dict[str, Variable] = {}
         self._sizes: dict[str, Size] = {}
         self.guards: list[Guard] = []
@@ -142,9 +143,8 @@ class Region:
         """Whether a condition follows from the ranges, and so from `guards`."""
         if not condition.names <= self.spans.keys():
             return False
-        bounds = Bounds({name: (span[0], span[-1]) for name, span in self.spans.items()})
-        low, high = bounds.range(bounds.simplified(condition.size))
-        return {">=": low >= 0, "==": low == high == 0, "!=": low > 0 or high < 0}[condition.op]
+        size = self._bounds.simplified(condition.size)
+        return self._bounds.decide(Condition(size, condition.op)) is True
 
 
 def _solve_for_one(size: Size, order: Sequence[str]) -> tuple[str, Size] | None:

@@ -94,7 +94,7 @@ def _misses(index: Any, size: Any) -> bool:
 def _window(index: Any, size: Any, watching: Observer) -> tuple[Any, int, Any]:
     """The first position, the step and the count. A position that is out of range is clamped."""
     if isinstance(index, slice):
-        return canonicalize_slice(compat.slice_window, index, size)
+        return compat.slice_window(index, size)
     if not size > 0:
         raise IndexError("index is out of bounds for an axis with size 0")
     if _is_traced(index):
@@ -128,25 +128,3 @@ def _sliced(x: Any, plain: Sequence[Any], windows: Sequence[Any], picked: Sequen
         x = lax.rev(x, backwards)
     kept = [i for i in plain if i is None or isinstance(i, slice)]
     return lax.expand_dims(lax.squeeze(x, picked), [a for a, i in enumerate(kept) if i is None])
-
-
-def canonicalize_slice(original: Original, index: slice, size: Any) -> tuple[Any, int, Any]:
-    """For `x[a:-b]`, a size that stays short however often that is repeated.
-
-    JAX's own holds the axis's size twice, so its length doubles with each slice.
-    """
-    start, step, count = original(index, size)
-    watching, first, stop = observer.current.get(), index.start or 0, index.stop
-    trims = type(first) is int and first >= 0 and (stop is None or (type(stop) is int and stop < 0))
-    if (
-        watching is None
-        or observer.observer_of(size) is not watching
-        or not trims
-        or index.step not in (None, 1)
-    ):
-        return start, step, count
-    whole = from_jax(size)
-    match list(whole.terms.items()) if isinstance(whole, Expr) else []:
-        case [((atom,), 1)] if atom.op == "max" and atom.args[1] == 0:
-            size = to_jax(atom.args[0], watching.dims)
-    return start, step, jax.core.max_dim(size - first + (stop or 0), 0)
