@@ -8,7 +8,6 @@ capacity. Its *value* is the true size, an int32 at run time.
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -18,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from polyshape.lowering import compat
-from polyshape.lowering.dims import Bounds, Expr, Ranges, Shape, Size, fold, names, parse, var
+from polyshape.lowering.dims import Bounds, Expr, Ranges, Shape, Size, fold, names, var
 from polyshape.lowering.errors import ExportError, Suggestion
 
 from_jax = compat.size_of

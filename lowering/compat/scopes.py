@@ -22,9 +22,11 @@ import jax
 from polyshape.lowering import dims
 from polyshape.lowering.compat.names import has, private
 from polyshape.lowering.compat.symbols import DimExpr
-from polyshape.lowering.dims.expr import Atom, from_terms, terms_of
+from polyshape.lowering.dims.expr import Atom, Terms, combined, from_terms, terms_of
 from polyshape.lowering.types import Extent
 
+# A formula that doubles with each layer ends here, and its dimensions are traced as ints.
+MAX_TEXT = 8192
 _TABLES = ("_bounds_cache", "_normalization_rules")
 _NO_RULE = (None, 0)
 # That of a variable which is made later, such as a data-dependent count plus 1.
@@ -52,6 +54,15 @@ _IS_INTACT = has(*_PLACES) & bool(
 )
 
 
+@functools.lru_cache(maxsize=16)
+def _bounds(
+    ranges: tuple[tuple[str, tuple[int, int]], ...], relations: tuple[dims.Condition, ...]
+) -> dims.Bounds:
+    """Each trace and each program has a scope of its own, and asks what the last one asked."""
+    known = collections.defaultdict(lambda: _ANY_SIZE, ranges)
+    return dims.Bounds(known, facts=[relation.size for relation in relations])
+
+
 class _Table:
     """What JAX takes for a dict."""
 
@@ -67,8 +78,7 @@ class Scope(jax.export.SymbolicScope):
 
     def __init__(self, ranges: dims.Ranges, relations: Iterable[dims.Condition] = ()) -> None:
         super().__init__()
-        known = collections.defaultdict(lambda: _ANY_SIZE, ranges)
-        self.bounds = dims.Bounds(known, facts=[relation.size for relation in relations])
+        self.bounds = _bounds(tuple(ranges.items()), tuple(relations))
         self._sizes: dict[Any, dims.Size] = {}
         self._rules: dict[Any, tuple[Extent | None, int]] = {}
         self._atoms: dict[Atom, Extent] = {}
@@ -86,16 +96,20 @@ class Scope(jax.export.SymbolicScope):
         if len(term._factors) != 1 or term._factors[0][0].var or term._factors[0][1] != 1:
             return _NO_RULE
         if term not in self._rules:
-            simplest = self._write(self.bounds.simplified(self._read_term(term)))
-            self._rules.setdefault(term, (_as_expression(simplest, "", self), 1))
+            simplest = self.bounds.simplified(self._read_term(term))
+            if len(str(simplest)) > MAX_TEXT:
+                raise jax.errors.InconclusiveDimensionOperation(
+                    f"The formula of a size is over {MAX_TEXT} characters long"
+                )
+            self._rules.setdefault(term, (_as_expression(self._write(simplest), "", self), 1))
         return self._rules[term]
 
     def _read(self, dim: Extent) -> dims.Size:
         if dim._sorted_terms not in self._sizes:
-            total: collections.Counter[Any] = collections.Counter()
+            total: Terms = {}
             for term, k in dim._sorted_terms:
-                total.update({m: j * k for m, j in terms_of(self._read_term(term)).items()})
-            self._sizes[dim._sorted_terms] = from_terms(dict(total))
+                total = combined(1, total, k, terms_of(self._read_term(term)))
+            self._sizes[dim._sorted_terms] = from_terms(total)
         return self._sizes[dim._sorted_terms]
 
     def _read_term(self, term: Any) -> dims.Size:

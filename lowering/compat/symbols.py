@@ -37,6 +37,8 @@ _PATCHED = {
     "int_dtype_for_shape": ("lax.utils", "shape"),
     "dimension_as_value": ("core", "d"),
     "concrete_or_error": ("core", "force val context"),
+    "eval_dynamic_shape": ("interpreters.mlir", "ctx shape"),
+    "_resize": ("image.scale", "image shape method antialias precision"),
     "searchsorted": ("numpy.lax_numpy", "a v side sorter"),
     "associative_scan": ("lax.control_flow.loops", "fn elems reverse axis"),
     "_shuffle": ("random.core", "key x axis"),
@@ -71,6 +73,17 @@ def _takes(parameters: str) -> Callable[[Any], bool]:
     return check
 
 
+_RESAMPLING = "image.scale:_scale_and_translate", "image.scale:_kernels"
+resample: Callable[..., Any] = private(
+    _RESAMPLING[0],
+    check=_takes("x output_shape spatial_dims scale translation kernel antialias precision"),
+)
+# The radius and the function of each `jax.image.ResizeMethod` that interpolates.
+RESIZE_KERNELS: dict[Any, Any] = private(
+    _RESAMPLING[1], check=lambda kernels: all(type(x) is tuple for x in kernels.values())
+)
+
+
 def _find_homes() -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {name: [] for name in _PATCHED}
     for name, (modules, parameters) in _PATCHED.items():
@@ -90,6 +103,8 @@ def _find_homes() -> dict[str, list[Any]]:
     found["_poly_einsum_handlers"] = [sys.modules[full_name(einsum)]] if is_intact else []
     if not has(_STRATEGIES, "core:canonicalize_slice"):
         found["rewriting_take"] = []
+    if not has(*_RESAMPLING):
+        found["_resize"] = []
     return found | {"shape_assertions": [cls] if has(_ASSERTIONS) else []}
 
 
@@ -148,6 +163,15 @@ for _place, _check in {
 def homes(name: str) -> list[Any]:
     """The modules and classes in which JAX's own code looks up `name`."""
     return _HOMES.get(name, [])
+
+
+def dimension_values(context: Any) -> dict[str, Any]:
+    """Each variable's value in the module, from a lowering rule's context. Empty if they moved."""
+    try:
+        variables = context.module_context.shape_poly_state.dim_vars
+        return dict(zip(variables, context.dim_var_values, strict=False))
+    except AttributeError:
+        return {}
 
 
 def constraints_of(avals: Sequence[Any]) -> list[str]:

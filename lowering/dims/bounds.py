@@ -13,18 +13,16 @@ from typing import NamedTuple, TypeAlias, cast
 from polyshape.lowering.dims.condition import Condition
 from polyshape.lowering.dims.elimination import Elimination, Facts, facts_about
 from polyshape.lowering.dims.expr import (
-    Monomial,
-    Terms,
-    atoms,
-    product,
     Atom,
     Expr,
+    Monomial,
     Size,
+    Terms,
     apply,
-    fold,
+    atoms,
     maximum,
     minimum,
-    names,
+    product,
     terms_of,
     var,
 )
@@ -35,7 +33,9 @@ Interval: TypeAlias = tuple[Size, Size]
 # A linear relaxation that gives away more than this is worse than plain interval arithmetic.
 _MAX_SLACK = 1024
 _MAX_BRANCHES = 6
-_OPPOSITE = {"max": "min", "min": "max"}
+# No simpler form multiplies a size by more than this, since programs compute sizes in int32.
+_MAX_FACTOR = 16
+_OTHER = {"max": "min", "min": "max"}
 
 
 class _Line(NamedTuple):
@@ -87,17 +87,30 @@ def _is_monotonic(size: Expr) -> bool:
 
 def _branches(size: Size, op: str) -> Iterator[Size]:
     """Sizes whose `op` is `size`: for "max" and `max(n, 3) - 1`, they are `n - 1` and 2."""
+    terms = terms_of(size)
+    found = [
+        m for m, k in terms.items() if len(m) == 1 and m[0].op == (op if k > 0 else _OTHER[op])
+    ]
+    if not found:
+        yield size
+        return
+    outermost = max(found, key=lambda monomial: len(monomial[0].text))
+    rest = size - Expr({outermost: terms[outermost]})
+    for arg in outermost[0].args:
+        yield from _branches(rest + terms[outermost] * arg, op)
+
+
+def _as_one_quotient(size: Size) -> Iterator[Size]:
+    """As `floordiv(2*x + 2, 3)` for `x - floordiv(x, 3)`, which holds a long `x` twice."""
     for monomial, k in terms_of(size).items():
-        if len(monomial) == 1 and monomial[0].op == (op if k > 0 else _OPPOSITE[op]):
-            rest = size - Expr({monomial: k})
-            for arg in monomial[0].args:
-                yield from _branches(rest + k * arg, op)
-            return
-    yield size
+        match monomial:
+            case (Atom(op="floordiv", args=(x, int(divisor))),) if abs(k) == 1:
+                if divisor <= _MAX_FACTOR and _length(x) > 1:
+                    yield k * ((k * divisor * (size - Expr({monomial: k})) + x) // divisor)
 
 
 def _length(size: Size) -> int:
-    return sum(1 for _ in atoms(size))
+    return sum(atom.length for monomial in terms_of(size) for atom in monomial)
 
 
 class Bounds:
@@ -157,11 +170,11 @@ class Bounds:
     def max(self, a: Size, b: Size) -> Size:
         """`maximum`, resolved where the ranges decide it."""
         low, high = self.range(a - b)
-        return a if low >= 0 else b if high <= 0 else self._flattened(maximum(a, b), "max")
+        return a if low >= 0 else b if high <= 0 else self._extreme("max", a, b)
 
     def min(self, a: Size, b: Size) -> Size:
         low, high = self.range(a - b)
-        return b if low >= 0 else a if high <= 0 else self._flattened(minimum(a, b), "min")
+        return b if low >= 0 else a if high <= 0 else self._extreme("min", a, b)
 
     def simplified(self, size: Size) -> Size:
         """`size` without the `max` and `min` that the ranges decide, or that others make needless.
@@ -174,7 +187,9 @@ class Bounds:
             terms = size.terms.items()
             found = sum(k * product(map(self._simplified_atom, m)) for m, k in terms)
             if sum(map(bool, terms_of(found))) > 1:  # As `n - max(n - 5, 0)` is `min(n, 5)`.
-                found = min(found, *(self._flattened(found, op) for op in _OPPOSITE), key=_length)
+                found = min(found, self._without_remainders(found), key=_length)
+                forms = [self._by_branch(found, op) for op in _OTHER]
+                found = min(found, *forms, *_as_one_quotient(found), key=_length)
             self._simplified[size] = found
         return self._simplified[size]
 
@@ -182,7 +197,7 @@ class Bounds:
         alone = Expr({(atom,): 1})
         if atom.args and alone not in self._simplified:
             args = [self.simplified(arg) for arg in atom.args]
-            if atom.op in _OPPOSITE:
+            if atom.op in _OTHER:
                 found = (self.max if atom.op == "max" else self.min)(*args)
             elif atom.op == "floordiv" and isinstance(args[1], int) and args[1] > 0:
                 found = self._quotient(args[0], args[1])
@@ -192,26 +207,37 @@ class Bounds:
             self._simplified[alone] = low if low == high else found
         return self._simplified[alone] if atom.args else alone
 
+    def _without_remainders(self, size: Size) -> Size:
+        """As `n + mod(-n, 8)` is `8*floordiv(n + 7, 8)`."""
+        for monomial, k in terms_of(size).items():
+            match monomial:
+                case (Atom(op="mod", args=(x, int(divisor))),):
+                    rest = x - divisor * self.simplified(x // divisor)
+                    size = size - Expr({monomial: k}) + k * rest
+        return size
+
     def _quotient(self, size: Size, divisor: int) -> Size:
         """Dividing each branch of a `max` or a `min` lets one stride merge with the last."""
-        found = size // divisor
-        for op in _OPPOSITE:
-            branches = list(itertools.islice(_branches(size, op), _MAX_BRANCHES + 1))
-            if 1 < len(branches) <= _MAX_BRANCHES:
-                divided = self._joined([branch // divisor for branch in branches], op)
-                found = min(divided, found, key=_length)
+        plain = size // divisor
+        forms = (self._by_branch(size, op, lambda x: x // divisor) for op in _OTHER)
+        return min([*(form for form in forms if form != plain), plain], key=_length)
+
+    def _extreme(self, op: str, a: Size, b: Size) -> Size:
+        plain = apply(op, a, b)
+        found = min(self._by_branch(plain, op), plain, key=_length)
+        a, b = (b, a) if isinstance(a, int) else (a, b)
+        if isinstance(b, int):  # One clamp merges with the last.
+            clamped = self._by_branch(a, _OTHER[op], lambda x: self._by_branch(apply(op, x, b), op))
+            found = min(found, clamped, key=_length)
         return found
 
-    def _flattened(self, size: Size, op: str) -> Size:
-        """`size` as the `op` of those of its branches that matter, unless that is longer."""
+    def _by_branch(self, size: Size, op: str, fn: Callable[[Size], Size] = lambda x: x) -> Size:
+        """`fn(size)`, for an `fn` that never falls, as the `op` of the branches that matter."""
         branches = list(itertools.islice(_branches(size, op), _MAX_BRANCHES + 1))
         if not 1 < len(branches) <= _MAX_BRANCHES:
-            return size
-        return min(self._joined(branches, op), size, key=_length)
-
-    def _joined(self, branches: Sequence[Size], op: str) -> Size:
+            return fn(size)
         sign = 1 if op == "max" else -1
-        kept = sorted(set(branches), key=lambda size: (-_length(size), str(size)))
+        kept = sorted(set(map(fn, branches)), key=lambda x: (-_length(x), str(x)))
         for branch in list(kept):
             if any(self.range(sign * (x - branch))[0] >= 0 for x in kept if x is not branch):
                 kept.remove(branch)
@@ -236,7 +262,9 @@ class Bounds:
             return self._about[atom]
 
         span = cast("Callable[[Monomial], tuple[int, int]]", self._product)
-        low, high = (Elimination(span, facts).least(terms_of(x), self._given) for x in (size, -size))
+        low, high = (
+            Elimination(span, facts).least(terms_of(x), self._given) for x in (size, -size)
+        )
         return low, -high
 
     def _interval(self, size: Expr) -> Interval:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from polyshape.lowering.dims.expr import Atom, Monomial, Size, Terms, from_terms, terms_of
+from polyshape.lowering.dims.expr import Atom, Monomial, Size, Terms, combined, from_terms, terms_of
 
 # After this many, each term that is left counts for its own least value.
 MAX_STEPS = 64
@@ -31,13 +31,6 @@ def facts_about(atom: Atom, range_of: Callable[[Size], tuple[int, int]]) -> Fact
             gap = a - b * (a // b) - own
             found = [gap, -gap, b - 1 - own]
     return [terms_of(fact) for fact in found]
-
-
-def _combined(j: int, a: Terms, k: int, b: Terms) -> Terms:
-    terms = {monomial: j * count for monomial, count in a.items()}
-    for monomial, count in b.items():
-        terms[monomial] = terms.get(monomial, 0) + k * count
-    return {monomial: count for monomial, count in terms.items() if count}
 
 
 def _has_cases(monomial: Monomial, k: int) -> bool:
@@ -67,18 +60,18 @@ class Elimination:
             return best
         self._steps += 1
         # The outermost goes first: what it leaves behind may cancel the others.
-        monomial = max(terms, key=lambda m: (_has_cases(m, terms[m]), sum(len(a.text) for a in m)))
+        monomial = max(terms, key=lambda m: (_has_cases(m, terms[m]), sum(a.length for a in m)))
         k, rest = terms[monomial], {m: count for m, count in terms.items() if m != monomial}
         if _has_cases(monomial, k):
-            a, b = (_combined(1, rest, k, terms_of(arg)) for arg in monomial[0].args)
-            first = self.least(a, [*given, _combined(1, b, -1, a)], (self._steps + limit) // 2)
+            a, b = (combined(1, rest, k, terms_of(arg)) for arg in monomial[0].args)
+            first = self.least(a, [*given, combined(1, b, -1, a)], (self._steps + limit) // 2)
             if first > best:
-                second = self.least(b, [*given, _combined(1, a, -1, b)], limit)
+                second = self.least(b, [*given, combined(1, a, -1, b)], limit)
                 best = max(best, min(first, second))
         for fact in (*(fact for atom in monomial for fact in self._facts(atom)), *given):
             j = fact.get(monomial, 0)
             if j * k > 0:
                 others = [other for other in given if other is not fact]
-                scaled = self.least(_combined(abs(j), terms, -abs(k), fact), others, limit)
+                scaled = self.least(combined(abs(j), terms, -abs(k), fact), others, limit)
                 best = max(best, -(-scaled // abs(j)))
         return max(best, k * self._span(monomial)[k < 0] + self.least(rest, given, limit))

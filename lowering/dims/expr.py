@@ -37,13 +37,15 @@ FUNCTIONS: dict[str, Callable[..., int]] = {
 class Atom:
     """A dimension name (no `args`), or one of `FUNCTIONS` applied to sizes."""
 
-    __slots__ = ("args", "names", "op", "text")
+    __slots__ = ("args", "length", "names", "op", "text")
 
     def __init__(self, op: str, args: tuple[Size, ...] = ()) -> None:
         self.op = op
         self.args = args
         self.text = f"{op}({', '.join(map(str, args))})" if args else op
         self.names = names(*args) if args else frozenset([op])
+        # How many atoms it is written with, itself included.
+        self.length: int = 1 + sum(a.length for arg in args for m in terms_of(arg) for a in m)
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -62,9 +64,9 @@ class Expr:
     __slots__ = ("names", "terms", "text")
 
     def __init__(self, terms: Terms) -> None:
-        order = sorted(terms, key=lambda m: (not m, -len(m), [a.text for a in m]))
+        order = sorted(terms, key=lambda m: (-len(m), *[a.text for a in m]))
         self.terms = {m: terms[m] for m in order}
-        self.names: frozenset[str] = frozenset().union(*(a.names for m in order for a in m))
+        self.names: frozenset[str] = frozenset().union(*[a.names for m in order for a in m])
         text = ""
         for monomial, k in self.terms.items():
             factors = [a.text for a in monomial]
@@ -90,12 +92,11 @@ class Expr:
         raise TypeError(f"the size {self} is symbolic and has no truth value")
 
     def __add__(self, other: Size) -> Size:
-        terms = dict(self.terms)
-        for monomial, k in terms_of(other).items():
-            terms[monomial] = terms.get(monomial, 0) + k
-        return from_terms(terms)
+        return from_terms(combined(1, self.terms, 1, terms_of(other))) if other != 0 else self
 
     def __mul__(self, other: Size) -> Size:
+        if other == 1:
+            return self
         terms: Terms = {}
         for left, j in self.terms.items():
             for right, k in terms_of(other).items():
@@ -110,10 +111,10 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        return from_terms(combined(1, self.terms, -1, terms_of(other))) if other != 0 else self
 
     def __rsub__(self, other: Size) -> Size:
-        return -self + other
+        return from_terms(combined(-1, self.terms, 1, terms_of(other)))
 
     def __floordiv__(self, other: Size) -> Size:
         return apply("floordiv", self, other)
@@ -136,11 +137,22 @@ def terms_of(size: Size) -> Terms:
     return size.terms if isinstance(size, Expr) else {(): operator.index(size)}
 
 
+def combined(j: int, a: Terms, k: int, b: Terms) -> Terms:
+    """`j*a + k*b`."""
+    terms = dict(a) if j == 1 else {monomial: j * count for monomial, count in a.items()}
+    for monomial, count in b.items():
+        terms[monomial] = terms.get(monomial, 0) + k * count
+        if not terms[monomial]:
+            del terms[monomial]
+    return terms
+
+
 def from_terms(terms: Terms) -> Size:
     terms = {m: k for m, k in terms.items() if k}
     return Expr(terms) if any(terms) else terms.get((), 0)
 
 
+@functools.lru_cache(maxsize=4096)
 def var(name: str) -> Expr:
     return Expr({(Atom(name),): 1})
 
@@ -258,8 +270,16 @@ def fold(size: Size, env: Mapping[str, Any], call: Callable[..., Any]) -> Any:
 
 def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
     """The value of `size`, in unbounded integers."""
-    value: int = fold(size, sizes, lambda op, *args: FUNCTIONS[op](*args))
-    return value
+    if not isinstance(size, Expr):
+        return size
+    total = 0
+    for monomial, term in size.terms.items():
+        for a in monomial:
+            term *= (
+                FUNCTIONS[a.op](*[evaluate(x, sizes) for x in a.args]) if a.args else sizes[a.op]
+            )
+        total += term
+    return total
 
 
 def substitute(size: Size, sizes: Mapping[str, Size]) -> Size:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from polyshape.bucketing import survey
-from polyshape.bucketing.extents import Extents, to_jax
+from polyshape.bucketing.extents import Extents
 from polyshape.bucketing.interpreter import Interpreter
 from polyshape.compiler.job import Job, symbolic_limits
 from polyshape.frontend.symbolic.observer import make_scope

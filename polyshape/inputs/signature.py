@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -97,10 +98,12 @@ class Signature:
         gaps += [-c.size for c in self.constraints if c.op == "=="]
 
         def is_past(name: str, size: int) -> bool:
-            bounds = Bounds(ranges | {name: (size, ranges[name][1])})
-            return any(bounds.range(gap)[1] < 0 for gap in gaps)
+            bounds = Bounds(collections.ChainMap({name: (size, ranges[name][1])}, ranges))
+            return any(bounds.range(gap)[1] < 0 for gap in gaps if name in names(gap))
 
-        for name in [*self.dims] * 2:  # One dimension's limit may give another's.
+        for name in [
+            n for n in self.dims if n in names(*gaps)
+        ] * 2:  # One dimension's limit may give another's.
             low, high = ranges[name]
             count = bisect.bisect(range(low, high + 1), False, key=lambda n: is_past(name, n))
             ranges[name] = low, max(low + count - 1, low)

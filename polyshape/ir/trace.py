@@ -6,14 +6,13 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import TypeAlias
 
-import jax
-
 from polyshape.bucketing.extents import Capacities
 from polyshape.bucketing.survey import Hole
 from polyshape.inputs.trees import Tree
 from polyshape.ir.checks import Check
 from polyshape.ir.sizes import Guard, Report, Symbols, Variable
 from polyshape.kernels.grouping.work import TYPICAL_SIZE
+from polyshape.lowering import compat
 from polyshape.lowering.dims import Size
 from polyshape.lowering.types import Extent, Jaxpr
 
@@ -68,7 +67,7 @@ class Trace:
     written: Jaxpr
     result: Tree
     symbols: Symbols
-    scope: jax.export.SymbolicScope
+    scope: compat.Scope
     dims: Mapping[str, Extent]
     point: Mapping[str, int]
     facts: tuple[Guard, ...]

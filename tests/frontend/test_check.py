@@ -211,7 +211,6 @@ def test_indexing_in_x64_mode():
     [
         (lambda x: jnp.packbits(x > 0), (9, 16)),
         (lambda x: jnp.trapezoid(jnp.ones(len(x) + 1), dx=x), (9, 1)),
-        (lambda x: jax.image.resize(x.at[0].set(np.nan), (8,), "cubic"), (9, 8)),
     ],
 )
 def test_a_comparison_in_jax_is_a_guard(fn, sizes):

@@ -132,7 +132,9 @@ def _unet(x, padding, join):
 @case([(46, 61), (50, 47), (64, 64)])
 def unet_that_crops(x):
     def join(x, skip, gaps):
-        return x, skip[tuple(slice(g // 2, g // 2 + n) for g, n in zip(gaps, x.shape, strict=False))]
+        return x, skip[
+            tuple(slice(g // 2, g // 2 + n) for g, n in zip(gaps, x.shape, strict=False))
+        ]
 
     return _unet(x, "VALID", join)
 
@@ -180,6 +182,24 @@ def rounded_up(x):
 def padded_to_multiples(x):
     for size in (2, 3, 2, 4, 2):
         x = jnp.pad(x, [(0, -len(x) % size), (0, 0)]).reshape(-1, size, 2).mean(1)
+    return x
+
+
+@case([(1,), (7,), *WAVES])
+def thirds_dropped(x):
+    for _ in range(12):
+        x = x[len(x) // 3 :]
+    return x
+
+
+@case([(1, 2), *PICTURES])
+def resized_pyramid(x):
+    skips = []
+    for _ in range(3):
+        skips.append(x)
+        x = conv(x, 3, 2, "SAME")
+    for skip in reversed(skips):
+        x = skip + jax.image.resize(x, skip.shape, "linear")
     return x
 
 

@@ -10,7 +10,6 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from polyshape.bucketing import host
@@ -87,7 +86,7 @@ class Template:
         )
         dims = make_scope(symbols.ranges)
         scope = dims.pop("")
-        dims |= {name: jax.export.symbolic_shape(name, scope=scope)[0] for name in first.computed}
+        dims |= {name: scope.variable(name) for name in first.computed}
         holes = {slot: Hole() for slot in self._holes.values()}
         placed = {id(x): x for slot, x in enumerate(self._first.arrays) if slot not in self._holes}
         placed = {key: place(x) for key, x in placed.items()}

@@ -25,7 +25,7 @@ from polyshape.frontend.symbolic.doubts import Doubts
 from polyshape.ir.sizes import Guard, Symbols, in_dimensions
 from polyshape.ir.trace import Trace, Twin
 from polyshape.lowering import compat
-from polyshape.lowering.dims import INT32_MAX, Bounds, Condition, Size, names, substitute
+from polyshape.lowering.dims import Condition, Size, names, substitute
 from polyshape.lowering.errors import ExportError, Suggestion
 
 current: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
@@ -43,7 +43,9 @@ class Question(NamedTuple):
     right: Any
 
 
-def make_scope(variables: Mapping[str, tuple[int, int]], relations: Iterable[Condition] = ()) -> dict[str, Any]:
+def make_scope(
+    variables: Mapping[str, tuple[int, int]], relations: Iterable[Condition] = ()
+) -> dict[str, Any]:
     """JAX's dimensions for the variables, in a fresh scope, under the key "" the scope itself.
 
     In a reused scope, a nested `jax.jit`'s cache would hide comparisons from the observer.

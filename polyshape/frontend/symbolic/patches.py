@@ -20,8 +20,17 @@ import jax
 import jax.numpy as jnp
 
 from polyshape.frontend import frames
-from polyshape.frontend.symbolic import floats, hooks, indexing, observer, pretence, slicing, twins
-from polyshape.lowering import compat
+from polyshape.frontend.symbolic import (
+    floats,
+    hooks,
+    indexing,
+    observer,
+    pretence,
+    resizing,
+    slicing,
+    twins,
+)
+from polyshape.lowering import arithmetic, compat
 
 # An object, the name of one of its attributes, and the value for that.
 Change: TypeAlias = tuple[Any, str, Any]
@@ -115,6 +124,7 @@ def _for_jax() -> Iterator[Change]:
         ([], "_get_window_mask", twins.window_mask),
         ([], "_shuffle", twins.shuffle),
         ([], "_pad_wrap", twins.pad_wrap),
+        ([], "_resize", resizing.resize),
         ([], "_split", twins.split),
         ([], "_arange", twins.arange),
         ([], "concrete_or_error", twins.concrete_or_error),
@@ -122,6 +132,7 @@ def _for_jax() -> Iterator[Change]:
         ([], "int_dtype_for_shape", twins.int_dtype_for_shape),
         ([], "int_dtype_for_dim", twins.int_dtype_for_dim),
         ([], "next_code", twins.next_code),
+        ([], "eval_dynamic_shape", arithmetic.shape_values),
         ([], "rewriting_take", slicing.take),
         ([], "_parse_indices", indexing.parse_indices),
     ):

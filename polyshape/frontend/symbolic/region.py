@@ -21,10 +21,15 @@ _MAX_PERIOD = 4096
 
 
 def period(size: Size) -> int:
-    """A step after which the roundings in `size` repeat."""
+    """A step after which the changes of the sign of `size` repeat. A monotonic one has none."""
+    is_monotonic = len(names(size)) == 1 and direction(size, min(names(size))) is not None
+    return 1 if is_monotonic else _period_of_roundings(size)
+
+
+def _period_of_roundings(size: Size) -> int:
     found = 1
     for atom in (atom for monomial in terms_of(size) for atom in monomial):
-        own = math.lcm(*map(period, atom.args))
+        own = math.lcm(*map(_period_of_roundings, atom.args))
         if atom.op in ("floordiv", "mod") and isinstance(divisor := atom.args[1], int):
             own *= divisor
         found = math.lcm(found, own)
@@ -91,10 +96,10 @@ class Region:
         blame: dict[str, str | None] = {}
         for _ in range(2):  # What one fact fixes may let an earlier one be used.
             for fact in facts:
-                if fact.condition not in conditions:
+                if not fact.condition.names <= dims.keys():
                     continue
-                single = {n: span[0] for n, span in spans.items() if len(span) == 1}
-                size = substitute(substitute(fact.condition.size, tied), single)
+                size = substitute(fact.condition.size, tied)
+                size = substitute(size, {n: spans[n][0] for n in names(size) if len(spans[n]) == 1})
                 if len(names(size)) == 1:
                     (name,) = names(size)
                     span = _narrow(

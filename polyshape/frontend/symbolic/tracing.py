@@ -160,9 +160,9 @@ def _guard_reshapes(jaxpr: Any, observer: Observer) -> Guard | None:
         if (types := (eqn.invars[0].aval, eqn.outvars[0].aval)) in seen:
             continue
         seen.add(types)
-        counts = (product(map(from_jax, v[0].aval.shape)) for v in (eqn.invars, eqn.outvars))
-        before, after = (in_dimensions(count, observer.symbols.variables) for count in counts)
-        fits = Condition.of(before, "==", after)
+        before, after = (product(map(from_jax, aval.shape)) for aval in types)
+        gap = observer.scope.bounds.simplified(before - after)
+        fits = Condition.of(in_dimensions(gap, observer.symbols.variables), "==", 0)
         if fits.size == 0 or fits in known:
             continue
         location = frames.equation_location(eqn)
