@@ -22,11 +22,11 @@ import jax
 from polyshape.lowering import dims
 from polyshape.lowering.compat.names import has, private
 from polyshape.lowering.compat.symbols import DimExpr
-from polyshape.lowering.dims.expr import Atom, Terms, combined, from_terms, terms_of
+from polyshape.lowering.dims.expr import Atom, Terms, atoms, combined, from_terms, terms_of
 from polyshape.lowering.types import Extent
 
-# A formula that doubles with each layer ends here, and its dimensions are traced as ints.
-MAX_TEXT = 8192
+# Where a formula repeats its parts about this often, its dimensions are traced as ints instead.
+_MAX_REPEATS = 8
 _TABLES = ("_bounds_cache", "_normalization_rules")
 _NO_RULE = (None, 0)
 # That of a variable which is made later, such as a data-dependent count plus 1.
@@ -88,6 +88,17 @@ class Scope(jax.export.SymbolicScope):
     def variable(self, name: str) -> Extent:
         return jax.export.symbolic_shape(name, scope=self)[0]
 
+    def shortened(self, count: Extent, room: Extent) -> Extent:
+        """The simplest form of a slice's count, if that still shows it to be from 0 to `room`.
+
+        JAX's own may hold the size of the axis twice, and so would double with each slice.
+        """
+        if not (_IS_INTACT and isinstance(count, DimExpr) and count.scope is self):
+            return count
+        short = self.bounds.simplified(size_of(count))
+        gaps = short, size_of(room) - short
+        return self._write(short) if all(self.bounds.range(x)[0] >= 0 for x in gaps) else count
+
     def _range(self, dim: Extent) -> tuple[int, int, object]:
         return *self.bounds.range(self._read(dim)), _BEST
 
@@ -97,9 +108,10 @@ class Scope(jax.export.SymbolicScope):
             return _NO_RULE
         if term not in self._rules:
             simplest = self.bounds.simplified(self._read_term(term))
-            if len(str(simplest)) > MAX_TEXT:
+            written = list(atoms(simplest))
+            if len(written) > _MAX_REPEATS * (len(set(written)) + 16):
                 raise jax.errors.InconclusiveDimensionOperation(
-                    f"The formula of a size is over {MAX_TEXT} characters long"
+                    "The formula of a size is too long, since it doubles with each step"
                 )
             self._rules.setdefault(term, (_as_expression(self._write(simplest), "", self), 1))
         return self._rules[term]

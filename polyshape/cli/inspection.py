@@ -9,7 +9,7 @@ from polyshape.artifact.reading import Artifact
 from polyshape.bucketing.policies import power_of_four
 from polyshape.cli.options import command, flag
 from polyshape.inputs.signature import ArraySpec
-from polyshape.ir.sizes import in_dimensions
+from polyshape.ir.wording import shown
 from polyshape.runtime.explain import explain
 from polyshape.serving import tensors
 
@@ -38,7 +38,7 @@ def _method(artifact: Artifact, name: str) -> dict[str, Any]:
         "platforms": b.platforms,
         "inputs": [_input(n, s) for n, s in tensors.inputs(b).items()],
         "outputs": [
-            _tensor(n, s.dtype, [in_dimensions(d, first.variables) for d in s.shape])
+            _tensor(n, s.dtype, [shown(d, first.variables) for d in s.shape])
             for n, s in tensors.outputs(first).items()
         ],
         "dims": {

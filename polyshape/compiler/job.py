@@ -18,6 +18,7 @@ from polyshape.inputs.options import Options
 from polyshape.inputs.signature import Signature
 from polyshape.ir.sizes import Report, capacities_at
 from polyshape.ir.trace import Trace
+from polyshape.ir.wording import in_users_words
 from polyshape.kernels.grouping import work
 from polyshape.kernels.grouping.schedule import Schedule
 from polyshape.lowering import compat
@@ -131,10 +132,11 @@ class CannotLower(NotSymbolic):
 
 
 @contextlib.contextmanager
-def symbolic_limits() -> Iterator[None]:
+def symbolic_limits(trace: Trace) -> Iterator[None]:
     """Turns the errors that mean `NotSymbolic` into that. Any other passes through."""
     try:
-        yield
+        with in_users_words(trace.variables):
+            yield
     except (RefinementError, compat.MissingName) as error:
         raise NotSymbolic(error) from error
     except Error:

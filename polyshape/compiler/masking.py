@@ -72,7 +72,7 @@ class Symbolic:
 
     def jaxpr(self) -> Any:
         """It raises `Unpaddable` or `NotSymbolic`. JAX keeps the trace, for lowering."""
-        with symbolic_limits(), resumed(self.trace), compat.short_locations():
+        with symbolic_limits(self.trace), resumed(self.trace), compat.short_locations():
             return compat.plain_jaxpr(self.jitted.trace(*self.inputs))
 
 

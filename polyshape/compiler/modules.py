@@ -19,6 +19,7 @@ from polyshape.ir.module import Module
 from polyshape.ir.package import Package
 from polyshape.ir.program import Program
 from polyshape.ir.variant import Variant
+from polyshape.ir.wording import in_users_words
 from polyshape.kernels import library
 from polyshape.kernels.calls import OFFER
 from polyshape.logs import logger
@@ -61,7 +62,7 @@ def warn_of_unstable_calls(package: Package) -> None:
 def lower_program(job: Job, program: Program) -> Program:
     """The program with a `Module` as its body. It raises `NotSymbolic` or `Unpaddable`."""
     source, layout = body_of(program).symbolic, program.layout
-    with symbolic_limits(), resumed(job.trace), compat.short_locations():
+    with symbolic_limits(job.trace), resumed(job.trace), compat.short_locations():
         exported = _export(source, job.options.platforms)
     module = Module(
         portable.oldest(bytes(exported.mlir_module_serialized)),
@@ -78,9 +79,10 @@ def lower_program(job: Job, program: Program) -> Program:
         job.padded if layout.padded else ()
     )
     try:
-        module = module.with_custom_calls()
-        for platform in job.options.platforms:
-            module.lifted(platform).refine({**capacities, **program.baked})
+        with in_users_words(job.trace.variables):
+            module = module.with_custom_calls()
+            for platform in job.options.platforms:
+                module.lifted(platform).refine({**capacities, **program.baked})
     except RefinementError as error:
         raise NotSymbolic(error) from error
     except ShapeError as error:

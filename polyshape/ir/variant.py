@@ -11,6 +11,7 @@ from polyshape.bucketing.extents import to_jax
 from polyshape.inputs.metadata import Sized
 from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import Tree
+from polyshape.ir import wording
 from polyshape.ir.checks import Check
 from polyshape.ir.lookup import Filling, Lookup
 from polyshape.ir.program import Kind, Program
@@ -158,10 +159,11 @@ class Variant:
             except ZeroDivisionError:
                 if not are_true:  # No size is computed from capacities in this way.
                     continue
-                message = f"The size {size} divides by zero at {format_sizes(shown)}."
-                raise ShapeError(message) from None
+                what = f"The size {wording.shown(size, self.variables)}"
+                raise ShapeError(f"{what} divides by zero at {format_sizes(shown)}.") from None
             if abs(value) > INT32_MAX:
-                raise past_int32(f"The size {size}", value, shown, None)
+                what = f"The size {wording.shown(size, self.variables)}"
+                raise past_int32(what, value, shown, None)
 
 
 @dataclasses.dataclass(frozen=True)

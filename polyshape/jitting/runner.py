@@ -36,6 +36,7 @@ from polyshape.ir.package import Package
 from polyshape.ir.sizes import BY_POLICY, BY_REQUEST
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant, wrapping
+from polyshape.ir.wording import reworded
 from polyshape.jitting.variants import Findings, VariantMaker
 from polyshape.logs import log_compile
 from polyshape.lowering.lifted import format_sizes
@@ -186,7 +187,8 @@ class TracingRunner(Runner):
 
     def new_instance(self, variant: Variant, bucket: Bucket) -> Instance:
         reason, self._reason = self._reason, None
-        reason = reason or f"a new bucket, {format_sizes(bucket.capacities)}"
+        capacities = reworded(format_sizes(bucket.capacities), variant.variables)
+        reason = reason or f"a new bucket, {capacities}"
         return JaxprInstance(self.package, variant, bucket, self._codes[variant], reason)
 
     def _wraps(self, variant: Variant, sizes: Mapping[str, int]) -> bool:

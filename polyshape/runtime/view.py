@@ -6,8 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 
 from polyshape.ir.sizes import Variable
+from polyshape.ir.wording import shown
 from polyshape.lowering.dims import INT32_MAX, Bounds, Size, names, parse, substitute, var
-from polyshape.lowering.dims.expr import from_terms, terms_of
+from polyshape.lowering.dims.expr import terms_of
 from polyshape.lowering.errors import ShapeError
 from polyshape.lowering.lifted import Lifted
 from polyshape.lowering.program import Block, Value
@@ -60,16 +61,7 @@ class View:
         return substitute(size, {v.dim: v.size(var(n)) for n, v in self._variables.items()})
 
     def _show(self, size: Size) -> str:
-        """Writes `8*k` as `n`, where `n` was traced as `8*k`."""
-        for name, v in self._variables.items():
-            whole = from_terms(
-                {m: k // v.step for m, k in terms_of(size).items() if k % v.step == 0}
-            )
-            slope = substitute(whole, {name: var(name) + 1}) - whole
-            if name != v.dim and name not in names(slope):
-                size += slope * (var(v.dim) - v.offset - v.step * var(name))
-            size = substitute(size, {name: v.value(var(v.dim))})
-        return str(size)
+        return str(shown(size, self._variables))
 
     def _print(
         self, title: str, block: Block, ids: dict[Value, str], lines: list[str], indent: str

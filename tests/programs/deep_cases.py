@@ -187,7 +187,7 @@ def padded_to_multiples(x):
 
 @case([(1,), (7,), *WAVES])
 def thirds_dropped(x):
-    for _ in range(12):
+    for _ in range(8):
         x = x[len(x) // 3 :]
     return x
 

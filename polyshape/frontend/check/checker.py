@@ -74,7 +74,7 @@ class Checker:
         )
         chosen: set[str] = set()
         trace = with_concrete(chosen) if failure.suspects else None
-        if trace is None:
+        if trace is None and with_concrete(set(dims)) is not None:  # Else the function refuses.
             chosen, trace = fewest(open_dims or [n for n in dims if n not in fixed], with_concrete)
         if trace is None:
             failure.concrete = failure.concrete or failure.error

@@ -11,13 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from polyshape.bucketing.extents import from_jax, to_jax
 from polyshape.frontend.symbolic import observer
 from polyshape.frontend.symbolic.observer import Observer, Question
 from polyshape.frontend.symbolic.twins import is_symbolic, stands_in
 from polyshape.lowering import compat
-from polyshape.lowering.dims import Condition
-from polyshape.lowering.types import Extent
 
 Original = Callable[..., Any]
 
@@ -96,7 +93,7 @@ def _window(index: Any, size: Any, watching: Observer) -> tuple[Any, int, Any]:
     """The first position, the step and the count. A position that is out of range is clamped."""
     if isinstance(index, slice):
         first, step, count = compat.slice_window(index, size)
-        return first, step, _shortened(count, size - first, watching) if step == 1 else count
+        return first, step, watching.scope.shortened(count, size - first) if step == 1 else count
     if not size > 0:
         raise IndexError("index is out of bounds for an axis with size 0")
     if _is_traced(index):
@@ -110,16 +107,6 @@ def _window(index: Any, size: Any, watching: Observer) -> tuple[Any, int, Any]:
         return jnp.asarray(index), 1, 1
     first = jax.core.max_dim(index + size, 0) if index < 0 else jax.core.min_dim(index, size - 1)
     return first, 1, 1
-
-
-def _shortened(count: Extent, room: Extent, watching: Observer) -> Extent:
-    """JAX's count may hold the axis's size twice, and so would double with each slice."""
-    if observer.observer_of(count) is not watching:
-        return count
-    bounds = watching.scope.bounds
-    short = bounds.simplified(from_jax(count))
-    fits = bounds.decide(Condition.of(short, "<=", from_jax(room))) and bounds.range(short)[0] >= 0
-    return to_jax(short, watching.dims) if fits else count
 
 
 def _sliced(x: Any, plain: Sequence[Any], windows: Sequence[Any], picked: Sequence[int]) -> Any:

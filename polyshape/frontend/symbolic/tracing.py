@@ -20,6 +20,7 @@ from polyshape.frontend.symbolic.region import Region
 from polyshape.inputs.trees import Tree
 from polyshape.ir.sizes import Guard, Report, in_dimensions
 from polyshape.ir.trace import Trace
+from polyshape.ir.wording import reword
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Condition, Size, names, product, substitute, var
 from polyshape.lowering.dims.expr import atoms
@@ -46,6 +47,9 @@ class Failure(Exception):
     region: Region
     suspects: frozenset[str] = frozenset()
     concrete: BaseException | None = None
+
+    def __post_init__(self) -> None:
+        reword(self.error, self.region.symbols.variables)
 
     @property
     def report(self) -> Report:
@@ -271,6 +275,7 @@ def settle(
                 error, Error
             )
             if not is_refusal or frames.is_our_bug(error):
+                reword(error, variables)
                 raise
             failure = error
         finally:

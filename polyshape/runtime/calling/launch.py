@@ -11,7 +11,8 @@ from polyshape.bucketing import host
 from polyshape.bucketing.arrays import is_key
 from polyshape.ir.checks import raise_for
 from polyshape.ir.package import Package
-from polyshape.lowering.dims import names
+from polyshape.ir.wording import shown
+from polyshape.lowering.dims import Condition, names
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.lowering.types import Array
 from polyshape.runtime.arrays.padded import Padded
@@ -52,7 +53,8 @@ class Launch:
         layout, capacities = instance.program.layout, instance.capacities
         self._values = values = variant.values(package.traced_sizes(sizes))
         variant.check_int32(values, sizes)
-        buckets = {f"{name}'s bucket": capacities[name] for name in layout.padded}
+        padded = ((variant.variables[name], capacities[name]) for name in layout.padded)
+        buckets = {f"{v.dim}'s bucket": v.size(capacity) for v, capacity in padded}
         variant.check_int32(capacities, {**sizes, **buckets}, are_true=False)
         self.vector = np.array([values[name] for name in layout.padded], np.int32)
         self.result = variant.result_at(package.traced_sizes(sizes))
@@ -169,9 +171,10 @@ class Launch:
                         Suggestion("give it a larger max_total, or clip the counts."),
                         location=guard.location,
                     )
+                needed = Condition(shown(guard.condition.size, {}), guard.condition.op)
                 raise ShapeError(
                     f"The data gave a selection of {' and '.join(map(str, found))} elements, which "
-                    f"an op that follows cannot take (it needs {guard.condition}).",
+                    f"an op that follows cannot take (it needs {needed}).",
                     Suggestion("give reductions an initial= value, or select more elements."),
                     location=guard.location,
                 )

@@ -15,6 +15,7 @@ import jax
 from polyshape.ir.package import Package
 from polyshape.ir.program import Program
 from polyshape.ir.variant import Variant
+from polyshape.ir.wording import in_users_words
 from polyshape.logs import log_compile
 from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import ArtifactError, Suggestion
@@ -169,7 +170,7 @@ class ModuleInstance(Instance):
                 spare.remove(kind)
                 donated.append(i)
         try:
-            with backend.precision(self._package.x64):
+            with backend.precision(self._package.x64), in_users_words(self.variant.variables):
                 return backend.compile_function(run, inputs, outputs, donated)
         except jax.errors.JaxRuntimeError as error:
             if re.search(r"No (FFI handler|registered implementation)", str(error)):
