@@ -14,7 +14,8 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
@@ -31,6 +32,8 @@ _TABLES = ("_bounds_cache", "_normalization_rules")
 _NO_RULE = (None, 0)
 # That of a variable which is made later, such as a data-dependent count plus 1.
 _ANY_SIZE = (1, dims.INT32_MAX + 1)
+# Each trace and each program has a scope of its own, and asks what the last one asked.
+_shared: weakref.WeakValueDictionary[Hashable, dims.Bounds] = weakref.WeakValueDictionary()
 _parse = functools.lru_cache(maxsize=4096)(dims.parse)
 
 
@@ -54,15 +57,6 @@ _IS_INTACT = has(*_PLACES) & bool(
 )
 
 
-@functools.lru_cache(maxsize=16)
-def _bounds(
-    ranges: tuple[tuple[str, tuple[int, int]], ...], relations: tuple[dims.Condition, ...]
-) -> dims.Bounds:
-    """Each trace and each program has a scope of its own, and asks what the last one asked."""
-    known = collections.defaultdict(lambda: _ANY_SIZE, ranges)
-    return dims.Bounds(known, facts=[relation.size for relation in relations])
-
-
 class _Table:
     """What JAX takes for a dict."""
 
@@ -78,7 +72,10 @@ class Scope(jax.export.SymbolicScope):
 
     def __init__(self, ranges: dims.Ranges, relations: Iterable[dims.Condition] = ()) -> None:
         super().__init__()
-        self.bounds = _bounds(tuple(ranges.items()), tuple(relations))
+        known = collections.defaultdict(lambda: _ANY_SIZE, ranges)
+        facts = tuple(relation.size for relation in relations)
+        key = tuple(ranges.items()), facts
+        self.bounds = _shared.setdefault(key, dims.Bounds(known, facts=facts))
         self._sizes: dict[Any, dims.Size] = {}
         self._rules: dict[Any, tuple[Extent | None, int]] = {}
         self._atoms: dict[Atom, Extent] = {}
@@ -100,7 +97,13 @@ class Scope(jax.export.SymbolicScope):
         return self._write(short) if all(self.bounds.range(x)[0] >= 0 for x in gaps) else count
 
     def _range(self, dim: Extent) -> tuple[int, int, object]:
-        return *self.bounds.range(self._read(dim)), _BEST
+        """JAX only looks at the signs of the two ends."""
+        size = self._read(dim)
+        low, high = self.bounds.range(size)
+        if low < 0 <= high and sum(map(bool, terms_of(size))) > 1:
+            verdict = self.bounds.decide(dims.Condition(size, ">="))
+            low, high = (0, high) if verdict else (low, high if verdict is None else -1)
+        return low, high, _BEST
 
     def _rule(self, term: Any, _: object = None) -> tuple[Extent | None, int]:
         """What to put in place of a term, and for how many of it."""

@@ -33,6 +33,7 @@ Interval: TypeAlias = tuple[Size, Size]
 # A linear relaxation that gives away more than this is worse than plain interval arithmetic.
 _MAX_SLACK = 1024
 _MAX_BRANCHES = 6
+_SMALL = 256
 # No simpler form multiplies a size by more than this, since programs compute sizes in int32.
 _MAX_FACTOR = 16
 _OTHER = {"max": "min", "min": "max"}
@@ -74,6 +75,14 @@ def direction(size: Size, name: str) -> int | None:
                 return None  # The other factors' signs are unknown.
             found |= {d if d is None or k > 0 else -d for d in inner if d != 0}
     return None if len(found) > 1 else next(iter(found), 0)
+
+
+def _verdict(condition: Condition, low: int, high: int) -> bool | None:
+    """Whether a condition holds, if the range of its size settles that."""
+    if condition.op == ">=":
+        return True if low >= 0 else False if high < 0 else None
+    is_zero = True if low == high == 0 else False if low > 0 or high < 0 else None
+    return None if is_zero is None else is_zero == (condition.op == "==")
 
 
 def _is_monotonic(size: Expr) -> bool:
@@ -132,6 +141,7 @@ class Bounds:
         self._products: dict[Monomial, Interval] = {}
         self._lines: dict[Size, _Line | None] = {}
         self._simplified: dict[Size, Size] = {}
+        self._large: dict[str, Bounds] = {}
         self._about: dict[Atom, Facts] = {}
         self._given = [terms_of(fact) for fact in facts]
         if facts:
@@ -146,11 +156,23 @@ class Bounds:
 
     def decide(self, condition: Condition) -> bool | None:
         """Whether the condition holds, if that is the same throughout the ranges."""
-        low, high = self.range(condition.size)
-        if condition.op == ">=":
-            return True if low >= 0 else False if high < 0 else None
-        is_zero = True if low == high == 0 else False if low > 0 or high < 0 else None
-        return None if is_zero is None else is_zero == (condition.op == "==")
+        verdict = _verdict(condition, *self.range(condition.size))
+        if verdict is not None or len(condition.names) != 1:
+            return verdict
+        # Clamps and roundings matter most at small sizes, so those are tried one by one.
+        (name,) = condition.names
+        low, high = self.range(var(name))
+        start = min(low + _SMALL, high)
+        if name not in self._large:
+            self._large[name] = Bounds({name: (start, high)})
+        large = self._large[name]
+        try:
+            verdict = _verdict(condition, *large.range(large.simplified(condition.size)))
+        except ZeroDivisionError:
+            return None
+        claim = condition if verdict else condition.negated()
+        is_proven = verdict is not None and all(claim.holds({name: n}) for n in range(low, start))
+        return verdict if is_proven else None
 
     def interval(self, size: Size) -> Interval:
         """Sizes between which `size` lies."""
@@ -261,7 +283,11 @@ class Bounds:
                 self._about[atom] = facts_about(atom, self.range)
             return self._about[atom]
 
-        span = cast("Callable[[Monomial], tuple[int, int]]", self._product)
+        def span(monomial: Monomial) -> tuple[int, int]:
+            if self._given and monomial:  # Facts may narrow the range of a name.
+                return self.range(Expr({monomial: 1}))
+            return cast("tuple[int, int]", self._product(monomial))
+
         low, high = (
             Elimination(span, facts).least(terms_of(x), self._given) for x in (size, -size)
         )

@@ -38,6 +38,12 @@ def _has_cases(monomial: Monomial, k: int) -> bool:
     return len(monomial) == 1 and monomial[0].op == ("min" if k > 0 else "max")
 
 
+def _urgency(monomial: Monomial, k: int) -> tuple[bool, int, bool]:
+    """The outermost term goes first, since what it leaves behind may cancel the others."""
+    is_remainder = any(atom.op == "mod" for atom in monomial)  # It leaves a quotient.
+    return _has_cases(monomial, k), sum(atom.length for atom in monomial), is_remainder
+
+
 def _are_independent(terms: Terms, facts: Facts) -> bool:
     groups = [frozenset().union(*(atom.names for atom in m)) for m in terms if m]
     is_disjoint = sum(map(len, groups)) == len(frozenset().union(*groups))
@@ -59,8 +65,7 @@ class Elimination:
         if self._steps >= limit or _are_independent(terms, given):
             return best
         self._steps += 1
-        # The outermost goes first: what it leaves behind may cancel the others.
-        monomial = max(terms, key=lambda m: (_has_cases(m, terms[m]), sum(a.length for a in m)))
+        monomial = max(terms, key=lambda m: _urgency(m, terms[m]))
         k, rest = terms[monomial], {m: count for m, count in terms.items() if m != monomial}
         if _has_cases(monomial, k):
             a, b = (combined(1, rest, k, terms_of(arg)) for arg in monomial[0].args)

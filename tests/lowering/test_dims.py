@@ -82,6 +82,91 @@ def test_bounds_contain_every_value(seed):
             assert low <= min(inside) and max(inside) <= high, (size, top)
 
 
+LAYERS = [
+    "max((x - {i}) // {k} + 1, 0)",
+    "min(x, {i} + 3)",
+    "max(x - 1, 0) - min(x, {i})",
+    "x - max(x - {i}, 0)",
+    "-(-x // {k}) * 3",
+    "x + -x % {k}",
+    "x - x // {k} + {i}",
+]
+
+
+def layered(rng):
+    """A size as layers make it, with its value at each point."""
+    size = var("a")
+    values = [point["a"] for point in POINTS]
+    for _ in range(rng.randint(2, 6)):
+        layer = rng.choice(LAYERS).format(i=rng.randint(0, 4), k=rng.choice([2, 2, 3]))
+        size = dims.substitute(parse(layer), {"x": size})
+        after = {x: eval(layer, {"x": x}) for x in set(values)}
+        values = [after[x] for x in values]
+    return size, values
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(i, marks=pytest.mark.long) for i in (1, 2, 3))])
+def test_bounds_and_simpler_forms_hold_wherever_the_facts_do(seed):
+    rng = random.Random(seed)
+    for gap, gaps in expressions(500 + seed, 12):
+        least = sorted(gaps)[len(gaps) // 3]
+        fact, within = gap - least, [i for i, value in enumerate(gaps) if value >= least]
+        bounds = Bounds(RANGES, facts=[fact])
+        sizes = [*expressions(rng.random(), 5), *(layered(rng) for _ in range(5))]
+        sizes += [(size + gap, [*map(operator.add, values, gaps)]) for size, values in sizes[::3]]
+        for size, values in sizes:
+            expected = [values[i] for i in within]
+            low, high = bounds.range(size)
+            assert low <= min(expected) and max(expected) <= high, (size, fact)
+            condition = Condition.of(size, rng.choice([">=", "<=", "=="]), rng.choice(expected))
+            truths = {condition.holds(POINTS[i]) for i in within}
+            assert bounds.decide(condition) is None or {bounds.decide(condition)} == truths
+            simple = bounds.simplified(size)
+            assert [evaluate(simple, POINTS[i]) for i in within] == expected, (size, fact)
+
+
+@pytest.mark.parametrize(
+    ("claim", "facts"),
+    [
+        ("2 * max(-(-(n - 9) // 2), 0) >= max(n - 9, 0)", []),
+        ("n - n % 8 == 8 * (n // 8)", []),
+        ("n >= m * (n // m)", []),
+        ("n % m < m", []),
+        ("n * m >= n * m // 2", []),
+        ("min(n, m) + max(n, m) == n + m", []),
+        ("max(n - 2, 0) < n", []),
+        ("3 * -(-n // 3) - (n + 4) // 6 >= 2", []),
+        ("min(n, 7) - n // 2 <= 4", []),
+        ("n >= k", ["n - m", "m - k"]),
+        ("n >= 2 * m", ["n // 2 - m"]),
+        ("n * m <= 10000", ["101 - n - m"]),
+    ],
+)
+def test_what_is_proven(claim, facts):
+    bounds = Bounds(dict.fromkeys("nmk", (1, dims.INT32_MAX)), facts=[*map(parse, facts)])
+    condition = dims.parse_condition(claim)
+    assert bounds.decide(condition) is True
+    assert bounds.decide(condition.negated()) is False
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "max((x - 3) // 2 + 1, 0)",
+        "max(x - 2, 0)",
+        "-(-x // 2)",
+        "(x + -x % 2) // 2",
+        "max(max(x - 1, 0) - min(x, 1), 0)",
+        "min(max(x - 1, 0), 900)",
+    ],
+)
+def test_a_size_stays_short_through_many_layers(layer):
+    bounds, size = Bounds({"n": (1, dims.INT32_MAX)}), var("n")
+    for _ in range(20):
+        size = bounds.simplified(dims.substitute(parse(layer), {"x": size}))
+    assert len(str(size)) < 50, size
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_direction_is_never_wrong(seed):
     for size, _ in expressions(200 + seed, 200):
