@@ -39,7 +39,7 @@ _parse = functools.lru_cache(maxsize=4096)(dims.parse)
 
 def _has_tables(cls: type) -> bool:
     """Whether a scope has both, and its sizes are made of the parts that are read below."""
-    dim = jax.export.symbolic_shape("n", scope=cls())[0] // 2
+    dim: Any = jax.export.symbolic_shape("n", scope=cls())[0] // 2
     try:
         ((term, _),) = dim._sorted_terms
         ((factor, _),) = term._factors
@@ -80,7 +80,8 @@ class Scope(jax.export.SymbolicScope):
         self._rules: dict[Any, tuple[Extent | None, int]] = {}
         self._atoms: dict[Atom, Extent] = {}
         if _IS_INTACT:
-            vars(self).update(zip(_TABLES, map(_Table, (self._range, self._rule)), strict=True))
+            tables = _Table(self._range), _Table(self._rule)
+            vars(self).update(zip(_TABLES, tables, strict=True))
 
     def variable(self, name: str) -> Extent:
         return jax.export.symbolic_shape(name, scope=self)[0]

@@ -60,6 +60,8 @@ USERS = {
     "_impl_local": lambda x: (jax.random.gamma(KEY, x + 2), jax.random.poisson(KEY, x + 2)),
     "lapack custom_call_targets": lambda x: jnp.linalg.cholesky(spd(x)),
     "fft mlir:custom_call eval_dynamic_shape": jnp.fft.fft,
+    "image.scale": lambda x: jax.image.resize(x, (5,), "linear"),
+    "shape_poly": lambda x: x[1:][::2][:-1] * (x.shape[0] > 3),
     "_lowerings": jax.scipy.special.erfinv,
 }
 

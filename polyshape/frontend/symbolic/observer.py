@@ -85,7 +85,7 @@ class Observer:
         self.facts = facts
         self.point = dict(point)
         self.dims = dict(dims or make_scope(symbols.ranges, symbols.relations))
-        self.scope = self.dims.pop("")
+        self.scope: compat.Scope = self.dims.pop("")
         self.aliases: list[tuple[Size, Size]] = []
         self.computed: dict[str, Size] = {}
         self.counts: dict[Any, tuple[Any, Any]] = {}
