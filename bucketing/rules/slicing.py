@@ -37,13 +37,11 @@ def concatenate(site: Site, *pieces: Operand, dimension: int) -> Any:
     grown, total = site.extents.capacities.grown, site.shape[dimension]
     if grown.get(sizes[0]) != grown.get(total, total):
         data = arrays.fit_axis(data, dimension, sum(map(site.capacity, sizes)))
-    for i in range(count, len(pieces)):  # Each piece overwrites the padding of the one before.
+    starts = itertools.accumulate(map(site.value, [sum(sizes[:count]), *sizes[count:]]))
+    for piece, start in zip(pieces[count:], starts, strict=False):
+        # Each piece overwrites the padding of the one before.
         data = lax.dynamic_update_slice_in_dim(
-            data,
-            pieces[i].data,
-            site.value(sum(sizes[:i])),
-            dimension,
-            allow_negative_indices=False,
+            data, piece.data, start, dimension, allow_negative_indices=False
         )
     return data
 

@@ -114,7 +114,7 @@ def _as_one_quotient(size: Size) -> Iterator[Size]:
     for monomial, k in terms_of(size).items():
         match monomial:
             case (Atom(op="floordiv", args=(x, int(divisor))),) if abs(k) == 1:
-                if divisor <= _MAX_FACTOR and _length(x) > 1:
+                if divisor <= _MAX_FACTOR and any(atom.args for atom in atoms(x)):
                     yield k * ((k * divisor * (size - Expr({monomial: k})) + x) // divisor)
 
 

@@ -92,14 +92,14 @@ class Expr:
         raise TypeError(f"the size {self} is symbolic and has no truth value")
 
     def __add__(self, other: Size) -> Size:
-        return from_terms(combined(1, self.terms, 1, terms_of(other))) if other != 0 else self
+        return _sum(1, self, 1, _checked(other))
 
     def __mul__(self, other: Size) -> Size:
-        if other == 1:
-            return self
+        if not isinstance(other, Expr):
+            return _sum(operator.index(other), self, 0, 0)
         terms: Terms = {}
         for left, j in self.terms.items():
-            for right, k in terms_of(other).items():
+            for right, k in other.terms.items():
                 monomial = tuple(sorted(left + right, key=operator.attrgetter("text")))
                 terms[monomial] = terms.get(monomial, 0) + j * k
         return from_terms(terms)
@@ -111,10 +111,10 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return from_terms(combined(1, self.terms, -1, terms_of(other))) if other != 0 else self
+        return _sum(1, self, -1, _checked(other))
 
     def __rsub__(self, other: Size) -> Size:
-        return from_terms(combined(-1, self.terms, 1, terms_of(other)))
+        return _sum(-1, self, 1, _checked(other))
 
     def __floordiv__(self, other: Size) -> Size:
         return apply("floordiv", self, other)
@@ -145,6 +145,16 @@ def combined(j: int, a: Terms, k: int, b: Terms) -> Terms:
         if not terms[monomial]:
             del terms[monomial]
     return terms
+
+
+def _checked(size: Size) -> Size:
+    return size if isinstance(size, Expr) else operator.index(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _sum(j: int, a: Size, k: int, b: Size) -> Size:
+    """A module works out the same shapes again for each op, so most sums have been made before."""
+    return from_terms(combined(j, terms_of(a), k, terms_of(b)))
 
 
 def from_terms(terms: Terms) -> Size:
@@ -185,7 +195,7 @@ def minimum(a: Size, b: Size) -> Size:
 
 def apply(op: str, *args: Size) -> Size:
     """One of `FUNCTIONS`, simplified by rules that hold at all sizes."""
-    args = tuple(a if isinstance(a, Expr) else operator.index(a) for a in args)
+    args = tuple(map(_checked, args))
     if not any(isinstance(a, Expr) for a in args):
         return FUNCTIONS[op](*args)
     if op in ("max", "min"):

@@ -37,7 +37,8 @@ def no_solver(monkeypatch):
 def options_of(case, bounded=False):
     """One bucket holds all the sizes of a case."""
     largest = max(map(max, case.sizes))
-    dims = [ps.Dim(n, max=480_000 if bounded else None) for n in "hw"[: len(case.sizes[0])]]
+    limits = {"n": 480_000} if len(case.sizes[0]) == 1 else {"h": 4096, "w": 4096}
+    dims = [ps.Dim(name, max=limit if bounded else None) for name, limit in limits.items()]
     buckets = ps.buckets.power_of_two(min=2 ** largest.bit_length())
     return {"dynamic_axes": (dict(enumerate(dims)),), "buckets": buckets}
 
@@ -136,7 +137,7 @@ def test_resizing_keeps_an_axis_whose_size_stays_and_needs_no_guard():
         (ps.Dim("n", multiple_of=8), lambda x: x * int(len(x) + 1), "The size n + 1 is"),
         (ps.Dim("n", multiple_of=8), lambda x: x * int(len(x) // 8), "size floordiv(n, 8) is"),
         (ps.Dim("n", min=0), lambda x: x * int(2 * len(x)), "The size 2*n is"),
-        (ps.Dim("n"), lambda x: x[x > 0] * len(x[x > 0]), "The size <selected count> is"),
+        (ps.Dim("n"), lambda x: x * int(x[x > 0].shape[0]), "The size <selected count> is"),
     ],
 )
 def test_an_export_names_no_variable_of_its_own(dim, fn, shown):
