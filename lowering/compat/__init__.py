@@ -52,6 +52,7 @@ from polyshape.lowering.compat.lowerings import (
     sampler,
 )
 from polyshape.lowering.compat.names import JAXLIB_VERSION, Feature, MissingName, lacking
+from polyshape.lowering.compat.scopes import Scope, size_of
 from polyshape.lowering.compat.settings import (
     current_meshes,
     default_generator,
@@ -71,12 +72,15 @@ from polyshape.lowering.compat.symbols import (
     INDEXING_CHECKS,
     MEASURING,
     PASSING_ON,
+    RESIZE_KERNELS,
     DimExpr,
     cast_index,
     constant_of,
     constraints_of,
+    dimension_values,
     homes,
     indexing_strategy,
+    resample,
     slice_window,
 )
 from polyshape.lowering.compat.transformations import (

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
+from polyshape.lowering.dims.condition import Condition
+from polyshape.lowering.dims.elimination import Elimination, Facts, facts_about
 from polyshape.lowering.dims.expr import (
     Atom,
     Expr,
+    Monomial,
     Size,
+    Terms,
     apply,
-    fold,
+    atoms,
     maximum,
     minimum,
-    names,
+    product,
     terms_of,
     var,
 )
@@ -26,6 +32,11 @@ Interval: TypeAlias = tuple[Size, Size]
 
 # A linear relaxation that gives away more than this is worse than plain interval arithmetic.
 _MAX_SLACK = 1024
+_MAX_BRANCHES = 6
+_SMALL = 256
+# No simpler form multiplies a size by more than this, since programs compute sizes in int32.
+_MAX_FACTOR = 16
+_OTHER = {"max": "min", "min": "max"}
 
 
 class _Line(NamedTuple):
@@ -66,19 +77,76 @@ def direction(size: Size, name: str) -> int | None:
     return None if len(found) > 1 else next(iter(found), 0)
 
 
+def _verdict(condition: Condition, low: int, high: int) -> bool | None:
+    """Whether a condition holds, if the range of its size settles that."""
+    if condition.op == ">=":
+        return True if low >= 0 else False if high < 0 else None
+    is_zero = True if low == high == 0 else False if low > 0 or high < 0 else None
+    return None if is_zero is None else is_zero == (condition.op == "==")
+
+
+def _is_monotonic(size: Expr) -> bool:
+    """Whether no two terms pull against each other."""
+    parts = collections.defaultdict[str, Terms](dict)
+    for monomial, k in size.terms.items():
+        for name in (name for atom in monomial for name in atom.names):
+            parts[name][monomial] = k
+    return all(direction(Expr(terms), name) is not None for name, terms in parts.items())
+
+
+def _branches(size: Size, op: str) -> Iterator[Size]:
+    """Sizes whose `op` is `size`: for "max" and `max(n, 3) - 1`, they are `n - 1` and 2."""
+    terms = terms_of(size)
+    found = [
+        m for m, k in terms.items() if len(m) == 1 and m[0].op == (op if k > 0 else _OTHER[op])
+    ]
+    if not found:
+        yield size
+        return
+    outermost = max(found, key=lambda monomial: len(monomial[0].text))
+    rest = size - Expr({outermost: terms[outermost]})
+    for arg in outermost[0].args:
+        yield from _branches(rest + terms[outermost] * arg, op)
+
+
+def _as_one_quotient(size: Size) -> Iterator[Size]:
+    """As `floordiv(2*x + 2, 3)` for `x - floordiv(x, 3)`, which holds a long `x` twice."""
+    for monomial, k in terms_of(size).items():
+        match monomial:
+            case (Atom(op="floordiv", args=(x, int(divisor))),) if abs(k) == 1:
+                if divisor <= _MAX_FACTOR and any(atom.args for atom in atoms(x)):
+                    yield k * ((k * divisor * (size - Expr({monomial: k})) + x) // divisor)
+
+
+def _length(size: Size) -> int:
+    return sum(atom.length for monomial in terms_of(size) for atom in monomial)
+
+
 class Bounds:
-    """Bounds of sizes whose names lie in `ranges`.
+    """Bounds of sizes whose names lie in `ranges`, and the simplest forms that follow from them.
 
     `ends` optionally gives names symbolic limits, which `interval` then uses in place of the
-    numbers; `ranges` must hold for the names in those limits too.
+    numbers; `ranges` must hold for the names in those limits too. `facts` are never negative.
     """
 
-    def __init__(self, ranges: Ranges, ends: Mapping[str, Interval] | None = None) -> None:
-        self._ranges = ranges
+    def __init__(
+        self,
+        ranges: Ranges,
+        ends: Mapping[str, Interval] | None = None,
+        facts: Sequence[Size] = (),
+    ) -> None:
         self._ends: Mapping[str, Interval] = ranges if ends is None else ends
-        self._numeric: Bounds = self if ends is None else Bounds(ranges)
+        self._numeric: Bounds = self if ends is None else Bounds(ranges, facts=facts)
         self._intervals: dict[Size, Interval] = {}
+        self._products: dict[Monomial, Interval] = {}
         self._lines: dict[Size, _Line | None] = {}
+        self._simplified: dict[Size, Size] = {}
+        self._large: dict[str, Bounds] = {}
+        self._about: dict[Atom, Facts] = {}
+        self._given = [terms_of(fact) for fact in facts]
+        if facts:
+            inner = dict.fromkeys(atom for fact in facts for atom in atoms(fact))
+            self._given += [f for atom in inner for f in facts_about(atom, Bounds(ranges).range)]
 
     def range(self, size: Size) -> tuple[int, int]:
         """Numbers between which `size` lies."""
@@ -86,51 +154,156 @@ class Bounds:
         assert isinstance(low, int) and isinstance(high, int)
         return low, high
 
+    def decide(self, condition: Condition) -> bool | None:
+        """Whether the condition holds, if that is the same throughout the ranges."""
+        verdict = _verdict(condition, *self.range(condition.size))
+        if verdict is not None or len(condition.names) != 1:
+            return verdict
+        # Clamps and roundings matter most at small sizes, so those are tried one by one.
+        (name,) = condition.names
+        low, high = self.range(var(name))
+        start = min(low + _SMALL, high)
+        if name not in self._large:
+            self._large[name] = Bounds({name: (start, high)})
+        large = self._large[name]
+        try:
+            verdict = _verdict(condition, *large.range(large.simplified(condition.size)))
+        except ZeroDivisionError:
+            return None
+        claim = condition if verdict else condition.negated()
+        is_proven = verdict is not None and all(claim.holds({name: n}) for n in range(low, start))
+        return verdict if is_proven else None
+
     def interval(self, size: Size) -> Interval:
         """Sizes between which `size` lies."""
         if not isinstance(size, Expr):
             return size, size
         if size not in self._intervals:
-            self._intervals[size] = self._interval(size)
+            if self._numeric is not self:
+                self._intervals[size] = self._interval(size)
+            elif constant := size.terms.get(()):
+                low, high = self.interval(size - constant)
+                self._intervals[size] = low + constant, high + constant
+            else:
+                self._intervals[size] = self._sum(size)  # A fact may lead back to this size.
+                self._intervals[size] = self._eliminated(size)
         return self._intervals[size]
 
     def max(self, a: Size, b: Size) -> Size:
         """`maximum`, resolved where the ranges decide it."""
         low, high = self.range(a - b)
-        return a if low >= 0 else b if high <= 0 else maximum(a, b)
+        return a if low >= 0 else b if high <= 0 else self._extreme("max", a, b)
 
     def min(self, a: Size, b: Size) -> Size:
         low, high = self.range(a - b)
-        return b if low >= 0 else a if high <= 0 else minimum(a, b)
+        return b if low >= 0 else a if high <= 0 else self._extreme("min", a, b)
 
     def simplified(self, size: Size) -> Size:
-        """`size` without the `max` and `min` that the ranges decide."""
+        """`size` without the `max` and `min` that the ranges decide, or that others make needless.
 
-        def call(op: str, *args: Size) -> Size:
-            return (
-                {"max": self.max, "min": self.min}[op](*args)
-                if op in ("max", "min")
-                else apply(op, *args)
-            )
+        After any number of strided windows, an axis has the size `max(floordiv(n + a, b) - c, 0)`.
+        """
+        if not isinstance(size, Expr):
+            return size
+        if size not in self._simplified:
+            terms = size.terms.items()
+            found = sum(k * product(map(self._simplified_atom, m)) for m, k in terms)
+            if sum(map(bool, terms_of(found))) > 1:  # As `n - max(n - 5, 0)` is `min(n, 5)`.
+                found = min(found, self._without_remainders(found), key=_length)
+                forms = [self._by_branch(found, op) for op in _OTHER]
+                found = min(found, *forms, *_as_one_quotient(found), key=_length)
+            self._simplified[size] = found
+        return self._simplified[size]
 
-        result: Size = fold(size, {name: var(name) for name in names(size)}, call)
-        return result
+    def _simplified_atom(self, atom: Atom) -> Size:
+        alone = Expr({(atom,): 1})
+        if atom.args and alone not in self._simplified:
+            args = [self.simplified(arg) for arg in atom.args]
+            if atom.op in _OTHER:
+                found = (self.max if atom.op == "max" else self.min)(*args)
+            elif atom.op == "floordiv" and isinstance(args[1], int) and args[1] > 0:
+                found = self._quotient(args[0], args[1])
+            else:
+                found = apply(atom.op, *args)
+            low, high = self.range(found)
+            self._simplified[alone] = low if low == high else found
+        return self._simplified[alone] if atom.args else alone
 
-    def _interval(self, size: Expr) -> Interval:
-        if all(self._ends[n] == (var(n), var(n)) for n in size.names):
-            return size, size
+    def _without_remainders(self, size: Size) -> Size:
+        """As `n + mod(-n, 8)` is `8*floordiv(n + 7, 8)`."""
+        for monomial, k in terms_of(size).items():
+            match monomial:
+                case (Atom(op="mod", args=(x, int(divisor))),):
+                    rest = x - divisor * self.simplified(x // divisor)
+                    size = size - Expr({monomial: k}) + k * rest
+        return size
+
+    def _quotient(self, size: Size, divisor: int) -> Size:
+        """Dividing each branch of a `max` or a `min` lets one stride merge with the last."""
+        plain = size // divisor
+        forms = (self._by_branch(size, op, lambda x: x // divisor) for op in _OTHER)
+        return min([*(form for form in forms if form != plain), plain], key=_length)
+
+    def _extreme(self, op: str, a: Size, b: Size) -> Size:
+        plain = apply(op, a, b)
+        found = min(self._by_branch(plain, op), plain, key=_length)
+        a, b = (b, a) if isinstance(a, int) else (a, b)
+        if isinstance(b, int):  # One clamp merges with the last.
+            clamped = self._by_branch(a, _OTHER[op], lambda x: self._by_branch(apply(op, x, b), op))
+            found = min(found, clamped, key=_length)
+        return found
+
+    def _by_branch(self, size: Size, op: str, fn: Callable[[Size], Size] = lambda x: x) -> Size:
+        """`fn(size)`, for an `fn` that never falls, as the `op` of the branches that matter."""
+        branches = list(itertools.islice(_branches(size, op), _MAX_BRANCHES + 1))
+        if not 1 < len(branches) <= _MAX_BRANCHES:
+            return fn(size)
+        sign = 1 if op == "max" else -1
+        kept = sorted(set(map(fn, branches)), key=lambda x: (-_length(x), str(x)))
+        for branch in list(kept):
+            if any(self.range(sign * (x - branch))[0] >= 0 for x in kept if x is not branch):
+                kept.remove(branch)
+        return functools.reduce(functools.partial(apply, op), kept)
+
+    def _sum(self, size: Expr) -> Interval:
+        """Plain interval arithmetic."""
         low: Size = 0
         high: Size = 0
         for monomial, k in size.terms.items():
             a, b = self._product(monomial)
             low, high = (low + k * a, high + k * b) if k > 0 else (low + k * b, high + k * a)
-        if all(direction(size, n) is not None for n in size.names):
+        return low, high
+
+    def _eliminated(self, size: Expr) -> Interval:
+        if not self._given and (len(size.terms) == 1 or _is_monotonic(size)):
+            return self._intervals[size]
+
+        def facts(atom: Atom) -> Facts:
+            if atom not in self._about:
+                self._about[atom] = facts_about(atom, self.range)
+            return self._about[atom]
+
+        def span(monomial: Monomial) -> tuple[int, int]:
+            if self._given and monomial:  # Facts may narrow the range of a name.
+                return self.range(Expr({monomial: 1}))
+            return cast("tuple[int, int]", self._product(monomial))
+
+        low, high = (
+            Elimination(span, facts).least(terms_of(x), self._given) for x in (size, -size)
+        )
+        return low, -high
+
+    def _interval(self, size: Expr) -> Interval:
+        if all(self._ends[n] == (var(n), var(n)) for n in size.names):
+            return size, size
+        low, high = self._sum(size)
+        if _is_monotonic(size):
             return low, high
         # Terms pull against each other, as in `8*floordiv(n, 8) - n`: let them cancel first.
         line = self._numeric.line(size)
         if line is None:
             return low, high
-        a, b = self._span(line)
+        a, b = self._span(line) if line.slopes else self.range(size)
         if all(isinstance(x, int) for x in (a, b, low, high)):
             return maximum(a, low), minimum(b, high)
         return low if isinstance(low, int) else a, high if isinstance(high, int) else b
@@ -147,15 +320,17 @@ class Bounds:
     def _hull(self, corners: list[Size]) -> Interval:
         return functools.reduce(self.min, corners), functools.reduce(self.max, corners)
 
-    def _product(self, monomial: tuple[Atom, ...]) -> Interval:
-        low: Size = 1
-        high: Size = 1
-        for i, atom in enumerate(monomial):
-            a, b = self._atom(atom)
-            if i == 0 or (self.range(low)[0] >= 0 and self.range(a)[0] >= 0):
+    def _product(self, monomial: Monomial) -> Interval:
+        if monomial in self._products:
+            return self._products[monomial]
+        low, high = self._atom(monomial[0]) if len(monomial) == 1 else (1, 1)
+        for atom in monomial if len(monomial) > 1 else ():
+            a, b = self.interval(Expr({(atom,): 1}))
+            if self.range(low)[0] >= 0 and self.range(a)[0] >= 0:
                 low, high = low * a, high * b
             else:
                 low, high = self._hull([low * a, low * b, high * a, high * b])
+        self._products[monomial] = low, high
         return low, high
 
     def _atom(self, atom: Atom) -> Interval:

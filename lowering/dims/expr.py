@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 INT32_MAX = 2**31 - 1
+# Divisors are not multiplied beyond this, since programs compute sizes in int32.
+_MAX_STRIDE = 2**24
 
 
 def _truncated_div(a: int, b: int) -> int:
@@ -35,13 +37,15 @@ FUNCTIONS: dict[str, Callable[..., int]] = {
 class Atom:
     """A dimension name (no `args`), or one of `FUNCTIONS` applied to sizes."""
 
-    __slots__ = ("args", "names", "op", "text")
+    __slots__ = ("args", "length", "names", "op", "text")
 
     def __init__(self, op: str, args: tuple[Size, ...] = ()) -> None:
         self.op = op
         self.args = args
         self.text = f"{op}({', '.join(map(str, args))})" if args else op
         self.names = names(*args) if args else frozenset([op])
+        # How many atoms it is written with, itself included.
+        self.length: int = 1 + sum(a.length for arg in args for m in terms_of(arg) for a in m)
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -60,9 +64,9 @@ class Expr:
     __slots__ = ("names", "terms", "text")
 
     def __init__(self, terms: Terms) -> None:
-        order = sorted(terms, key=lambda m: (not m, -len(m), [a.text for a in m]))
+        order = sorted(terms, key=lambda m: (-len(m), *[a.text for a in m]))
         self.terms = {m: terms[m] for m in order}
-        self.names: frozenset[str] = frozenset().union(*(a.names for m in order for a in m))
+        self.names: frozenset[str] = frozenset().union(*[a.names for m in order for a in m])
         text = ""
         for monomial, k in self.terms.items():
             factors = [a.text for a in monomial]
@@ -88,15 +92,14 @@ class Expr:
         raise TypeError(f"the size {self} is symbolic and has no truth value")
 
     def __add__(self, other: Size) -> Size:
-        terms = dict(self.terms)
-        for monomial, k in terms_of(other).items():
-            terms[monomial] = terms.get(monomial, 0) + k
-        return from_terms(terms)
+        return _sum(1, self, 1, _checked(other))
 
     def __mul__(self, other: Size) -> Size:
+        if not isinstance(other, Expr):
+            return _sum(operator.index(other), self, 0, 0)
         terms: Terms = {}
         for left, j in self.terms.items():
-            for right, k in terms_of(other).items():
+            for right, k in other.terms.items():
                 monomial = tuple(sorted(left + right, key=operator.attrgetter("text")))
                 terms[monomial] = terms.get(monomial, 0) + j * k
         return from_terms(terms)
@@ -108,10 +111,10 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        return _sum(1, self, -1, _checked(other))
 
     def __rsub__(self, other: Size) -> Size:
-        return -self + other
+        return _sum(-1, self, 1, _checked(other))
 
     def __floordiv__(self, other: Size) -> Size:
         return apply("floordiv", self, other)
@@ -134,11 +137,32 @@ def terms_of(size: Size) -> Terms:
     return size.terms if isinstance(size, Expr) else {(): operator.index(size)}
 
 
+def combined(j: int, a: Terms, k: int, b: Terms) -> Terms:
+    """`j*a + k*b`."""
+    terms = dict(a) if j == 1 else {monomial: j * count for monomial, count in a.items()}
+    for monomial, count in b.items():
+        terms[monomial] = terms.get(monomial, 0) + k * count
+        if not terms[monomial]:
+            del terms[monomial]
+    return terms
+
+
+def _checked(size: Size) -> Size:
+    return size if isinstance(size, Expr) else operator.index(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _sum(j: int, a: Size, k: int, b: Size) -> Size:
+    """A module works out the same shapes again for each op, so most sums have been made before."""
+    return from_terms(combined(j, terms_of(a), k, terms_of(b)))
+
+
 def from_terms(terms: Terms) -> Size:
     terms = {m: k for m, k in terms.items() if k}
     return Expr(terms) if any(terms) else terms.get((), 0)
 
 
+@functools.lru_cache(maxsize=4096)
 def var(name: str) -> Expr:
     return Expr({(Atom(name),): 1})
 
@@ -171,7 +195,7 @@ def minimum(a: Size, b: Size) -> Size:
 
 def apply(op: str, *args: Size) -> Size:
     """One of `FUNCTIONS`, simplified by rules that hold at all sizes."""
-    args = tuple(a if isinstance(a, Expr) else operator.index(a) for a in args)
+    args = tuple(map(_checked, args))
     if not any(isinstance(a, Expr) for a in args):
         return FUNCTIONS[op](*args)
     if op in ("max", "min"):
@@ -209,12 +233,14 @@ def _divide(op: str, a: Size, b: Size) -> Size:
                 case (Atom(op="mod", args=(x, int(c))),) if c % b == 0:
                     return (rest - Expr({monomial: k}) + k * x) % b
         return _opaque(op, rest, b)
+    if all(k < 0 for m, k in rest.terms.items() if m):  # One form for `-(-n // 2)`.
+        return whole - (b - 1 - rest) // b
     common = math.gcd(b, *(k for m, k in rest.terms.items() if m))
     if common > 1:
         return whole + from_terms({m: k // common for m, k in rest.terms.items()}) // (b // common)
     match [(m, k) for m, k in rest.terms.items() if m]:
         # Strides compose: floordiv(floordiv(x, c) + r, b) is floordiv(x + r*c, b*c).
-        case [((Atom(op="floordiv", args=(x, int(c))),), 1)]:
+        case [((Atom(op="floordiv", args=(x, int(c))),), 1)] if b * c <= _MAX_STRIDE:
             return whole + (x + rest.terms.get((), 0) * c) // (b * c)
     return whole + _opaque(op, rest, b)
 
@@ -254,8 +280,16 @@ def fold(size: Size, env: Mapping[str, Any], call: Callable[..., Any]) -> Any:
 
 def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
     """The value of `size`, in unbounded integers."""
-    value: int = fold(size, sizes, lambda op, *args: FUNCTIONS[op](*args))
-    return value
+    if not isinstance(size, Expr):
+        return size
+    total = 0
+    for monomial, term in size.terms.items():
+        for a in monomial:
+            term *= (
+                FUNCTIONS[a.op](*[evaluate(x, sizes) for x in a.args]) if a.args else sizes[a.op]
+            )
+        total += term
+    return total
 
 
 def substitute(size: Size, sizes: Mapping[str, Size]) -> Size:

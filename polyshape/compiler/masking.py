@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from polyshape.bucketing import survey
-from polyshape.bucketing.extents import Extents, to_jax
+from polyshape.bucketing.extents import Extents
 from polyshape.compiler.job import Job, symbolic_limits
 from polyshape.frontend.symbolic.observer import make_scope
 from polyshape.frontend.symbolic.tracing import resumed
@@ -72,7 +72,7 @@ class Symbolic:
 
     def jaxpr(self) -> Any:
         """It raises `Unpaddable` or `NotSymbolic`. JAX keeps the trace, for lowering."""
-        with symbolic_limits(), resumed(self.trace), compat.short_locations():
+        with symbolic_limits(self.trace), resumed(self.trace), compat.short_locations():
             return compat.plain_jaxpr(self.jitted.trace(*self.inputs))
 
 
@@ -214,19 +214,10 @@ class Masked:
             relations = [c for c in trace.symbols.relations if c.names <= exact]
             dims = make_scope(ranges, relations) | dict(self._baked)
         if layout.lanes is not None:
-            (dims[layout.lanes],) = jax.export.symbolic_shape(layout.lanes, scope=dims[""])
+            dims[layout.lanes] = dims[""].variable(layout.lanes)
             ranges[layout.lanes] = (1, INT32_MAX)
-
-        def extent(size: Size) -> Any:
-            """Written as the mask rules write it."""
-            dim = to_jax(size, dims)
-            return jax.core.max_dim(dim, 1) if self._capacities.is_padded(size) else dim
-
         with resumed(trace):
-            specs = [
-                jax.ShapeDtypeStruct([*map(extent, s.shape)], s.dtype, weak_type=s.weak_type)
-                for s in layout.inputs
-            ]
+            specs = [spec.struct(dims) for spec in layout.inputs]
         return Symbolic(trace, functools.partial(self, dims), specs, ranges, dims)
 
 
