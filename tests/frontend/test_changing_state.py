@@ -3,9 +3,12 @@
 import functools
 import itertools
 import math
+import operator
 import random
 import threading
 import types
+import typing
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +17,7 @@ import pytest
 from scipy import stats
 
 import polyshape as ps
-from tests.harness import assert_same, check, floats, strategies
+from tests.harness import assert_same, check, floats, run_python, strategies
 
 OPTIONS = {"dynamic_axes": ([ps.Dim("n", max=12)],), "buckets": [12]}
 REFUSAL = "how often and at which sizes it has run"
@@ -178,6 +181,26 @@ class Offset:
         return x + positions
 
 
+def taking(values):
+    return lambda x: x * next(values)
+
+
+def delegating():
+    yield from [0.5] * 5
+    yield from itertools.repeat(2.0)
+
+
+def imported_draw(x):
+    import random
+
+    return -x if random.random() < 0.3 else x
+
+
+def keeping_a_log():
+    logs = {}
+    return lambda x: logs.setdefault("sizes", []).append(len(x)) or x
+
+
 SIZES = (5, 7, 10, 12, 9, 6, 5)
 # With the compiles that `SIZES` take.
 STATEFUL = {
@@ -207,6 +230,9 @@ STATEFUL = {
     "warm_up": (WarmUp, 3),
     "sticky_mode": (StickyMode, 3),
     "offset": (Offset, 2),
+    "cycle": (lambda: taking(itertools.cycle([1.0, 1.0, 1.0, 1.0, 1.0, 2.0])), 3),
+    "delegated": (lambda: taking(delegating()), 3),
+    "imported_draw": (lambda: imported_draw, 3),
 }
 QUICK = "length_as_seed", "cached_global_draw", "coin", "grown_from_its_end", "sticky_mode"
 
@@ -289,6 +315,7 @@ def warns_once():
 HARMLESS = {
     "logging": (Logging, "padded"),
     "scratch": (Scratch, "padded"),
+    "setdefault": (keeping_a_log, "padded"),
     "drawn_once": (DrawnOnce, "padded"),
     "cache": (lambda: per_size(lambda n, _: np.hanning(n)), "retraced"),
     "hidden_cache": (lambda: cached(np.hanning), "retraced"),
@@ -413,3 +440,91 @@ def test_a_warm_up_is_no_call():
     jitted.warmup(floats(5))
     net.training = False
     check(jitted, net, [(floats(12),)], compiles=1)
+
+
+class Layer(typing.NamedTuple):
+    def apply(self, x):
+        return x * GAIN
+
+
+class Stack(list):
+    gain = 1.0
+
+
+def by_pattern(settings):
+    match settings:
+        case Settings(gain=1.0):
+            return 1
+    return 3
+
+
+class Settings:
+    gain = 1.0
+
+
+def in_a_module():
+    module = types.ModuleType("config")
+    module.__file__, module.gain = __file__, 1.0
+    return module
+
+
+# What holds `gain`, and how the function reads it there.
+HOLDERS = {
+    "module": (in_a_module, lambda held: lambda: held.gain),
+    "list subclass": (Stack, lambda held: lambda: held.gain),
+    "weak reference": (Settings, lambda held: functools.partial(dereferenced, weakref.ref(held))),
+    "attrgetter": (Settings, lambda held: functools.partial(operator.attrgetter("gain"), held)),
+    "pattern": (Settings, lambda held: functools.partial(by_pattern, held)),
+    "object array": (Settings, lambda held: functools.partial(first_gain, np.array([held]))),
+}
+
+
+def dereferenced(reference):
+    return reference().gain
+
+
+def first_gain(items):
+    return items[0].gain
+
+
+@pytest.mark.parametrize("name", long_but(HOLDERS, "module"))
+def test_a_change_is_seen_however_it_is_reached(name):
+    make, reader = HOLDERS[name]
+    read = reader(held := make())
+    jitted = ps.jit(lambda x: x * read(), **OPTIONS)
+    assert_same(jitted(floats(5)), floats(5))
+    held.gain = 3.0
+    assert_same(jitted(floats(6)), 3 * floats(6))
+    assert jitted.stats.compiles == 2
+
+
+@pytest.mark.long
+def test_a_change_is_seen_in_a_cached_object_and_by_an_arguments_method(monkeypatch):
+    settings = functools.cache(lambda: Settings())
+    jitted = ps.jit(lambda x, layer: layer.apply(x) * settings().gain, dynamic_axes={"x": "n"})
+    assert_same(jitted(floats(5), Layer()), floats(5))
+    settings().gain = 2.0
+    assert_same(jitted(floats(6), Layer()), 2 * floats(6))
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    assert_same(jitted(floats(7), Layer()), 6 * floats(7))
+
+
+@pytest.mark.long
+def test_probes_leave_no_old_value_in_a_nested_jit():
+    settings = Settings()
+    inner = jax.jit(lambda x: x * settings.gain)
+    jitted = ps.jit(lambda x: inner(x) + np.zeros(len(x), "float32"), **OPTIONS)
+    assert_same(jitted(floats(9)), floats(9))
+    settings.gain = 3.0
+    for n in 10, 7, 12:
+        assert_same(jitted(floats(n)), 3 * floats(n))
+
+
+@pytest.mark.long
+def test_an_export_leaves_no_thread_running():
+    code = (
+        "import threading, numpy as np, polyshape as ps; "
+        "ps.export(np.mean, np.ones(3), dynamic_axes=('n',), buckets=[4]).warmup(); "
+        "print(threading.active_count())"
+    )
+    assert run_python("-c", code).split() == ["1"]

@@ -258,3 +258,11 @@ def test_a_cache_that_real_ints_have_filled_costs_no_compile():
     jitted = ps.jit(fn, **UNBOUNDED)
     check(jitted, fn, [(floats(n),) for n in (5, 6, 9)], compiles=1)
     assert strategies(jitted) == {"n": "padded"} and sorted(table) == [(5,), (6,), (9,)]
+
+
+def test_a_size_times_epsilon_stays_symbolic():
+    def fn(x):
+        return x * (100 * (2 * np.finfo(np.float32).eps * len(x)))
+
+    model = ps.export(fn, floats(13), dynamic_axes=("n",))
+    check(model, fn, [(floats(n) * 1e4,) for n in (9, 13, 16)], compiles=1)

@@ -49,6 +49,11 @@ def _computed(name: str, operands: Sequence[Known], dtype: DType) -> Known | Non
     with np.errstate(all="ignore"):
         if name in _ON_INTEGERS and not _is_float(arrays[0].dtype):
             return Known(np.asarray(_ON_INTEGERS[name](*arrays), dtype))
+        if name == "mul" and dtype == np.float32:
+            # A product that needs no rounding, as `finfo(float32).eps * n` does, is the same in both.
+            product = np.multiply(*arrays, dtype=np.float64)
+            if np.array_equal(product, product.astype(dtype)):
+                return Known(np.asarray(product, dtype), False)
         if name == "convert_element_type" and (exact or _is_float(dtype)):
             is_plain = arrays[0].dtype.kind != "c" and isinstance(dtype, np.dtype)
             return Known(arrays[0].astype(dtype), exact) if is_plain else None

@@ -76,7 +76,10 @@ class Truth:
             ours, theirs = (at.origins[at.view(x).base] for x in (value, true))
             if ours.name != "constant" or theirs.name != "constant":
                 eqns = ours.eqns or theirs.eqns or eqns
-            pairs = zip(ours.operands, theirs.operands, strict=False)
+            # Operands that commute may be in another order, so those that both have are left out.
+            both = set(map(at.key, ours.operands)) & set(map(at.key, theirs.operands))
+            own = ([x for x in each.operands if at.key(x) not in both] for each in (ours, theirs))
+            pairs = [*zip(*own, strict=False)] or zip(ours.operands, theirs.operands, strict=False)
             earlier = next((pair for pair in pairs if self._differ(*pair)), None)
             if ours.name != theirs.name or earlier is None:
                 break
