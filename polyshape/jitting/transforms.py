@@ -115,7 +115,7 @@ def call(op: Op, arrays: Sequence[Array]) -> tuple[Outcome, list[Array]]:
         with op.context.settings():
             tree, outputs = op.inner(arrays)
         return Outcome(tree.root, tree.unflatten), outputs
-    callee = _Call(op)
+    callee = _JitCall(op)
     if compat.is_tracing():
         outputs = call_p.bind(*arrays, callee=callee, sizes=())
     else:  # JAX would not take a `Padded`.
@@ -123,7 +123,7 @@ def call(op: Op, arrays: Sequence[Array]) -> tuple[Outcome, list[Array]]:
     return callee.outcome, outputs
 
 
-class _Call(Callee):
+class _JitCall(Callee):
     """One call. Whichever method runs it leaves the outcome."""
 
     outcome: Outcome

@@ -50,7 +50,7 @@ def _computed(name: str, operands: Sequence[Known], dtype: DType) -> Known | Non
         if name in _ON_INTEGERS and not _is_float(arrays[0].dtype):
             return Known(np.asarray(_ON_INTEGERS[name](*arrays), dtype))
         if name == "mul" and dtype == np.float32:
-            # A product that needs no rounding, as `finfo(float32).eps * n` does, is the same in both.
+            # A product that is not rounded, such as `finfo(float32).eps * n`, is the same in both.
             product = np.multiply(*arrays, dtype=np.float64)
             if np.array_equal(product, product.astype(dtype)):
                 return Known(np.asarray(product, dtype), False)
