@@ -2,7 +2,7 @@
 
 import pytest
 
-from polyshape.frontend.symbolic import sites
+from polyshape.frontend.symbolic import resizing, sites
 from polyshape.lowering import compat
 from tests.frontend import sweep
 
@@ -87,6 +87,7 @@ def test_the_sweep_notices_a_new_comparison_and_a_wrong_classification(monkeypat
     assert unclassified(found) == {site: ["numpy.packbits"]}
 
     monkeypatch.setattr(sites.compat, "HARMLESS", compat.HARMLESS | {"image.scale:_resize"})
+    monkeypatch.setattr(resizing, "_is_open", lambda *_: False)  # So JAX's own code compares.
     found = sweep.Findings(runs=True)
     call = "image.resize(x, (8, 3), 'lanczos3')"
     found.examine(call, sweep.function(call))
