@@ -33,7 +33,7 @@ class PaddedArray:
         self.data = operand.data
         self.sizes = tuple(map(operand.extents.value, operand.shape))
 
-    def masked(self, value: Any, axes: Iterable[int] | None = None) -> Any:
+    def masked(self, value: Array, axes: Iterable[int] | None = None) -> Array:
         """`data` with `value` in the padding along `axes` (default: all)."""
         return self._operand.masked(value, axes)
 
@@ -81,7 +81,14 @@ def with_padding(fn: Callable[..., Any], rule: str | Callable[..., Any]) -> Call
     return wrapped
 
 
-def _batch(_: Any, args: Sequence[Array], axes: Sequence[Any], *, fn: Any, **__: Any) -> Any:
+def _batch(
+    _: object,
+    args: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    fn: Callable[..., Any],
+    **__: object,
+) -> Any:
     results = jax.vmap(fn, tuple(axes))(*args) if any(a is not None for a in axes) else fn(*args)
     return results, [0 if any(a is not None for a in axes) else None] * len(results)
 
@@ -115,7 +122,7 @@ def rule_for(eqn: Equation) -> Rule | None:
 def _as_rule(rule: str | Callable[..., Any]) -> Rule:
     if callable(rule):
 
-        def by_function(site: Site, *operands: Operand, **_: Any) -> Any:
+        def by_function(site: Site, *operands: Operand, **_: object) -> Any:
             def op(*arrays: Array) -> Any:
                 results = site.bind(*arrays)
                 return results[0] if isinstance(results, list) and len(results) == 1 else results
@@ -134,7 +141,7 @@ def _as_rule(rule: str | Callable[..., Any]) -> Rule:
 
 
 def _by_declaration(
-    text: str, terms: list[list[str]], site: Site, *operands: Operand, **_: Any
+    text: str, terms: list[list[str]], site: Site, *operands: Operand, **_: object
 ) -> Any:
     if len(terms) != len(operands):
         site.refuse(f"has {len(operands)} operands, but its rule is {text!r}")

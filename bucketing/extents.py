@@ -19,6 +19,7 @@ import numpy as np
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Bounds, Expr, Ranges, Shape, Size, fold, names, var
 from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.lowering.types import Array, DType, Extent
 
 from_jax = compat.size_of
 _ON_DIMS: dict[str, Any] = {
@@ -35,7 +36,7 @@ ON_ARRAYS: dict[str, Any] = {
 }
 
 
-def to_jax(size: Size, dims: Mapping[str, Any]) -> Any:
+def to_jax(size: Size, dims: Mapping[str, Extent]) -> Extent:
     """A size as one of JAX's dimensions, given those of its names."""
     return fold(size, dims, lambda op, a, b: _ON_DIMS[op](a, b))
 
@@ -74,11 +75,11 @@ class Capacities:
             ranges[name] = (1, Bounds(ranges).range(limit)[1])
         self.bounds = Bounds(ranges, ends)
 
-    def size(self, dim: Any) -> Size:
+    def size(self, dim: Extent) -> Size:
         size = from_jax(dim)
         return self._aliases.get(size, size)
 
-    def shape(self, dims: Collection[Any]) -> Shape:
+    def shape(self, dims: Collection[Extent]) -> Shape:
         return tuple(map(self.size, dims))
 
     def is_padded(self, *sizes: Size) -> bool:
@@ -103,34 +104,34 @@ class Extents:
     def __init__(
         self,
         capacities: Capacities,
-        dims: Mapping[str, Any],
-        values: Mapping[str, Any],
-        live: Any = None,
+        dims: Mapping[str, Extent],
+        values: Mapping[str, Array],
+        live: Array = None,
     ) -> None:
         self.live = live
         self.capacities = capacities
         self.is_padded = capacities.is_padded
         self._dims = dims
-        self._capacity: dict[Size, Any] = {}
+        self._capacity: dict[Size, Extent] = {}
         self.variables = dict(values)
-        self._values: dict[Size, Any] = {}
+        self._values: dict[Size, Array] = {}
 
-    def capacity(self, size: Size) -> Any:
+    def capacity(self, size: Size) -> Extent:
         if not isinstance(size, Expr):
             return size
         if size not in self._capacity:
             self._capacity[size] = to_jax(self.capacities.of(size), self._dims)
         return self._capacity[size]
 
-    def shape(self, shape: Shape) -> tuple[Any, ...]:
+    def shape(self, shape: Shape) -> tuple[Extent, ...]:
         return tuple(map(self.capacity, shape))
 
-    def interval(self, size: Size) -> tuple[Any, Any]:
+    def interval(self, size: Size) -> tuple[Extent, Extent]:
         """The least and the greatest value of a size that may be negative, such as an offset."""
         low, high = self.capacities.bounds.interval(size)
         return to_jax(low, self._dims), to_jax(high, self._dims)
 
-    def value(self, size: Size, dtype: Any = np.int32) -> Any:
+    def value(self, size: Size, dtype: DType = np.int32) -> Array:
         """The true size, as a scalar."""
         if not isinstance(size, Expr):
             return np.array(size, dtype)
@@ -147,7 +148,7 @@ class Extents:
                 Suggestion("call ps.ops.compress, nonzero or unique outside the control flow."),
             )
 
-    def _compute(self, size: Expr, dtype: Any) -> Any:
+    def _compute(self, size: Expr, dtype: DType) -> Array:
         self.require_defined(size)
         env = {n: jnp.asarray(self.variables.get(n, self._dims.get(n)), dtype) for n in size.names}
         return fold(size, env, lambda op, a, b: ON_ARRAYS[op](a, b))

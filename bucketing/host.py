@@ -16,13 +16,13 @@ from jax.experimental import multihost_utils
 
 from polyshape.bucketing.arrays import fit, is_key
 from polyshape.lowering import compat
-from polyshape.lowering.types import Array, DType
+from polyshape.lowering.types import Array, DType, Sharding
 
 # Makes the buffer that an argument is copied into. No result depends on what it holds.
 blank: Callable[[Sequence[int], DType], Array] = np.zeros
 
 
-def own_transfers() -> contextlib.AbstractContextManager[Any]:
+def own_transfers() -> contextlib.AbstractContextManager[object]:
     """Lifts `jax.transfer_guard`: to pad or crop a device array is not the user's transfer."""
     return jax.transfer_guard("allow") if compat.guards_transfers() else contextlib.nullcontext()
 
@@ -45,7 +45,7 @@ def short_corner(shape: tuple[int, ...], padded: tuple[int, ...]) -> Any:
     return slice(shape[0]) if shape and shape[1:] == padded[1:] else corner(shape)
 
 
-def pad(x: Array, shape: Sequence[int], dtype: DType, fill: Any = None) -> Array:
+def pad(x: Array, shape: Sequence[int], dtype: DType, fill: Array = None) -> Array:
     """`x` in the leading corner of an array of `shape`."""
     if type(x) is not np.ndarray and is_key(dtype):
         words = np.asarray(jax.random.key_data(x))
@@ -84,9 +84,9 @@ def crop(x: Array, shape: Sequence[int], on_device: bool) -> Array:
     return _placed_like(values, x)
 
 
-def sharding_for(x: jax.Array, shape: Sequence[int]) -> Any:
+def sharding_for(x: jax.Array, shape: Sequence[int]) -> Sharding:
     """That of `x`. It is replicated instead if an array of this shape cannot be sharded so."""
-    sharding: Any = x.sharding
+    sharding: Sharding = x.sharding
     try:
         sharding.shard_shape(tuple(shape))
     except ValueError:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -104,7 +104,7 @@ class Interpreter:
         has_user = next(compat.user_frames(traceback), None) is not None
         return source_info_util.user_context(traceback if has_user else None, name_stack=stack)
 
-    def constant(self, value: Any, aval: Aval) -> Operand:
+    def constant(self, value: Array, aval: Aval) -> Operand:
         data = self._constants.get(id(value), value)
         if isinstance(data, bool | int | float | complex):  # A literal, which has no `dtype`.
             data = np.array(data, aval.dtype)

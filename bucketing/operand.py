@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from jax import lax
@@ -13,6 +13,7 @@ from jax import lax
 from polyshape.bucketing import arrays
 from polyshape.bucketing.extents import Extents
 from polyshape.lowering.dims import Shape, Size
+from polyshape.lowering.types import Array, DType
 
 
 class Order(enum.Enum):
@@ -39,31 +40,31 @@ class Operand:
     __slots__ = ("_derived", "data", "extents", "is_mask", "layout", "shape")
 
     def __init__(
-        self, extents: Extents, data: Any, shape: Shape, layout: Sequence[Layout] | None = None
+        self, extents: Extents, data: Array, shape: Shape, layout: Sequence[Layout] | None = None
     ) -> None:
         self.extents = extents
         self.data = data
         self.shape = shape
         self.layout = (Order.LEADING,) * len(shape) if layout is None else tuple(layout)
         self.is_mask = False
-        self._derived: dict[Any, Any] = {}
+        self._derived: dict[Hashable, Array] = {}
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         return self.data.dtype
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
-    def like(self, data: Any) -> Operand:
+    def like(self, data: Array) -> Operand:
         return Operand(self.extents, data, self.shape)
 
     def padded_axes(self, axes: Iterable[int] | None = None) -> list[int]:
         chosen = range(self.ndim) if axes is None else sorted(int(a) % self.ndim for a in axes)
         return [axis for axis in chosen if self.extents.is_padded(self.shape[axis])]
 
-    def real(self, axes: Iterable[int] | None = None) -> Any:
+    def real(self, axes: Iterable[int] | None = None) -> Array:
         """True where the position along all of `axes` is real."""
         shape = self.data.shape
         masks = [
@@ -75,7 +76,7 @@ class Operand:
             mask = lax.bitwise_and(mask, other)
         return mask
 
-    def masked(self, fill: Any, axes: Iterable[int] | None = None) -> Any:
+    def masked(self, fill: Array, axes: Iterable[int] | None = None) -> Array:
         """The data, with `fill` in the padding along `axes` (default: all)."""
         padded = self.padded_axes(axes)
         if not padded:
@@ -105,7 +106,7 @@ class Operand:
         """The same array with no merged axis."""
         return self.arranged([Order.LEADING if isinstance(o, tuple) else o for o in self.layout])
 
-    def _real_along(self, axis: int) -> Any:
+    def _real_along(self, axis: int) -> Array:
         layout = self.layout[axis]
         factors = layout if isinstance(layout, tuple) else (self.shape[axis],)
         grid = self.extents.shape(factors)
@@ -124,7 +125,7 @@ def common_layout(layouts: Iterable[Layout]) -> Layout:
     return distinct.pop() if len(distinct) == 1 else Order.LEADING if distinct else Order.UNIFORM
 
 
-def flat_positions(extents: Extents, shape: Shape, dtype: Any = np.int32) -> Any:
+def flat_positions(extents: Extents, shape: Shape, dtype: DType = np.int32) -> Array:
     """For each element of a padded array, its row-major position in the true shape."""
     grid = extents.shape(shape)
     position = lax.broadcasted_iota(dtype, grid, 0)
@@ -134,13 +135,13 @@ def flat_positions(extents: Extents, shape: Shape, dtype: Any = np.int32) -> Any
     return position
 
 
-def regroup(extents: Extents, data: Any, axis: int, have: Shape, want: Shape) -> Any:
+def regroup(extents: Extents, data: Array, axis: int, have: Shape, want: Shape) -> Array:
     """Reshapes an axis that flattens padded axes of sizes `have` to one that flattens `want`."""
     extent = math.prod(extents.shape(want))
     if not extents.is_padded(*have[1:], *want[1:]):  # The real elements come first in both.
         return arrays.fit_axis(data, axis, extent)
     rest = lax.reshape(flat_positions(extents, want or (1,)), (extent,))
-    index: Any = 0
+    index: Array = 0
     stride = 1
     inner: Sequence[Size] = have[:0:-1] if extents.is_padded(*have[1:]) else ()
     for size in inner:

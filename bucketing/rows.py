@@ -8,13 +8,14 @@ across it. What is not listed here counts as reading across.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from polyshape.bucketing import survey
 from polyshape.bucketing.rules.elementwise import ELEMENTWISE, ITERATIVE
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Size, names, product, substitute, var
+from polyshape.lowering.types import Aval, Equation, Extent, Jaxpr
 
 Axes = Sequence[int | None]
 
@@ -34,7 +35,7 @@ _CALLS = set("jit closed_call custom_jvp_call custom_vjp_call remat2 cond while 
 _MATRIX_OPS = "cholesky lu triangular_solve qr geqrf geqp3 householder_product eigh svd".split()
 
 
-def _gather(p: Any, axes: Axes, ranks: Sequence[int]) -> bool:
+def _gather(p: Mapping[str, Any], axes: Axes, ranks: Sequence[int]) -> bool:
     numbers = p["dimension_numbers"]
     if axes[0] is not None and axes[1] is not None:
         return axes[0] in numbers.operand_batching_dims
@@ -42,7 +43,7 @@ def _gather(p: Any, axes: Axes, ranks: Sequence[int]) -> bool:
     return axes[0] not in numbers.collapsed_slice_dims and axes[1] != ranks[1] - 1
 
 
-def _scatter(p: Any, axes: Axes, ranks: Sequence[int]) -> bool:
+def _scatter(p: Mapping[str, Any], axes: Axes, ranks: Sequence[int]) -> bool:
     numbers = p["dimension_numbers"]
     if axes[0] is None or axes[2] is None:
         return False
@@ -53,18 +54,18 @@ def _scatter(p: Any, axes: Axes, ranks: Sequence[int]) -> bool:
     return (axes[0], axes[2]) in zip(windows, numbers.update_window_dims, strict=True)
 
 
-def _window(p: Any, axes: Axes, _: Sequence[int]) -> bool:
+def _window(p: Mapping[str, Any], axes: Axes, _: Sequence[int]) -> bool:
     options = ("window_dimensions", "window_strides", "base_dilation")
     return all(p[name][axes[0]] == 1 for name in options) and not any(p["padding"][axes[0]])
 
 
-def _convolution(p: Any, axes: Axes, _: Sequence[int]) -> bool:
+def _convolution(p: Mapping[str, Any], axes: Axes, _: Sequence[int]) -> bool:
     batch = p["dimension_numbers"].lhs_spec[0]
     return list(axes) == [batch, None] and p["batch_group_count"] == 1
 
 
 # Given the parameters, each operand's row axis and its rank: whether the op leaves the rows alone.
-_CHECKS: dict[str, Callable[[Any, Axes, Sequence[int]], bool]] = {
+_CHECKS: dict[str, Callable[[Mapping[str, Any], Axes, Sequence[int]], bool]] = {
     **dict.fromkeys(
         "cumsum cumprod cummax cummin cumlogsumexp top_k split".split(),
         lambda p, axes, ranks: axes[0] != p.get("axis", -1) % ranks[0],
@@ -106,11 +107,11 @@ class Rows:
         size: Reads one of JAX's dimensions as a size in terms of the user's.
     """
 
-    def __init__(self, name: str, size: Callable[[Any], Size]) -> None:
+    def __init__(self, name: str, size: Callable[[Extent], Size]) -> None:
         self._name = name
         self._size = size
 
-    def independent(self, jaxpr: Any) -> bool:
+    def independent(self, jaxpr: Jaxpr) -> bool:
         """Whether the proof holds, with the arguments and results having whole rows."""
         try:
             ends = (self._rows(aval) for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
@@ -120,7 +121,7 @@ class Rows:
         except _Entangled:
             return False
 
-    def _axis(self, aval: Any) -> int | None:
+    def _axis(self, aval: Aval) -> int | None:
         sizes = [self._size(dim) for dim in getattr(aval, "shape", ())]
         found = [i for i, size in enumerate(sizes) if self._name in names(size)]
         if not found:
@@ -130,11 +131,11 @@ class Rows:
             raise _Entangled
         return found[0]
 
-    def _rows(self, aval: Any) -> Size | None:
+    def _rows(self, aval: Aval) -> Size | None:
         axis = self._axis(aval)
         return None if axis is None else self._size(aval.shape[axis])
 
-    def _keeps_rows(self, eqn: Any) -> bool:
+    def _keeps_rows(self, eqn: Equation) -> bool:
         name, params = eqn.primitive.name, eqn.params
         operands, results = ([v.aval for v in side] for side in (eqn.invars, eqn.outvars))
         axes = [*map(self._axis, operands)]

@@ -57,7 +57,7 @@ class Unpaddable(Exception):
         self.strategy = strategy
 
 
-def map_dims(value: Any, fn: Callable[[Any], Any]) -> Any:
+def map_dims(value: Any, fn: Callable[[Extent], Extent]) -> Any:
     """A parameter with `fn` applied to its symbolic dimensions."""
     if isinstance(value, compat.DimExpr):
         return fn(value)
@@ -142,7 +142,7 @@ class Site:
         return self.interpreter.run(jaxpr, operands)
 
     def shift(
-        self, data: Array, axis: int, offset: Size, extent: Extent, fill: Any = None
+        self, data: Array, axis: int, offset: Size, extent: Extent, fill: Array = None
     ) -> Array:
         """Moves `data` up an axis by `offset`, in a window of `extent`; `fill` comes in."""
         low, high = self.extents.interval(offset)

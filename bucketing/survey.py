@@ -14,6 +14,7 @@ from polyshape.bucketing.extents import from_jax
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Size, names, product
 from polyshape.lowering.dims.expr import atoms
+from polyshape.lowering.types import Array, Aval, Equation, Jaxpr
 
 DEBUG_EFFECTS = ("debug_callback", "debug_print")
 CALLBACKS = (*DEBUG_EFFECTS, "pure_callback", "io_callback")
@@ -30,7 +31,7 @@ class Hole:
         return "hole"
 
 
-def constants(closed: Any) -> Iterator[tuple[Any, Any]]:
+def constants(closed: Jaxpr) -> Iterator[tuple[Array, Aval]]:
     """The value and the type of each constant and each literal, but not those of inner jaxprs."""
     jaxpr, consts = compat.open_jaxpr(closed)
     yield from zip(consts, (v.aval for v in jaxpr.constvars), strict=False)
@@ -58,11 +59,11 @@ def leaves(value: Any) -> list[Any]:
     return found
 
 
-def subjaxprs(eqn: Any) -> list[Any]:
+def subjaxprs(eqn: Equation) -> list[Jaxpr]:
     return [x for x in leaves(eqn.params) if type(x) is not compat.DimExpr] if eqn.params else []
 
 
-def walk(jaxpr: Any, seen: set[int] | None = None) -> Iterator[Any]:
+def walk(jaxpr: Jaxpr, seen: set[int] | None = None) -> Iterator[Jaxpr]:
     """`jaxpr` and every jaxpr inside it, once each."""
     seen = set() if seen is None else seen
     if id(jaxpr) not in seen:
@@ -73,22 +74,22 @@ def walk(jaxpr: Any, seen: set[int] | None = None) -> Iterator[Any]:
                 yield from walk(inner, seen)
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
     return (eqn for inner in walk(jaxpr) for eqn in inner.eqns)
 
 
-def runs_any(eqn: Any, primitives: Collection[str]) -> bool:
+def runs_any(eqn: Equation, primitives: Collection[str]) -> bool:
     """Whether the equation, or one at any depth inside it, is one of these."""
     inner = (each for jaxpr in subjaxprs(eqn) for each in equations(jaxpr))
     return any(each.primitive.name in primitives for each in (eqn, *inner))
 
 
-def makes_mask(eqn: Any) -> bool:
+def makes_mask(eqn: Equation) -> bool:
     """Whether it converts truth values. XLA turns a product with its result into a `select`."""
     return bool(eqn.primitive.name == "convert_element_type" and eqn.invars[0].aval.dtype == bool)
 
 
-def int32_sizes(jaxpr: Any) -> set[Size]:
+def int32_sizes(jaxpr: Jaxpr) -> set[Size]:
     """The sizes of the axes, and those that the program flattens an index over."""
     found: set[Size] = set()
     for eqn in equations(jaxpr):
@@ -99,13 +100,13 @@ def int32_sizes(jaxpr: Any) -> set[Size]:
     return {size for size in found if not isinstance(size, int)}
 
 
-def intermediates(jaxpr: Any) -> set[Size]:
+def intermediates(jaxpr: Jaxpr) -> set[Size]:
     """The sizes that the program uses as numbers, and those that it divides or compares for a size.
 
     A sum or a product may wrap around on the way, as long as these do not.
     """
     found: set[Size] = set()
-    avals: set[Any] = set()
+    avals: set[Aval] = set()
     params = []
     for eqn in equations(jaxpr):
         if eqn.primitive.name == "dim_as_value":
@@ -117,7 +118,7 @@ def intermediates(jaxpr: Any) -> set[Size]:
     return {size for size in found if not isinstance(size, int)}
 
 
-def multiply_adds(eqn: Any) -> Size:
+def multiply_adds(eqn: Equation) -> Size:
     """Those of a matrix product or a convolution. Any other op counts as none."""
     if eqn.primitive.name == "dot_general":
         summed = eqn.params["dimension_numbers"][0][1]
@@ -129,7 +130,7 @@ def multiply_adds(eqn: Any) -> Size:
     return product(map(from_jax, dims))
 
 
-def changes_under_vmap(jaxpr: Any) -> bool:
+def changes_under_vmap(jaxpr: Jaxpr) -> bool:
     """Whether `vmap` of the masked function could differ from running each lane by itself.
 
     Lanes run both sides of a branch, and run on past the end of their own loops, where a nested
@@ -169,16 +170,16 @@ class Survey:
     def __init__(self, constants: frozenset[int], primitives: frozenset[str]) -> None:
         self._constants = constants
         self._primitives = primitives
-        self._jaxprs: dict[int, tuple[Any, frozenset[str], bool]] = {}
+        self._jaxprs: dict[int, tuple[Jaxpr, frozenset[str], bool]] = {}
 
-    def uses(self, eqn: Any) -> Uses:
+    def uses(self, eqn: Equation) -> Uses:
         found = leaves([eqn.params, [v.aval for v in (*eqn.invars, *eqn.outvars)]])
         inside = [self._jaxpr(x) for x in found if not isinstance(x, compat.DimExpr)]
         inner = frozenset().union(*(variables for _, variables, _ in inside))
         own = names(*(from_jax(x) for x in found if isinstance(x, compat.DimExpr)))
         return Uses(own | inner, inner, any(marked for _, _, marked in inside))
 
-    def _jaxpr(self, closed: Any) -> tuple[Any, frozenset[str], bool]:
+    def _jaxpr(self, closed: Jaxpr) -> tuple[Jaxpr, frozenset[str], bool]:
         if id(closed) not in self._jaxprs:
             jaxpr, _ = compat.open_jaxpr(closed)
             each = [self.uses(eqn) for eqn in jaxpr.eqns]

@@ -7,7 +7,6 @@ time, and grows with the number of ops times that of the dimensions.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
@@ -15,7 +14,7 @@ from jaxlib.mlir.dialects import stablehlo
 from polyshape.lowering import compat
 from polyshape.lowering.dims import INT32_MAX, Bounds, Size, fold, names
 from polyshape.lowering.dims.expr import atoms, terms_of
-from polyshape.lowering.types import Extent
+from polyshape.lowering.types import Extent, LoweringContext
 
 _OPS = {
     "floordiv": stablehlo.divide,
@@ -62,7 +61,9 @@ def _is_plain(size: Size, bounds: Bounds) -> bool:
 
 
 def shape_values(
-    original: Callable[..., Sequence[int | ir.Value]], context: Any, shape: Sequence[Extent]
+    original: Callable[..., Sequence[int | ir.Value]],
+    context: LoweringContext,
+    shape: Sequence[Extent],
 ) -> Sequence[int | ir.Value]:
     """For JAX's `eval_dynamic_shape`: each size as an int, or as a scalar in the module."""
     scope = next((dim.scope for dim in shape if isinstance(dim, compat.DimExpr)), None)

@@ -18,7 +18,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
 from polyshape.lowering import compat
-from polyshape.lowering.types import Array
+from polyshape.lowering.types import Array, Device, IrModule, IrType, IrValue, LoweringContext
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -27,20 +27,25 @@ _call_p.multiple_results = True
 _call_p.def_abstract_eval(lambda *_, results, **__: results)
 
 
-def _cast(value: Any, kind: Any) -> Any:
+def _cast(value: IrValue, kind: IrType) -> IrValue:
     """Between a static and a dynamic type."""
     return value if value.type == kind else stablehlo.convert(kind, value)
 
 
 def _lower_call(
-    name: str, ctx: Any, *args: Any, source: Any, indexed: Sequence[str], results: Any
+    name: str,
+    ctx: LoweringContext,
+    *args: IrValue,
+    source: Any,
+    indexed: Sequence[str],
+    results: Any,
 ) -> Any:
     module = ir.Module.parse(source(name))
     signature = ir.SymbolTable(module.operation)["main"].type  # type: ignore[attr-defined]
     callee = ir.FlatSymbolRefAttr.get(compat.merge_module(ctx, module))
     operands = list(args)
     if indexed:
-        kind: Any = signature.inputs[0]
+        kind: IrType = signature.inputs[0]
         index = ir.IntegerAttr.get(kind.element_type, indexed.index(name))
         operands.insert(0, stablehlo.constant(ir.DenseElementsAttr.get_splat(kind, index)))
     # Ordered effects come first, as tokens. Nothing outside the module is ordered against them.
@@ -54,7 +59,7 @@ for _name in PLATFORMS:
     compat.register_lowering(_call_p, functools.partial(_lower_call, _name), platform=_name)
 
 
-def bytecode(module: Any) -> bytes:
+def bytecode(module: IrModule) -> bytes:
     stream = io.BytesIO()
     module.operation.write_bytecode(stream)
     return stream.getvalue()
@@ -96,7 +101,7 @@ def compile_function(
         return jitted.lower(*arguments).compile()
 
 
-def precision(x64: bool) -> contextlib.AbstractContextManager[Any]:
+def precision(x64: bool) -> contextlib.AbstractContextManager[object]:
     """Puts JAX in or out of x64 mode."""
     return contextlib.nullcontext() if x64 == compat.x64_mode.value else jax.enable_x64(x64)
 
@@ -109,7 +114,7 @@ def run(executable: Callable[..., list[Array]], *args: Array) -> list[Array]:
         return executable(*args)
 
 
-def missing_kernels(targets: Sequence[str], device: Any) -> list[str]:
+def missing_kernels(targets: Sequence[str], device: Device) -> list[str]:
     """The custom-call targets that are known not to be registered. Only the CPU can be asked."""
     if not targets or device.platform != "cpu":
         return []
@@ -122,7 +127,7 @@ def missing_kernels(targets: Sequence[str], device: Any) -> list[str]:
     return sorted(set(targets) - set(registered) - built_in)
 
 
-def platform_of(device: Any) -> str:
+def platform_of(device: Device) -> str:
     """A device's platform, as `jax.export` names it."""
     return compat.canonical_platform(device.platform)
 

@@ -6,6 +6,7 @@ operand, and refinement makes an `fft` of it.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jax.extend import core
 from jax.interpreters import batching
 
 from polyshape.lowering import compat
-from polyshape.lowering.types import Array
+from polyshape.lowering.types import Array, Extent, LoweringContext
 
 TARGET = "polyshape.fft"
 
@@ -25,21 +26,23 @@ fft_p.def_impl(lax.fft)
 fft_p.def_effectful_abstract_eval(lax.fft_p.abstract_eval)
 
 
-def _batch(_: Any, operands: Any, axes: Any, **params: Any) -> Any:
+def _batch(_: object, operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
     (x,), (axis,) = operands, axes
     if axis is None:
         return fft_p.bind(x, **params), None
     return fft_p.bind(jnp.moveaxis(x, axis, 0), **params), 0
 
 
-def _real_axis_last(x: Array, *, fft_type: Any, fft_lengths: Any) -> Any:
+def _real_axis_last(x: Array, *, fft_type: lax.FftType, fft_lengths: Sequence[Extent]) -> Array:
     """On several axes at once, cuFFT's inverse assumes more symmetry than JAX's does."""
     x = jnp.moveaxis(x, -1, 0)
     x = fft_p.bind(x, fft_type=lax.FftType.IFFT, fft_lengths=fft_lengths[:-1])
     return fft_p.bind(jnp.moveaxis(x, 0, -1), fft_type=fft_type, fft_lengths=fft_lengths[-1:])
 
 
-def _lower(ctx: Any, x: Array, *, fft_type: Any, fft_lengths: Any) -> Any:
+def _lower(
+    ctx: LoweringContext, x: Array, *, fft_type: lax.FftType, fft_lengths: Sequence[Extent]
+) -> Any:
     if not any(map(jax.export.is_symbolic_dim, fft_lengths)):
         fn: Any = lax.fft
     elif fft_type == lax.FftType.IRFFT and len(fft_lengths) > 1:

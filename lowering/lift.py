@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
@@ -23,6 +23,7 @@ from polyshape.lowering.program import (
     dense_attribute,
     source_line,
 )
+from polyshape.lowering.types import IrBlock, IrModule, IrOp, IrType, IrValue
 
 
 class Declared(NamedTuple):
@@ -40,7 +41,7 @@ class SizeCheck(NamedTuple):
     condition: Condition
     message: str
     inputs: Sequence[Size]
-    op: Any
+    op: IrOp
 
 
 class Lifter:
@@ -57,7 +58,7 @@ class Lifter:
     """
 
     def __init__(
-        self, module: Any, ranges: Ranges, lift_op: Callable[..., None], kernels: bool = False
+        self, module: IrModule, ranges: Ranges, lift_op: Callable[..., None], kernels: bool = False
     ) -> None:
         self._lift_op = lift_op
         self.module = module
@@ -70,24 +71,24 @@ class Lifter:
         self.checks: list[SizeCheck] = []
         self.assumptions: set[Size] = set()
         self.summaries: dict[str, str | None] = {}
-        self._declared: dict[Any, Declared] = {}
-        self._functions: dict[Any, Routine] = {}
+        self._declared: dict[IrType, Declared] = {}
+        self._functions: dict[IrOp, Routine] = {}
         self._active: set[str] = set()
         self._count = 0
 
-    def declared(self, kind: Any) -> Declared:
+    def declared(self, kind: IrType) -> Declared:
         found = self._declared.get(kind)
         if found is None:
             found = self._declared[kind] = _read_type(kind)
         return found
 
-    def check_bounds(self, shape: Shape, bounds: Sequence[int], op: Any) -> None:
+    def check_bounds(self, shape: Shape, bounds: Sequence[int], op: IrOp) -> None:
         for axis, (size, bound) in enumerate(zip(shape, bounds, strict=False)):
             if bound >= 0:
                 message = f"Axis {axis} has size {{0}}, past the module's bound of {bound}."
                 self.require(Condition.of(size, "<=", bound), message, [size], op)
 
-    def require(self, condition: Condition, message: str, inputs: Sequence[Size], op: Any) -> None:
+    def require(self, condition: Condition, message: str, inputs: Sequence[Size], op: IrOp) -> None:
         self.checks.append(SizeCheck(condition, message, inputs, op))
 
     def assume(self, *sizes: Size) -> bool:
@@ -144,7 +145,7 @@ class Lifter:
         block = Block([body.arguments[i] for i in kept], constants + body.nodes)
         return Routine("main", block, kept, main.source)
 
-    def block(self, source: Any, arguments: list[Value], env: dict[Any, Value]) -> Block:
+    def block(self, source: IrBlock, arguments: list[Value], env: dict[IrValue, Value]) -> Block:
         block = Block(arguments, [])
         env.update(zip(source.arguments, arguments, strict=True))
         for view in source.operations:
@@ -152,7 +153,7 @@ class Lifter:
         return block
 
 
-def _read_type(kind: Any) -> Declared:
+def _read_type(kind: IrType) -> Declared:
     if not isinstance(kind, ir.RankedTensorType):
         if re.search(r"[<x]\?|<\*", str(kind)):
             raise RefinementError(

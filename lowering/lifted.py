@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from jax.extend import mlir as jax_mlir
@@ -22,9 +21,10 @@ from polyshape.lowering.lift import Lifter
 from polyshape.lowering.program import Routine, Value, describe, source_line
 from polyshape.lowering.site import RULES, NeedsSizes, lift_op
 from polyshape.lowering.template import ModuleTemplate
+from polyshape.lowering.types import IrModule
 
 
-def read_module(serialized: bytes) -> Any:
+def read_module(serialized: bytes) -> IrModule:
     """Opens a portable StableHLO artifact in a context of its own."""
     with compat.ir_context() as context:
         try:
@@ -53,7 +53,7 @@ class Lifted:
 
     def __init__(
         self,
-        module: Any,
+        module: IrModule,
         shapes: Sequence[Shape],
         ranges: Ranges,
         *,
@@ -95,7 +95,7 @@ class Lifted:
         found = {source.attributes["call_target_name"].value for source in sources}
         return frozenset(name for name in found if f"@{name}" not in RULES)
 
-    def refine(self, sizes: Mapping[str, int]) -> Any:
+    def refine(self, sizes: Mapping[str, int]) -> IrModule:
         """The verified static `ir.Module` at these sizes."""
         return self._refine(sizes, self._ranges)
 
@@ -127,7 +127,7 @@ class Lifted:
             arguments.append(value)
         return lifter.entry(arguments, dropped)
 
-    def _refine(self, sizes: Mapping[str, int], shown: Collection[str]) -> Any:
+    def _refine(self, sizes: Mapping[str, int], shown: Collection[str]) -> IrModule:
         named = {name: sizes[name] for name in shown}
         if self._main is not None:
             self._check(sizes, named)

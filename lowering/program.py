@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from polyshape.lowering.dims import Shape, Size
+from polyshape.lowering.types import IrOp
 
 # Attribute text with sizes left open: ("array<i64: ", n, ">").
 Text: TypeAlias = tuple[str | Size, ...]
@@ -60,7 +61,7 @@ class Instruction:
     name: str
     operands: list[Value]
     results: list[Value]
-    source: Any
+    source: IrOp
     attributes: Mapping[str, Text | None]
     inherits: bool = True
     regions: Sequence[Block] = ()
@@ -102,7 +103,7 @@ class Routine:
     name: str
     body: Block
     kept: Sequence[int]
-    source: Any = None
+    source: IrOp = None
 
     @property
     def effectful(self) -> bool:
@@ -142,13 +143,13 @@ def dense_attribute(value: Value, literal: Text) -> Text:
     return ("dense<", *literal, "> : ", *value.type_text())
 
 
-def source_line(op: Any) -> str | None:
+def source_line(op: IrOp) -> str | None:
     """The innermost `file:line` in an op's location. JAX records the user's frames only."""
     found = re.search(r'"((?:[^"\\]|\\.)*)":(\d+):\d+', str(op.location))
     return f"{found[1]}:{found[2]}" if found else None
 
 
-def describe(op: Any) -> str:
+def describe(op: IrOp) -> str:
     if op.name == "stablehlo.custom_call":
         return f"stablehlo.custom_call {op.attributes['call_target_name']}"
     return str(op.name)

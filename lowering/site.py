@@ -18,6 +18,7 @@ from polyshape.lowering.program import (
     describe,
     source_line,
 )
+from polyshape.lowering.types import IrBlock, IrOp, IrValue
 
 # A rule returns the values that stand for the op's results.
 Rule: TypeAlias = Callable[..., Sequence[Value]]
@@ -44,7 +45,7 @@ class OpSite:
 
     __slots__ = ("block", "env", "lifter", "name", "op", "operands", "outputs")
 
-    def __init__(self, lifter: Lifter, op: Any, env: dict[Any, Value], block: Block) -> None:
+    def __init__(self, lifter: Lifter, op: IrOp, env: dict[IrValue, Value], block: Block) -> None:
         self.lifter = lifter
         self.op = op
         self.name: str = op.name
@@ -160,7 +161,7 @@ class OpSite:
         arguments = self.static_arguments(source) if arguments is None else arguments
         return self.lifter.block(source, list(arguments), self.env)
 
-    def static_arguments(self, block: Any) -> list[Value]:
+    def static_arguments(self, block: IrBlock) -> list[Value]:
         """New values for the arguments of a block of the source, which must not be dynamic."""
         values = []
         for argument in block.arguments:
@@ -171,7 +172,7 @@ class OpSite:
         return values
 
 
-def lift_op(lifter: Lifter, op: Any, env: dict[Any, Value], block: Block) -> None:
+def lift_op(lifter: Lifter, op: IrOp, env: dict[IrValue, Value], block: Block) -> None:
     """Applies an op's rule. One without a rule is kept if its results are static."""
     site = OpSite(lifter, op, env, block)
     found = RULES.get(site.name)

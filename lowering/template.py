@@ -23,6 +23,7 @@ from polyshape.lowering.program import (
     describe,
     source_line,
 )
+from polyshape.lowering.types import IrModule, IrOp
 
 # Constants with more elements than this skip the text, and are attached after parsing.
 _LARGE_CONSTANT = 4096
@@ -37,7 +38,7 @@ class ModuleTemplate:
         sizes: All the expressions that `instantiate` needs values for.
     """
 
-    def __init__(self, module: Any, main: Routine) -> None:
+    def __init__(self, module: IrModule, main: Routine) -> None:
         self.extents: dict[Size, Any] = {}
         self._context = module.context
         self._aliases: dict[Text, str] = {}
@@ -46,7 +47,7 @@ class ModuleTemplate:
         self._names: dict[Value, str] = {}
         self._constants: list[Any] = []
         self._lines: list[str] = []
-        self._sources: list[Any] = []
+        self._sources: list[IrOp] = []
         self._source = module.operation
 
         kept = self._inherited(module.operation, {"jax.uses_shape_polymorphism"})
@@ -60,7 +61,7 @@ class ModuleTemplate:
         self._body = "\n".join(self._lines)
         self.sizes = {p for text in self._aliases for p in text if isinstance(p, Expr)}
 
-    def instantiate(self, values: Mapping[Size, int]) -> Any:
+    def instantiate(self, values: Mapping[Size, int]) -> IrModule:
         """Parses and verifies the module for one value of each of `sizes`."""
         header = " ".join(
             f"{alias} = {''.join(str(values[p] if isinstance(p, Expr) else p) for p in text)}"
@@ -74,7 +75,7 @@ class ModuleTemplate:
             module.operation.walk(self._attach_constant)
         return module
 
-    def _attach_constant(self, op: Any) -> Any:
+    def _attach_constant(self, op: IrOp) -> Any:
         if _MARKER in op.attributes:
             op.attributes["value"] = self._constants[op.attributes[_MARKER].value]
             del op.attributes[_MARKER]
@@ -113,7 +114,7 @@ class ModuleTemplate:
     def _define(self, value: Value) -> str:
         return self._names.setdefault(value, f"%{len(self._names)}")
 
-    def _inherited(self, op: Any, skipped: Any) -> list[str]:
+    def _inherited(self, op: IrOp, skipped: Any) -> list[str]:
         entries = []
         attributes = op.attributes
         for i in range(len(attributes)):

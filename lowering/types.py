@@ -17,3 +17,21 @@ Jaxpr: TypeAlias = Any
 Equation: TypeAlias = Any
 # An operand or a result of an equation: a variable, or a literal.
 Var: TypeAlias = Any
+# The structure of a pytree.
+TreeDef: TypeAlias = Any
+# What a batching rule is told of the mapped axis: its name and its size.
+AxisData: TypeAlias = Any
+
+Device: TypeAlias = Any
+# A concrete or an abstract mesh. None where there is none.
+Mesh: TypeAlias = Any
+# Any kind of sharding. None leaves the choice to JAX.
+Sharding: TypeAlias = Any
+
+# MLIR's objects, and what a lowering rule is told of the place that it builds in.
+IrModule: TypeAlias = Any
+IrOp: TypeAlias = Any
+IrBlock: TypeAlias = Any
+IrValue: TypeAlias = Any
+IrType: TypeAlias = Any
+LoweringContext: TypeAlias = Any

@@ -34,6 +34,7 @@ from polyshape.ir.package import Package, Vouched
 from polyshape.ir.trace import Trace
 from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import ExportError, ShapeError, SpecError, Suggestion
+from polyshape.lowering.types import Array, Aval, Mesh
 from polyshape.runtime.arrays.padded import cropped
 from polyshape.runtime.arrays.placement import Placement
 from polyshape.runtime.calling.runner import Runner
@@ -156,7 +157,7 @@ class _Forward:
     runner: Runner
     traces: Sequence[Trace]
     checksums: Sequence[int]
-    mesh: Any
+    mesh: Mesh
     settings: Mapping[Any, Any]
 
 
@@ -203,7 +204,7 @@ class _Export:
         with automatic(explicit):
             return self._run(wrapped, weights, call, explicit)
 
-    def _run(self, wrapped: tuple[Any, Any], held: Node, call: Node, explicit: Any) -> Method:
+    def _run(self, wrapped: tuple[Any, Any], held: Node, call: Node, explicit: Mesh) -> Method:
         """With an `explicit` mesh, the function sees shardings in its arguments' types."""
         options, (values, treedef) = self.options, jax.tree.flatten(wrapped)
         pairs = zip(call.leaves(), values, strict=True)
@@ -268,7 +269,7 @@ class _Export:
         pullbacks = Backward(functools.partial(self._pullback, forward))
         return dataclasses.replace(method, backward=pullbacks)
 
-    def _package(self, explorer: Explorer) -> tuple[Package, list[Any], list[Trace]]:
+    def _package(self, explorer: Explorer) -> tuple[Package, list[Array], list[Trace]]:
         """The programs of a function of flat arrays, its closed-over constants, and its traces."""
         traces, variants, refusals = explorer.run()
         taken = [*map(large_constants, traces)]
@@ -322,7 +323,7 @@ class _Export:
             return Pullback(made, list(made.placement.weights(constants).constants))
 
     def _signature(
-        self, call: Node, avals: Mapping[Any, Any], sized: frozenset[Path]
+        self, call: Node, avals: Mapping[Path, Aval], sized: frozenset[Path]
     ) -> tuple[Signature, dict[str, Policy]]:
         shapes = {path: aval.shape for path, aval in avals.items()}
         axes = Axes(self.options.dynamic_axes or {}, call, shapes, integers=sized)

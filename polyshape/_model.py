@@ -29,6 +29,7 @@ from polyshape.lowering.errors import (
     SpecError,
     Suggestion,
 )
+from polyshape.lowering.types import Array
 from polyshape.runtime import warmup
 from polyshape.runtime.arrays.padded import aval_of
 from polyshape.runtime.arrays.weights import Weights, plain
@@ -322,7 +323,7 @@ class Specialized:
         program, capacities = launch.instance.program, launch.instance.capacities
         platform = program.module.choose(platform)
 
-        def main(*inputs: Any) -> Any:
+        def main(*inputs: Array) -> Any:
             return program.body(capacities, launch.vector, *inputs, *launch.filled)
 
         specs = (

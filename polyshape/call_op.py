@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching
 
 from polyshape.lowering import compat
 from polyshape.lowering.errors import NotSelective
-from polyshape.lowering.types import Array, Aval, Extent
+from polyshape.lowering.types import Array, Aval, AxisData, Extent
 
 Flags: TypeAlias = tuple[bool, ...]
 # The size of each dimension. The mask transform looks for symbolic ones in an op's parameters.
@@ -73,7 +73,7 @@ class Callee(abc.ABC):
 
     @abc.abstractmethod
     def batched(
-        self, arrays: Sequence[Array], sizes: Extents, axis: Any, axes: Sequence[int | None]
+        self, arrays: Sequence[Array], sizes: Extents, axis: AxisData, axes: Sequence[int | None]
     ) -> tuple[list[Array], list[int | None]]:
         """The results under `vmap`, and the axis of each."""
 
@@ -114,12 +114,18 @@ def _linearize(
     return results, moving, linear
 
 
-def _push(*operands: Array, derivative: Derivative, held: int, types: Sequence[Aval]) -> Any:
+def _push(
+    *operands: Array, derivative: Derivative, held: int, types: Sequence[Aval]
+) -> list[Array]:
     return derivative.push(operands[:held], operands[held:])
 
 
 def _transpose(
-    cotangents: Sequence[Array], *operands: Array, derivative: Derivative, held: int, types: Any
+    cotangents: Sequence[Array],
+    *operands: Array,
+    derivative: Derivative,
+    held: int,
+    types: Sequence[Aval],
 ) -> list[Array | None]:
     given = _nonzero(cotangents)
     if not any(given):
@@ -129,7 +135,9 @@ def _transpose(
     return [x if ad.is_undefined_primal(operand) else None for x, operand in pairs]
 
 
-def _batch_linear(_: Any, operands: Sequence[Array], axes: Any, **params: Any) -> Any:
+def _batch_linear(
+    _: object, operands: Sequence[Array], axes: Sequence[int | None], **params: Any
+) -> tuple[list[Array], Sequence[int | None]]:
     push, count = functools.partial(_push, **params), len(params["types"])
     if all(axis is None for axis in axes):
         return push(*operands), [None] * count
@@ -139,7 +147,7 @@ def _batch_linear(_: Any, operands: Sequence[Array], axes: Any, **params: Any) -
 def _jvp_linear(operands: Sequence[Array], tangents: Sequence[Array], **params: Any) -> Any:
     nonzero = _nonzero(tangents)
 
-    def varying(*varied: Array) -> Any:
+    def varying(*varied: Array) -> list[Array]:
         return _push(*merged(nonzero, varied, operands), **params)
 
     return jax.jvp(varying, chosen(nonzero, operands), chosen(nonzero, tangents))

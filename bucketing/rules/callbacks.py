@@ -13,24 +13,25 @@ from polyshape.bucketing import host
 from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering.dims import Shape
+from polyshape.lowering.types import Array
 
 
-def _true_shapes(site: Site, shapes: Sequence[Shape]) -> list[Any]:
+def _true_shapes(site: Site, shapes: Sequence[Shape]) -> list[Array]:
     return [jnp.array([site.value(size) for size in shape], np.int32) for shape in shapes]
 
 
-def _cropped(values: Sequence[Any], shapes: Sequence[Any]) -> list[Any]:
+def _cropped(values: Sequence[Array], shapes: Sequence[Array]) -> list[Array]:
     return [host.crop(x, np.asarray(s).tolist(), True) for x, s in zip(values, shapes, strict=True)]
 
 
 @rule("debug_callback", "debug_print")
-def debug(site: Site, *operands: Operand, **params: Any) -> list[Any]:
+def debug(site: Site, *operands: Operand, **params: Any) -> list[Array]:
     original, primitive = site.eqn.params, site.eqn.primitive
     sizes = [size for _, size in params.get("static_args", ())]
     if any(not isinstance(size, str | int | float | type(None)) for size in sizes):
         site.refuse("formats a size on the host")
 
-    def cropping(values: Sequence[Any], shapes: Sequence[Any]) -> None:
+    def cropping(values: Sequence[Array], shapes: Sequence[Array]) -> None:
         primitive.impl(*_cropped(values, shapes), **original)
 
     ordered = params.get("ordered", "Ordered" in type(params.get("effect")).__name__)
@@ -47,8 +48,8 @@ def callback(site: Site, *operands: Operand, callback: Any, **params: Any) -> An
     ]
 
     def cropping(
-        values: Sequence[Any], shapes: Sequence[Any], expected: Sequence[Any]
-    ) -> list[Any]:
+        values: Sequence[Array], shapes: Sequence[Array], expected: Sequence[Array]
+    ) -> list[Array]:
         padded = []
         results = map(np.asarray, callback(*_cropped(values, shapes)))
         for result, shape, spec in zip(results, expected, specs, strict=True):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NoReturn
 
 from jax.extend import core
 from jax.interpreters import batching
@@ -12,6 +12,7 @@ from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.lowering.types import Array
 
 
 class _DefinesSize(core.Effect):
@@ -27,7 +28,7 @@ define_size_p.multiple_results = True
 define_size_p.def_effectful_abstract_eval(lambda *_, **__: ((), {_EFFECT}))
 
 
-def _under_vmap(*_: Any, **__: Any) -> Any:
+def _under_vmap(*_: object, **__: object) -> NoReturn:
     raise ExportError(
         "A data-dependent size cannot differ between the lanes of a vmap.",
         Suggestion("keep the mask and use jnp.where, or a reduction's where= argument."),
@@ -40,7 +41,7 @@ batching.fancy_primitive_batchers[define_size_p] = lambda axis, args, dims, **pa
 
 
 @rule("define_size")
-def define_size(site: Site, value: Operand, **_: Any) -> list[Any]:
+def define_size(site: Site, value: Operand, **_: object) -> list[Array]:
     name = str(site.eqn.params["variable"])
     if name in site.extents.variables and not site.interpreter.recomputing:
         raise ExportError(

@@ -19,7 +19,7 @@ from polyshape.bucketing.rules import loops
 from polyshape.bucketing.site import Site, rule
 from polyshape.bucketing.survey import subjaxprs
 from polyshape.lowering import compat
-from polyshape.lowering.types import Array, Jaxpr
+from polyshape.lowering.types import Array, Jaxpr, Sharding
 
 
 @rule(
@@ -27,12 +27,12 @@ from polyshape.lowering.types import Array, Jaxpr
     "custom_vmap_call",
     merged=True,
 )
-def call(site: Site, *operands: Operand, **_: Any) -> list[Operand]:
+def call(site: Site, *operands: Operand, **_: object) -> list[Operand]:
     (jaxpr,) = subjaxprs(site.eqn)
     return site.interpreter.run(jaxpr, operands)
 
 
-def _constrained(x: Operand, sharding: Any) -> Operand:
+def _constrained(x: Operand, sharding: Sharding) -> Operand:
     has_types = jax.sharding.get_abstract_mesh().explicit_axes  # Then they decide.
     if has_types or not isinstance(sharding, jax.sharding.Sharding):
         return x
@@ -45,26 +45,35 @@ def _constrained(x: Operand, sharding: Any) -> Operand:
 
 @rule("jit", merged=True)
 def jit(
-    site: Site, *operands: Operand, in_shardings: Any, out_shardings: Any, **_: Any
+    site: Site,
+    *operands: Operand,
+    in_shardings: Sequence[Sharding],
+    out_shardings: Sequence[Sharding],
+    **_: object,
 ) -> list[Operand]:
     results = call(site, *map(_constrained, operands, in_shardings))
     return list(map(_constrained, results, out_shardings))
 
 
 @rule("call_hi_primitive", merged=True)
-def high_level(site: Site, *operands: Operand, **_: Any) -> list[Operand]:
+def high_level(site: Site, *operands: Operand, **_: object) -> list[Operand]:
     """JAX expands these itself, except inside `custom_linear_solve`."""
     return site.inline(functools.partial(site.eqn.primitive.to_lojax, **site.eqn.params), *operands)
 
 
 @rule("linear_call", merged=True)
-def linear_call(site: Site, *operands: Operand, callee: Jaxpr, **_: Any) -> list[Operand]:
+def linear_call(site: Site, *operands: Operand, callee: Jaxpr, **_: object) -> list[Operand]:
     return site.interpreter.run(callee, operands)
 
 
 @rule("remat2", merged=True)
 def remat(
-    site: Site, *operands: Operand, jaxpr: Jaxpr, prevent_cse: Any, differentiated: bool, **_: Any
+    site: Site,
+    *operands: Operand,
+    jaxpr: Jaxpr,
+    prevent_cse: Any,
+    differentiated: bool,
+    **_: object,
 ) -> list[Operand]:
     if differentiated and prevent_cse:  # Without the barrier, XLA would undo the recomputation.
         fenced = lax.optimization_barrier([x.data for x in operands])
@@ -100,7 +109,9 @@ def switch(
 
 
 @rule("cond")
-def cond(site: Site, index: Operand, *operands: Operand, branches: Any, **params: Any) -> Any:
+def cond(
+    site: Site, index: Operand, *operands: Operand, branches: Sequence[Jaxpr], **params: Any
+) -> Any:
     functions = [functools.partial(site.interpreter.call_nested, jaxpr) for jaxpr in branches]
     return switch(params, index.data, functions, *(x.data for x in operands))
 
@@ -119,7 +130,7 @@ def while_(
     run = site.interpreter.call_nested
     lanes = site.interpreter.shape_of(cond_jaxpr.out_avals[0])
 
-    def active(carry: Sequence[Array]) -> Any:
+    def active(carry: Sequence[Array]) -> Array:
         # Under `vmap` there is a predicate per lane. Padded lanes are done from the start, in every
         # nested loop too, so garbage never decides whether a loop goes on.
         with site.extents.nested():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from polyshape.bucketing.rules.reductions import in_float32, lacks_zero
 from polyshape.bucketing.rules.slicing import spread
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering.dims import Shape, Size
+from polyshape.lowering.types import Array
 
 
 @rule("conv_general_dilated", limit="strides, dilations and the size of a group")
@@ -24,14 +25,14 @@ def convolution(
     kernel: Operand,
     *,
     window_strides: Shape,
-    padding: Any,
+    padding: Sequence[tuple[Size, Size]],
     lhs_dilation: Shape,
     rhs_dilation: Shape,
-    dimension_numbers: Any,
+    dimension_numbers: lax.ConvDimensionNumbers,
     feature_group_count: Size,
     batch_group_count: Size,
-    **_: Any,
-) -> Any:
+    **_: object,
+) -> Array:
     if lacks_zero(x, kernel):
         return in_float32(site, x, kernel)
     (batch, feature, *x_axes), (outputs, inputs, *k_axes), (_b, _f, *out_axes) = dimension_numbers
@@ -67,7 +68,7 @@ def convolution(
         dilated = arrays.at_least((data.shape[axis] - 1) * dilations[i] + 1, 0)
         pads.append((most, extent - dilated - most))
 
-    def convolve(a: Any, b: Any, **overrides: Any) -> Any:
+    def convolve(a: Array, b: Array, **overrides: Any) -> Array:
         return site.bind(a, b, padding=tuple(pads), lhs_dilation=tuple(dilations), **overrides)
 
     if kernel.padded_axes(k_axes) and jnp.issubdtype(data.dtype, jnp.inexact):
@@ -81,29 +82,31 @@ def convolution(
     return out
 
 
-def _with_padded_taps(convolve: Callable[..., Any], x: Any, kernel: Any, real: Any) -> Any:
+def _with_padded_taps(
+    convolve: Callable[..., Array], x: Array, kernel: Array, real: Array
+) -> Array:
     """Keeps the kernel's padding from turning real infinities and NaNs of `x` into extra NaNs.
 
     The finite part is convolved alone. Only if there is another part, two more convolutions count
     each output's non-finite terms and their signs.
     """
 
-    def count(a: Any, b: Any) -> Any:
+    def count(a: Array, b: Array) -> Array:
         highest = (lax.Precision.HIGHEST,) * 2
         a, b = a.astype(np.float32), b.astype(np.float32)
         return jnp.round(convolve(a, b, preferred_element_type=None, precision=highest))
 
-    def tame(a: Any) -> Any:
+    def tame(a: Array) -> Array:
         """An infinity leaves its sign, since a zero would make NaN of an infinite tap."""
         return lax.select(jnp.isfinite(a), a, lax.sign(arrays.where(a == a, a, 0)))
 
-    def wild(a: Any, b: Any) -> Any:
+    def wild(a: Array, b: Array) -> Array:
         """The sum of the terms in which `a` is not finite, or zero."""
         terms = count(~jnp.isfinite(a), real)
         signs = count(arrays.where(jnp.isinf(a), lax.sign(a), 0), lax.sign(b))
         return jnp.where(terms > 0, jnp.where(abs(signs) == terms, signs * np.inf, np.nan), 0)
 
-    def restore(out: Any) -> Any:
+    def restore(out: Array) -> Array:
         if x.dtype.kind == "c":
             extra = lax.complex(
                 wild(x.real, kernel.real) - wild(x.imag, kernel.imag),

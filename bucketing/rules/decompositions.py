@@ -19,12 +19,15 @@ from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.rules.linalg import unless_padding_is_a_pivot
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering import compat
+from polyshape.lowering.types import Array, DType, Equation, Extent
 
 # An SVD whose static side is at most this long gets a branch for each size below that side.
 MAX_BRANCHES = 16
 
 
-def factor_qr(a: Any, *, pivoting: bool, full_matrices: bool, use_magma: Any) -> list[Any]:
+def factor_qr(
+    a: Array, *, pivoting: bool, full_matrices: bool, use_magma: bool | None
+) -> list[Array]:
     """The primitive `qr`, without asking which side is longer, as JAX's lowering of it does."""
     *batch, rows, columns = a.shape
     inner = rows if full_matrices else jax.core.min_dim(rows, columns)
@@ -47,7 +50,9 @@ def qr(site: Site, x: Operand, **params: Any) -> Any:
     return _with_real_pivots(site, x, results, results[2], 0) if params["pivoting"] else results
 
 
-def _with_real_pivots(site: Site, x: Operand, results: list[Any], order: Any, first: int) -> Any:
+def _with_real_pivots(
+    site: Site, x: Operand, results: list[Array], order: Array, first: int
+) -> list[Array]:
     """Pivoting takes the first of equally long columns, so only a NaN makes it take the padding."""
     if not x.padded_axes([-1]):
         return results
@@ -56,7 +61,7 @@ def _with_real_pivots(site: Site, x: Operand, results: list[Any], order: Any, fi
 
 
 @rule("geqrf", "geqp3")
-def reflections(site: Site, x: Operand, *fixed: Operand, **_: Any) -> Any:
+def reflections(site: Site, x: Operand, *fixed: Operand, **_: object) -> Any:
     *results, taus = site.bind(x.masked(0), *(y.masked(0) for y in fixed))
     if x.padded_axes([-2]) and x.dtype.kind != "c":
         # The last row is not reflected, even if a NaN has spread to the padding below it.
@@ -67,7 +72,7 @@ def reflections(site: Site, x: Operand, *fixed: Operand, **_: Any) -> Any:
 
 
 @rule("householder_product")
-def householder_product(site: Site, vectors: Operand, taus: Operand) -> Any:
+def householder_product(site: Site, vectors: Operand, taus: Operand) -> Array:
     *batch, rows, columns = vectors.data.shape
     columns = jax.core.min_dim(rows, columns)
     count = jax.core.min_dim(columns, taus.data.shape[-1])
@@ -78,20 +83,20 @@ def householder_product(site: Site, vectors: Operand, taus: Operand) -> Any:
 
 
 @rule("ormqr")
-def ormqr(site: Site, vectors: Operand, taus: Operand, x: Operand, **_: Any) -> Any:
+def ormqr(site: Site, vectors: Operand, taus: Operand, x: Operand, **_: object) -> Array:
     *batch, rows, columns = vectors.data.shape
     count = jax.core.min_dim(jax.core.min_dim(rows, columns), taus.data.shape[-1])
     return site.bind(vectors.masked(0), arrays.fit(taus.masked(0), (*batch, count)), x.masked(0))
 
 
-def _crossover(side: int, dtype: Any, algorithm: Any) -> int:
+def _crossover(side: int, dtype: DType, algorithm: Any) -> int:
     """The length of the other side from which LAPACK starts with a QR step, which changes signs."""
     if algorithm == lax.linalg.SvdAlgorithm.QR:
         return side * 8 // 5
     return side * 17 // 9 if dtype.kind == "c" else side * 11 // 6
 
 
-def ask_which_side_is_longer(eqn: Any) -> bool | None:
+def ask_which_side_is_longer(eqn: Equation) -> bool | None:
     """Called while tracing, where the question becomes a guard, if `svd` will need the answer."""
     rows, columns = sides = eqn.invars[0].aval.shape[-2:]
     static = [side for side in sides if not jax.export.is_symbolic_dim(side)]
@@ -105,7 +110,14 @@ def ask_which_side_is_longer(eqn: Any) -> bool | None:
     limit="singular vectors, if both sides are dynamic, or if the dynamic side is the shorter one "
     f"and the other is over {MAX_BRANCHES}: their signs would differ",
 )
-def svd(site: Site, x: Operand, *, compute_uv: bool, subset_by_index: Any, **params: Any) -> Any:
+def svd(
+    site: Site,
+    x: Operand,
+    *,
+    compute_uv: bool,
+    subset_by_index: tuple[int, int] | None,
+    **params: Any,
+) -> Any:
     padded = x.padded_axes([-2, -1])
     if subset_by_index is not None:
         site.require_unpadded("matrix size", *x.shape[-2:])
@@ -123,7 +135,7 @@ def svd(site: Site, x: Operand, *, compute_uv: bool, subset_by_index: Any, **par
 
     # A size runs at the first of these extents that holds it, so LAPACK takes the same path.
     last_direct = _crossover(side, x.dtype, params["algorithm"]) - 1
-    extents: list[Any] = list(range(least, long))
+    extents: list[Extent] = list(range(least, long))
     if last_direct >= max(least, long):
         extents.append(last_direct)
     capacity = x.data.shape[axis]
@@ -131,7 +143,7 @@ def svd(site: Site, x: Operand, *, compute_uv: bool, subset_by_index: Any, **par
         extents = [extent for extent in extents if extent < capacity]
     index = (np.array(extents, np.int32) < site.value(size)).sum(dtype=np.int32)
 
-    def at(extent: Any, data: Any) -> list[Any]:
+    def at(extent: Extent, data: Array) -> list[Array]:
         results = zip(site.bind(arrays.fit_axis(data, axis, extent)), site.shapes, strict=True)
         return [arrays.fit(result, site.extents.shape(shape)) for result, shape in results]
 
@@ -142,7 +154,7 @@ def svd(site: Site, x: Operand, *, compute_uv: bool, subset_by_index: Any, **par
     *"cholesky_update hessenberg symmetric_product tridiagonal".split(),
     limit="the matrix size",
 )
-def over_batch(site: Site, *operands: Operand, **_: Any) -> Any:
+def over_batch(site: Site, *operands: Operand, **_: object) -> Any:
     batch = operands[0].ndim - 2
     site.require_unpadded("matrix size", *(size for x in operands for size in x.shape[batch:]))
     # Iterative solvers may fail or stall on garbage.

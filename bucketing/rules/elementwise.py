@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from polyshape.bucketing.operand import Layout, Operand, Order, common_layout
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering.dims import Size
+from polyshape.lowering.types import Array
 
 ELEMENTWISE = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
@@ -25,7 +27,7 @@ ITERATIVE = """
 
 
 @rule(*ELEMENTWISE, merged=True)
-def elementwise(site: Site, *operands: Operand, **_: Any) -> Operand:
+def elementwise(site: Site, *operands: Operand, **_: object) -> Operand:
     # An operand may be a scalar, or have axes of size 1, which broadcast.
     layout = [
         common_layout(x.layout[axis] for x in operands if x.ndim and x.shape[axis] == size)
@@ -35,7 +37,7 @@ def elementwise(site: Site, *operands: Operand, **_: Any) -> Operand:
 
 
 @rule(*ITERATIVE)
-def iterative(site: Site, *operands: Operand, **_: Any) -> Any:
+def iterative(site: Site, *operands: Operand, **_: object) -> Any:
     return site.bind(*(x.masked(1) for x in operands))
 
 
@@ -45,17 +47,19 @@ def iterative(site: Site, *operands: Operand, **_: Any) -> Any:
     threefry2x32 threefry4x32 philox2x32 philox4x32 random_seed random_wrap random_unwrap
     """.split()
 )
-def at_capacity(site: Site, *operands: Operand, **_: Any) -> Any:
+def at_capacity(site: Site, *operands: Operand, **_: object) -> Any:
     return site.bind(*(x.data for x in operands))
 
 
 @rule("dim_as_value")
-def dim_as_value(site: Site, *, dim: Size) -> Any:
+def dim_as_value(site: Site, *, dim: Size) -> Array:
     return site.value(dim, site.avals[0].dtype)
 
 
 @rule("broadcast_in_dim", merged=True)
-def broadcast_in_dim(site: Site, x: Operand, *, broadcast_dimensions: Any, **_: Any) -> Operand:
+def broadcast_in_dim(
+    site: Site, x: Operand, *, broadcast_dimensions: Sequence[int], **_: object
+) -> Operand:
     layout: list[Layout] = [Order.UNIFORM] * len(site.shape)
     for size, order, axis in zip(x.shape, x.layout, broadcast_dimensions, strict=True):
         if size != 1:
@@ -64,11 +68,11 @@ def broadcast_in_dim(site: Site, x: Operand, *, broadcast_dimensions: Any, **_: 
 
 
 @rule("transpose", merged=True)
-def transpose(site: Site, x: Operand, *, permutation: Any) -> Operand:
+def transpose(site: Site, x: Operand, *, permutation: Sequence[int]) -> Operand:
     return site.result(site.bind(x.data), [x.layout[axis] for axis in permutation])
 
 
 @rule("squeeze", merged=True)
-def squeeze(site: Site, x: Operand, *, dimensions: Any) -> Operand:
+def squeeze(site: Site, x: Operand, *, dimensions: Sequence[int]) -> Operand:
     layout = [order for axis, order in enumerate(x.layout) if axis not in dimensions]
     return site.result(site.bind(x.data), layout)

@@ -10,7 +10,6 @@ Only the chirp depends on the true length `n`. The sum takes three FFTs of twice
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,9 +21,10 @@ from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering.dims import Shape
 from polyshape.lowering.fourier import fft_p
+from polyshape.lowering.types import Array, DType, Extent
 
 
-def _product_mod(a: Any, b: Any, modulus: Any) -> Any:
+def _product_mod(a: Array, b: Array, modulus: Array) -> Array:
     """`a * b % modulus` in uint32, for `a < modulus <= 2**31` and `b <= 2**15`.
 
     The quotient is estimated in floats, and is at most one too low. The products may wrap around.
@@ -34,7 +34,7 @@ def _product_mod(a: Any, b: Any, modulus: Any) -> Any:
     return (a * b - quotient * modulus) % modulus
 
 
-def chirp(k: Any, n: Any, dtype: Any) -> Any:
+def chirp(k: Array, n: Array, dtype: DType) -> Array:
     """`exp(-iπk²/n)` for `0 <= k < n`. The angle is reduced in integers, where that is exact."""
     k, period = k.astype(np.uint32), 2 * n.astype(np.uint32)
     high = _product_mod(_product_mod(k, k >> 15, period), np.uint32(2**15), period)
@@ -44,12 +44,12 @@ def chirp(k: Any, n: Any, dtype: Any) -> Any:
     return lax.complex(jnp.cos(angle), jnp.sin(angle))
 
 
-def _plain(x: Any, inverse: bool = False) -> Any:
+def _plain(x: Array, inverse: bool = False) -> Array:
     kind = FftType.IFFT if inverse else FftType.FFT
     return fft_p.bind(x, fft_type=kind, fft_lengths=x.shape[-1:])
 
 
-def _bluestein(x: Any, n: Any, inverse: bool) -> Any:
+def _bluestein(x: Array, n: Array, inverse: bool) -> Array:
     """Transforms the first `n` elements of the last axis. The others must be zero."""
     extent = x.shape[-1]
     index = lax.iota(np.int32, 2 * extent)
@@ -64,13 +64,13 @@ def _bluestein(x: Any, n: Any, inverse: bool) -> Any:
     return result / n.astype(x.dtype) if inverse else result
 
 
-def _mirrored(x: Any, axis: int, n: Any, extent: Any) -> Any:
+def _mirrored(x: Array, axis: int, n: Array, extent: Extent) -> Array:
     """`x[-k % n]` for each `k` below `extent`."""
     index = lax.iota(np.int32, extent)
     return arrays.take(x, axis, jnp.where(index == 0, 0, n - index))
 
 
-def _symmetric(spectrum: Any, signal: Any, lengths: dict[int, Any]) -> Any:
+def _symmetric(spectrum: Array, signal: Array, lengths: dict[int, Array]) -> Array:
     """Makes the spectrum of a real signal exactly Hermitian, and not just up to rounding.
 
     Else rounding would pick between a peak and its mirror image, and between phases of π and -π.
@@ -83,7 +83,7 @@ def _symmetric(spectrum: Any, signal: Any, lengths: dict[int, Any]) -> Any:
     return jnp.where(is_real, mean, spectrum)
 
 
-def _both_halves(half: Any, n: Any, extent: Any) -> Any:
+def _both_halves(half: Array, n: Array, extent: Extent) -> Array:
     """The Hermitian spectrum of length `n` that starts with `half`, and then zeros."""
     axis = half.ndim - 1
     index = lax.expand_dims(lax.iota(np.int32, extent), range(axis))
@@ -91,7 +91,7 @@ def _both_halves(half: Any, n: Any, extent: Any) -> Any:
     return jnp.where(index <= n // 2, arrays.fit_axis(half, axis, extent), rest)
 
 
-def _headroom(x: Any, axes: Sequence[int]) -> Any:
+def _headroom(x: Array, axes: Sequence[int]) -> Array:
     """For each signal, a power of two by which to scale it, away from the ends of its type's range.
 
     The convolution's sums are far larger than its results, and its terms far smaller.
@@ -101,12 +101,12 @@ def _headroom(x: Any, axes: Sequence[int]) -> Any:
     return jnp.where(largest > step, 1 / step, jnp.where(largest < 1 / step, step, 1))
 
 
-def _times(x: Any, scale: Any) -> Any:
+def _times(x: Array, scale: Array) -> Array:
     return lax.complex(x.real * scale, x.imag * scale)
 
 
 @rule("fft", fft_p.name)
-def fft(site: Site, x: Operand, *, fft_type: FftType, fft_lengths: Shape) -> Any:
+def fft(site: Site, x: Operand, *, fft_type: FftType, fft_lengths: Shape) -> Array:
     data = x.masked(0)
     sizes = dict(enumerate(fft_lengths, x.ndim - len(fft_lengths)))
     if not site.is_padded(*fft_lengths):

@@ -14,19 +14,20 @@ from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.rules.slicing import room_for
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering.dims import INT32_MAX, Shape, Size
+from polyshape.lowering.types import Array
 
 Mode = lax.GatherScatterMode
 # Out of bounds for any window, with room to add an offset.
 _NOWHERE = np.int32(-(2**30))
 
 
-def _last_starts(site: Site, index: Any, lasts: Sequence[Size]) -> Any:
+def _last_starts(site: Site, index: Array, lasts: Sequence[Size]) -> Array:
     """The last valid start of each component, in the shape of `index`."""
     vector = jnp.stack([site.value(last) for last in lasts]) if lasts else np.zeros(0, np.int32)
     return lax.broadcast_in_dim(vector, index.shape, (index.ndim - 1,))
 
 
-def _in_bounds(index: Any, last: Any) -> Any:
+def _in_bounds(index: Array, last: Array) -> Array:
     return lax.reduce_and((index >= 0) & (index <= last), (index.ndim - 1,))
 
 
@@ -36,13 +37,13 @@ def gather(
     x: Operand,
     indices: Operand,
     *,
-    dimension_numbers: Any,
+    dimension_numbers: lax.GatherDimensionNumbers,
     slice_sizes: Shape,
-    mode: Any,
-    fill_value: Any,
+    mode: lax.GatherScatterMode,
+    fill_value: Array,
     indices_are_sorted: bool,
-    **_: Any,
-) -> Any:
+    **_: object,
+) -> Array:
     indexed = dimension_numbers.start_index_map
     batching = dimension_numbers.operand_batching_dims
     window = tuple(x.shape[i] if i in batching else size for i, size in enumerate(slice_sizes))
@@ -70,7 +71,7 @@ def gather(
     return lax.select(inside, out, lax.full_like(out, fill_value))
 
 
-def _has_padding_last(indices: Operand, numbers: Any) -> bool:
+def _has_padding_last(indices: Operand, numbers: lax.ScatterDimensionNumbers) -> bool:
     """Whether each lane's indices have one component, and all real ones come before the others."""
     batching = numbers.scatter_indices_batching_dims
     own = [axis for axis in range(indices.ndim) if axis not in batching]
@@ -84,11 +85,11 @@ def scatter(
     indices: Operand,
     updates: Operand,
     *,
-    dimension_numbers: Any,
-    mode: Any,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    mode: lax.GatherScatterMode,
     indices_are_sorted: bool,
-    **_: Any,
-) -> Any:
+    **_: object,
+) -> Array:
     """`unique_indices` always holds on, since an update that is dropped meets no element."""
     numbers = dimension_numbers
     squeezed = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)

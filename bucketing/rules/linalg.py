@@ -17,14 +17,15 @@ from polyshape.bucketing import arrays
 from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering.dims import Size
+from polyshape.lowering.types import Array
 
 
-def _block_identity(x: Operand) -> Any:
+def _block_identity(x: Operand) -> Array:
     rows, columns = (lax.broadcasted_iota(np.int32, x.data.shape, x.ndim - k) for k in (2, 1))
     return x.masked(rows == columns)
 
 
-def _rolled(x: Any, shift: Any, *axes: int) -> Any:
+def _rolled(x: Array, shift: Array, *axes: int) -> Array:
     for axis in axes:
         extent = x.shape[axis]
         index = (lax.iota(np.int32, extent) - shift) % jnp.asarray(extent, np.int32)
@@ -32,14 +33,14 @@ def _rolled(x: Any, shift: Any, *axes: int) -> Any:
     return x
 
 
-def _padding_of(site: Site, x: Operand) -> Any:
+def _padding_of(site: Site, x: Operand) -> Array:
     """How many elements of the last axis are padding."""
     return arrays.as_index(x.data.shape[-1] - site.value(x.shape[-1]))
 
 
 def unless_padding_is_a_pivot(
-    results: Sequence[Any], pivots: Any, size: Any, steps: Any, first: int = 0
-) -> list[Any]:
+    results: Sequence[Array], pivots: Array, size: Array, steps: Array, first: int = 0
+) -> list[Array]:
     """`results`, but NaN and no pivoting for a matrix whose first `steps` pivots leave its `size`.
 
     Zeros are never a pivot, but LAPACK may pick anything among NaN. `first` is its first index.
@@ -47,7 +48,7 @@ def unless_padding_is_a_pivot(
     step = lax.broadcasted_iota(np.int32, pivots.shape, pivots.ndim - 1)
     sound = ~((pivots - first >= size) & (step < steps)).any(-1)
 
-    def checked(y: Any) -> Any:
+    def checked(y: Array) -> Array:
         is_index = jnp.issubdtype(y.dtype, jnp.integer)
         other = lax.broadcasted_iota(y.dtype, y.shape, y.ndim - 1) + first if is_index else np.nan
         return arrays.where(lax.broadcast_in_dim(sound, y.shape, range(sound.ndim)), y, other)
@@ -56,7 +57,7 @@ def unless_padding_is_a_pivot(
 
 
 @rule("cholesky")
-def cholesky(site: Site, x: Operand) -> Any:
+def cholesky(site: Site, x: Operand) -> Array:
     return site.bind(_block_identity(x))
 
 
@@ -74,14 +75,14 @@ def lu(site: Site, x: Operand) -> Any:
 
 
 @rule("lu_pivots_to_permutation")
-def pivots_to_permutation(site: Site, pivots: Operand, *, permutation_size: Size) -> Any:
+def pivots_to_permutation(site: Site, pivots: Operand, *, permutation_size: Size) -> Array:
     stay = lax.broadcasted_iota(pivots.dtype, pivots.data.shape, pivots.ndim - 1)
     size = arrays.at_least(site.capacity(permutation_size), stay.shape[-1])
     return site.bind(pivots.masked(stay), permutation_size=size)
 
 
 @rule("triangular_solve", limit="the matrix size, in a dtype with no zero")
-def triangular_solve(site: Site, a: Operand, b: Operand, **_: Any) -> Any:
+def triangular_solve(site: Site, a: Operand, b: Operand, **_: object) -> Array:
     if not arrays.holds(a.dtype, 0):
         site.require_unpadded("matrix size, in a dtype with no zero", a.shape[-1])
     # The triangle that is not read may hold anything, and the padding meets only zeros of `b`.
@@ -91,7 +92,7 @@ def triangular_solve(site: Site, a: Operand, b: Operand, **_: Any) -> Any:
 @rule("tridiagonal_solve", limit="the matrix size, with `perturb_singular`")
 def tridiagonal_solve(
     site: Site, below: Operand, diagonal: Operand, above: Operand, b: Operand, **params: Any
-) -> Any:
+) -> Array:
     size = diagonal.shape[-1]
     if params.get("perturb_singular"):  # By an amount that follows from the largest element.
         site.require_unpadded("matrix size", size)

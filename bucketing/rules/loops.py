@@ -18,9 +18,10 @@ from polyshape.bucketing import arrays, custom, survey
 from polyshape.bucketing.rules.elementwise import ITERATIVE
 from polyshape.bucketing.site import RULES, Site
 from polyshape.lowering.dims import Size
+from polyshape.lowering.types import Array, Equation
 
 # The carry, and the outputs.
-State: TypeAlias = tuple[list[Any], list[Any]]
+State: TypeAlias = tuple[list[Array], list[Array]]
 
 # On garbage, these might never end, fail, or be seen from outside.
 _NEED_REAL_DATA = {
@@ -30,7 +31,7 @@ _NEED_REAL_DATA = {
 }
 
 
-def _can_run_on(scan: Any, carry: int) -> bool:
+def _can_run_on(scan: Equation, carry: int) -> bool:
     """Whether steps past the end are harmless, and taking them back is cheap."""
     body = scan.params["jaxpr"]
     carried = {v.aval.shape for v in scan.outvars[:carry]}
@@ -47,10 +48,10 @@ def _can_run_on(scan: Any, carry: int) -> bool:
 
 def padded_scan(
     site: Site,
-    body: Callable[[Sequence[Any], Sequence[Any]], State],
-    initial: list[Any],
-    xs: Sequence[Any],
-    blank: list[Any],
+    body: Callable[[Sequence[Array], Sequence[Array]], State],
+    initial: list[Array],
+    xs: Sequence[Array],
+    blank: list[Array],
     length: Size,
     reverse: bool,
     unroll: Size,
@@ -61,7 +62,7 @@ def padded_scan(
     if has_two_forms:
         body = jax.jit(body, inline=True)  # It is traced once.
 
-    def step(i: Any, state: State) -> State:
+    def step(i: Array, state: State) -> State:
         at: dict[str, Any] = {"index": i, "axis": 0, "allow_negative_indices": False}
         carry, row = body(state[0], [lax.dynamic_index_in_dim(x, keepdims=False, **at) for x in xs])
         return carry, [
@@ -69,7 +70,7 @@ def padded_scan(
         ]
 
     def to_length() -> State:
-        def one(count: Any, state: State) -> State:
+        def one(count: Array, state: State) -> State:
             return step(steps - 1 - count if reverse else count, state)
 
         result: State = lax.fori_loop(np.int32(0), steps, one, (initial, blank))
@@ -81,10 +82,10 @@ def padded_scan(
             width = capacity if isinstance(capacity, int) else 1
         trips = (capacity + width - 1) // width
 
-        def trip(state: tuple[Any, State], _: Any) -> tuple[tuple[Any, State], None]:
+        def trip(state: tuple[Array, State], _: object) -> tuple[tuple[Array, State], None]:
             return lax.scan(one, state, length=width, unroll=True)[0], None
 
-        def one(state: tuple[Any, State], _: Any) -> tuple[tuple[Any, State], None]:
+        def one(state: tuple[Array, State], _: object) -> tuple[tuple[Array, State], None]:
             i, (old, ys) = state
             new, ys = step(i, (old, ys))
             carry = [lax.select(i < steps, *pair) for pair in zip(new, old, strict=True)]

@@ -15,9 +15,10 @@ from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.rules.reductions import initial_of, reduce_real
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering.dims import Size
+from polyshape.lowering.types import Array, DType
 
 
-def _sorts_last(dtype: Any) -> Any:
+def _sorts_last(dtype: DType) -> Array:
     """XLA sorts in the total order, where the one NaN of a type without -0 is the least value."""
     if dtype.kind == "c":
         return complex(np.nan, np.nan)
@@ -26,11 +27,11 @@ def _sorts_last(dtype: Any) -> Any:
     return arrays.extreme(dtype, 1)
 
 
-def _is_negative(nan: Any) -> bool:
+def _is_negative(nan: Array) -> bool:
     return bool(jnp.finfo(nan.dtype).min < 0 and nan.reshape(1).view(np.int8)[-1] < 0)
 
 
-def _lowest_nan(dtype: Any) -> Any:
+def _lowest_nan(dtype: DType) -> Array:
     """The NaN that comes before all else in the total order, or None if there is none."""
     if not jnp.issubdtype(dtype, jnp.floating) or not arrays.holds(dtype, np.nan):
         return None
@@ -40,14 +41,14 @@ def _lowest_nan(dtype: Any) -> Any:
 
 
 @rule("sort")
-def sort(site: Site, *operands: Operand, dimension: int, num_keys: int, **_: Any) -> Any:
+def sort(site: Site, *operands: Operand, dimension: int, num_keys: int, **_: object) -> Any:
     if not operands[0].padded_axes([dimension]):
         return site.bind(*(x.data for x in operands))
     keys = [x.masked(_sorts_last(x.dtype), [dimension]) for x in operands[:num_keys]]
     return site.bind(*keys, *(x.data for x in operands[num_keys:]), is_stable=True)
 
 
-def _top(site: Site, x: Operand, axis: int, k: Size, select: Callable[[Any], Any]) -> Any:
+def _top(site: Site, x: Operand, axis: int, k: Size, select: Callable[[Array], Any]) -> Any:
     """`select` of the data with padding that `top_k` takes last, and room for `k` along `axis`."""
     shape = list(x.data.shape)
     shape[axis] = arrays.at_least(shape[axis], site.capacity(k))
@@ -86,10 +87,10 @@ def top_k(site: Site, x: Operand, *, k: Size, axis: int, **params: Any) -> Any:
     return _top(site, x, axis, k, functools.partial(site.bind, **stable))
 
 
-def _last_best(x: Operand, axis: int, is_max_k: bool) -> list[Any]:
+def _last_best(x: Operand, axis: int, is_max_k: bool) -> list[Array]:
     """XLA's `approx_top_k` for `k = 1`: it moves on to each element, unless it has a better one."""
 
-    def combine(a: Any, i: Any, b: Any, j: Any) -> list[Any]:
+    def combine(a: Array, i: Array, b: Array, j: Array) -> list[Array]:
         keep = a > b if is_max_k else a < b
         return [lax.select(keep, a, b), lax.select(keep, i, j)]
 

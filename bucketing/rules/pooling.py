@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
 
 from polyshape.bucketing import arrays
 from polyshape.bucketing.operand import Operand
@@ -23,6 +24,7 @@ from polyshape.bucketing.rules.reductions import (
 from polyshape.bucketing.rules.slicing import padded_axis
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering.dims import Shape, Size
+from polyshape.lowering.types import Array, Jaxpr
 
 _LIMIT = "a dynamic stride together with dynamic padding, as under SAME"
 
@@ -56,8 +58,8 @@ class _Windows:
             elif site.is_padded(window[i], strides[i], dilation[i]):
                 is_dynamic = True
 
-        self._moves: dict[int, tuple[Size, Size, Any]] = {}
-        self._margins: dict[int, Any] = {}
+        self._moves: dict[int, tuple[Size, Size, Array]] = {}
+        self._margins: dict[int, Array] = {}
         self.dynamic: dict[int, sliding.Window] = {}
         for i in crossed:
             low, high = padding[i]
@@ -84,18 +86,18 @@ class _Windows:
         if "base_dilation" in params:
             self.params |= {"base_dilation": shape(tuple(base)), "window_dilation": shape(dilation)}
 
-    def place(self, x: Operand, fill: Any) -> Any:
+    def place(self, x: Operand, fill: Array) -> Array:
         data = x.masked(fill, self.axes)
         for axis, move in self._moves.items():
             data = padded_axis(self._site, data, axis, *move, fill)
         return arrays.pad_axes(data, {axis: (n, 0, 0) for axis, n in self._margins.items()}, fill)
 
-    def real(self, x: Operand) -> Any:
+    def real(self, x: Operand) -> Array:
         """True where `place` puts an element of `x`."""
         return self.place(x.like(lax.full(x.data.shape, True)), False)
 
     def reduce_real(
-        self, combine: Callable[..., Any], operands: Sequence[Operand], initial: Sequence[Any]
+        self, combine: Callable[..., Any], operands: Sequence[Operand], initial: Sequence[Array]
     ) -> Any:
         """Reduces each window's real elements, as XLA passes over a window's own padding."""
         columns = (self.real(operands[0]), *(self.place(x, 0) for x in operands))
@@ -104,7 +106,7 @@ class _Windows:
             return sliding.one_by_one(reducer, columns, start, self.dynamic)[1:]
         return lax.reduce_window(columns, start, reducer, **self.params)[1:]
 
-    def restore(self, data: Any, x: Operand) -> Any:
+    def restore(self, data: Array, x: Operand) -> Array:
         """Undoes `place`'s shift."""
         data = arrays.pad_axes(data, {axis: (-n, 0, 0) for axis, n in self._margins.items()})
         for axis, (low, _, _) in self._moves.items():
@@ -113,7 +115,7 @@ class _Windows:
 
 
 @rule("reduce_window_sum", "reduce_window_max", "reduce_window_min", limit=_LIMIT)
-def pool(site: Site, x: Operand, **params: Any) -> Any:
+def pool(site: Site, x: Operand, **params: Any) -> Array:
     windows = _Windows(site, x, site.shape, params)
     combine = reducer_of(site.name)
     if windows.axes and not has_neutral(site.name, x.dtype):
@@ -125,24 +127,24 @@ def pool(site: Site, x: Operand, **params: Any) -> Any:
 
 
 @rule("reduce_window", limit=_LIMIT)
-def reduce_window(site: Site, *operands: Operand, jaxpr: Any, **params: Any) -> Any:
+def reduce_window(site: Site, *operands: Operand, jaxpr: Jaxpr, **params: Any) -> Any:
     count = len(operands) // 2
     windows = _Windows(site, operands[0], site.shape, params)
     initial = [value.data for value in operands[count:]]
     return windows.reduce_real(as_reducer(site, jaxpr), operands[:count], initial)
 
 
-def _never_selected(x: Operand, select_prim: Any) -> Any:
+def _never_selected(x: Operand, select_prim: core.Primitive) -> Array:
     return arrays.extreme(x.dtype, -1 if select_prim.name == "ge" else 1)
 
 
-def _selection(select_prim: Any) -> sliding.Combine:
+def _selection(select_prim: core.Primitive) -> sliding.Combine:
     """Joins two runs of a window, each `(has a NaN, the selected value, what goes with it...)`.
 
     XLA keeps its choice while `select_prim` holds, so it starts afresh at each NaN.
     """
 
-    def combine(a: Any, b: Any) -> list[Any]:
+    def combine(a: Array, b: Array) -> list[Array]:
         keep = select_prim.bind(a[1], b[1]) & ~b[0]
         return [a[0] | b[0], *(lax.select(keep, *pair) for pair in zip(a[1:], b[1:], strict=True))]
 
@@ -150,7 +152,9 @@ def _selection(select_prim: Any) -> sliding.Combine:
 
 
 @rule("select_and_scatter_add", limit=_LIMIT)
-def pool_vjp(site: Site, source: Operand, x: Operand, *, select_prim: Any, **params: Any) -> Any:
+def pool_vjp(
+    site: Site, source: Operand, x: Operand, *, select_prim: core.Primitive, **params: Any
+) -> Array:
     windows = _Windows(site, x, source.shape, params)
     placed = windows.place(x, _never_selected(x, select_prim))
     amounts = source.masked(0, windows.axes)
@@ -163,7 +167,9 @@ def pool_vjp(site: Site, source: Operand, x: Operand, *, select_prim: Any, **par
 
 
 @rule("select_and_gather_add", limit=_LIMIT)
-def pool_jvp(site: Site, tangent: Operand, x: Operand, *, select_prim: Any, **params: Any) -> Any:
+def pool_jvp(
+    site: Site, tangent: Operand, x: Operand, *, select_prim: core.Primitive, **params: Any
+) -> Array:
     """No fill would do: whatever follows a NaN is selected in its place."""
     windows = _Windows(site, x, site.shape, params)
     if not windows.axes:
@@ -171,7 +177,7 @@ def pool_jvp(site: Site, tangent: Operand, x: Operand, *, select_prim: Any, **pa
     initial = np.array([-np.inf if select_prim.name == "ge" else np.inf, 0]).astype(x.dtype)
     if not windows.dynamic:
 
-        def choose(a: Any, a_tangent: Any, b: Any, b_tangent: Any) -> list[Any]:
+        def choose(a: Array, a_tangent: Array, b: Array, b_tangent: Array) -> list[Array]:
             keep = select_prim.bind(a, b)
             return [lax.select(keep, a, b), lax.select(keep, a_tangent, b_tangent)]
 

@@ -18,6 +18,7 @@ from polyshape.bucketing.operand import Operand, flat_positions
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Shape
+from polyshape.lowering.types import Array
 
 _LIMIT = "generators other than partitionable threefry"
 
@@ -32,7 +33,7 @@ def _check_generator(site: Site, key: Operand, shape: Shape = ()) -> None:
         )
 
 
-def _hashed_positions(site: Site, key: Operand, shape: Shape) -> list[Any]:
+def _hashed_positions(site: Site, key: Operand, shape: Shape) -> list[Array]:
     grid = site.extents.shape(key.shape + shape)
     words = jnp.unstack(jax.random.key_data(key.data), axis=-1)
     low = flat_positions(site.extents, shape, np.uint32)
@@ -46,7 +47,7 @@ def _hashed_positions(site: Site, key: Operand, shape: Shape) -> list[Any]:
 
 
 @rule("random_bits", limit=_LIMIT)
-def random_bits(site: Site, key: Operand, *, bit_width: int, shape: Shape, **_: Any) -> Any:
+def random_bits(site: Site, key: Operand, *, bit_width: int, shape: Shape, **_: object) -> Array:
     _check_generator(site, key, shape)
     if not site.is_padded(*shape[1:]):
         return site.bind(key.data)
@@ -62,7 +63,7 @@ def random_bits(site: Site, key: Operand, *, bit_width: int, shape: Shape, **_: 
 
 
 @rule("random_split", limit=_LIMIT)
-def random_split(site: Site, key: Operand, *, shape: Shape, **_: Any) -> Any:
+def random_split(site: Site, key: Operand, *, shape: Shape, **_: object) -> Array:
     _check_generator(site, key, shape)
     if not site.is_padded(*shape[1:]):
         return site.bind(key.data)
@@ -71,7 +72,7 @@ def random_split(site: Site, key: Operand, *, shape: Shape, **_: Any) -> Any:
 
 
 @rule("random_fold_in", limit=_LIMIT)
-def random_fold_in(site: Site, key: Operand, message: Operand) -> Any:
+def random_fold_in(site: Site, key: Operand, message: Operand) -> Array:
     _check_generator(site, key)
     return site.bind(key.data, message.data)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,8 +14,9 @@ from polyshape.bucketing.site import Site, rule
 from polyshape.bucketing.survey import leaves
 from polyshape.lowering import compat
 from polyshape.lowering.dims import INT32_MAX, product
+from polyshape.lowering.types import Array, DType, Jaxpr
 
-_AS_LOWERED: dict[str, tuple[Callable[..., Any], float]] = {
+_AS_LOWERED: dict[str, tuple[Callable[..., Array], float]] = {
     "sum": (lax.add, 0),
     "prod": (lax.mul, 1),
     "max": (lax.max, -np.inf),
@@ -24,7 +24,7 @@ _AS_LOWERED: dict[str, tuple[Callable[..., Any], float]] = {
 }
 
 
-def neutral(primitive: str, dtype: Any) -> Any:
+def neutral(primitive: str, dtype: DType) -> Array:
     """The value that a reduction ignores, from the ending of its primitive's name."""
     if primitive.endswith(("max", "logsumexp")):
         return arrays.extreme(dtype, -1)
@@ -35,7 +35,7 @@ def neutral(primitive: str, dtype: Any) -> Any:
     return 1 if primitive.endswith("prod") else 0
 
 
-def has_neutral(primitive: str, dtype: Any) -> bool:
+def has_neutral(primitive: str, dtype: DType) -> bool:
     """Whether `neutral` leaves every value as it is.
 
     Among complex numbers, `(inf + 0j) * (1 + 0j)` has a NaN, and a maximum drops a NaN for whatever
@@ -44,12 +44,12 @@ def has_neutral(primitive: str, dtype: Any) -> bool:
     return primitive.endswith("sum") if dtype.kind == "c" else arrays.holds(dtype, 0)
 
 
-def reducer_of(primitive: str) -> Callable[..., Sequence[Any]]:
+def reducer_of(primitive: str) -> Callable[..., Sequence[Array]]:
     op = _AS_LOWERED[primitive.rpartition("_")[2]][0]
     return lambda a, b: [op(a, b)]
 
 
-def initial_of(primitive: str, dtype: Any) -> Any:
+def initial_of(primitive: str, dtype: DType) -> Array:
     """What JAX starts from, for a type that has no neutral value."""
     return np.array(_AS_LOWERED[primitive.rpartition("_")[2]][1]).astype(dtype)
 
@@ -61,7 +61,7 @@ def lacks_zero(*operands: Operand) -> bool:
 def in_float32(site: Site, *operands: Operand) -> list[Operand]:
     """A contraction, with a zero to put in the padding. XLA widens such operands too."""
 
-    def widened(a: Any, b: Any) -> Any:
+    def widened(a: Array, b: Array) -> Array:
         wide = np.float64 if np.float64 in (a.dtype, b.dtype) else np.float32
         params = site.eqn.params | {"preferred_element_type": np.dtype(wide)}
         result = site.eqn.primitive.bind(a.astype(wide), b.astype(wide), **params)
@@ -71,7 +71,7 @@ def in_float32(site: Site, *operands: Operand) -> list[Operand]:
 
 
 @rule(*(f"reduce_{op}" for op in "sum prod max min and or xor".split()), merged=True)
-def reduction(site: Site, x: Operand, *, axes: Sequence[int], **_: Any) -> Operand:
+def reduction(site: Site, x: Operand, *, axes: Sequence[int], **_: object) -> Operand:
     layout = [order for axis, order in enumerate(x.layout) if axis not in axes]
     if x.padded_axes(axes) and not has_neutral(site.name, x.dtype):
         combine, initial = reducer_of(site.name), initial_of(site.name, x.dtype)
@@ -80,7 +80,7 @@ def reduction(site: Site, x: Operand, *, axes: Sequence[int], **_: Any) -> Opera
 
 
 @rule("argmax", "argmin")
-def arg_extreme(site: Site, x: Operand, *, axes: Sequence[int], index_dtype: Any) -> Any:
+def arg_extreme(site: Site, x: Operand, *, axes: Sequence[int], index_dtype: DType) -> Array:
     # Ties go to the lowest index, and real elements come first.
     index = site.bind(x.masked(neutral(site.name, x.dtype), axes))
     info = jnp.iinfo(index_dtype)
@@ -92,7 +92,7 @@ def arg_extreme(site: Site, x: Operand, *, axes: Sequence[int], index_dtype: Any
 
 
 @rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
-def cumulative(site: Site, x: Operand, *, axis: int, reverse: bool) -> Any:
+def cumulative(site: Site, x: Operand, *, axis: int, reverse: bool) -> Array:
     if not reverse or not x.padded_axes([axis]):
         return site.bind(x.data)
     if has_neutral(site.name, x.dtype):
@@ -103,10 +103,12 @@ def cumulative(site: Site, x: Operand, *, axis: int, reverse: bool) -> Any:
     return arrays.take(site.bind(arrays.take(x.data, axis, index - gap)), axis, index + gap)
 
 
-def skipping_padding(combine: Callable[..., Sequence[Any]]) -> Callable[[Any, Any], Any]:
+def skipping_padding(
+    combine: Callable[..., Sequence[Array]],
+) -> Callable[[Sequence[Array], Sequence[Array]], tuple[Array, ...]]:
     """A reducer over `(is_real, *values)` that passes over what is not real."""
 
-    def reducer(a: Sequence[Any], b: Sequence[Any]) -> tuple[Any, ...]:
+    def reducer(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, ...]:
         both = combine(*a[1:], *b[1:])
         picked = (
             lax.select(a[0], lax.select(b[0], z, x), y)
@@ -117,7 +119,7 @@ def skipping_padding(combine: Callable[..., Sequence[Any]]) -> Callable[[Any, An
     return reducer
 
 
-def as_reducer(site: Site, jaxpr: Any) -> Callable[..., Sequence[Any]]:
+def as_reducer(site: Site, jaxpr: Jaxpr) -> Callable[..., Sequence[Array]]:
     inner = [e.params for e in compat.open_jaxpr(jaxpr)[0].eqns]
     if any(isinstance(leaf, compat.DimExpr) for leaf in leaves(inner)):
         site.refuse("uses a size inside its reducer")
@@ -125,11 +127,11 @@ def as_reducer(site: Site, jaxpr: Any) -> Callable[..., Sequence[Any]]:
 
 
 def reduce_real(
-    combine: Callable[..., Sequence[Any]],
+    combine: Callable[..., Sequence[Array]],
     operands: Sequence[Operand],
-    initial: Sequence[Any],
+    initial: Sequence[Array],
     axes: Sequence[int],
-) -> list[Any]:
+) -> list[Array]:
     columns = (operands[0].real(axes), *(x.data for x in operands))
     # XLA turns the reduction of one element into a reshape, which leaves out the initial value.
     several = operands[0].extents.value(product(operands[0].shape[axis] for axis in axes)) != 1
@@ -137,7 +139,9 @@ def reduce_real(
 
 
 @rule("reduce")
-def reduce(site: Site, *operands: Operand, jaxpr: Any, dimensions: Sequence[int], **_: Any) -> Any:
+def reduce(
+    site: Site, *operands: Operand, jaxpr: Jaxpr, dimensions: Sequence[int], **_: object
+) -> Any:
     count = len(operands) // 2
     combine = as_reducer(site, jaxpr)
     if not operands[0].padded_axes(dimensions):
@@ -146,7 +150,9 @@ def reduce(site: Site, *operands: Operand, jaxpr: Any, dimensions: Sequence[int]
 
 
 @rule("dot_general", merged=True)
-def dot_general(site: Site, a: Operand, b: Operand, *, dimension_numbers: Any, **_: Any) -> Any:
+def dot_general(
+    site: Site, a: Operand, b: Operand, *, dimension_numbers: lax.DotDimensionNumbers, **_: object
+) -> Array:
     if lacks_zero(a, b):
         return in_float32(site, a, b)
     (sum_a, sum_b), (batch_a, batch_b) = dimension_numbers
@@ -161,7 +167,7 @@ def dot_general(site: Site, a: Operand, b: Operand, *, dimension_numbers: Any, *
     return site.result(data, layout)
 
 
-def _factor(x: Operand, layout: Sequence[Layout], summed: Sequence[int]) -> Any:
+def _factor(x: Operand, layout: Sequence[Layout], summed: Sequence[int]) -> Array:
     """`x` in `layout`, with zeros in the padding that is summed.
 
     XLA turns some products with converted booleans into selections, which drop the NaNs under
@@ -178,9 +184,9 @@ def ragged_dot(
     b: Operand,
     groups: Operand,
     *,
-    ragged_dot_dimension_numbers: Any,
-    **_: Any,
-) -> Any:
+    ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
+    **_: object,
+) -> Array:
     (sum_a, sum_b), _batch = ragged_dot_dimension_numbers.dot_dimension_numbers
     across = (*sum_b, *ragged_dot_dimension_numbers.rhs_group_dimensions)
     return site.bind(a.masked(0, sum_a), b.masked(0, across), groups.masked(0))

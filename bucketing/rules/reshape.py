@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from jax import lax
 
@@ -51,7 +50,7 @@ def reshaped(x: Operand, shape: Shape) -> Operand:
 
 
 @rule("reshape", merged=True)
-def reshape(site: Site, x: Operand, *, dimensions: Any, **_: Any) -> Operand:
+def reshape(site: Site, x: Operand, *, dimensions: Sequence[int] | None, **_: object) -> Operand:
     if dimensions is not None:
         shape, layout = ([items[axis] for axis in dimensions] for items in (x.shape, x.layout))
         x = Operand(site.extents, lax.transpose(x.data, dimensions), tuple(shape), layout)  # type: ignore[arg-type]

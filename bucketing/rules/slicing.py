@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,10 +13,11 @@ from polyshape.bucketing import arrays
 from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering.dims import Shape, Size
+from polyshape.lowering.types import Array, Extent
 
 
 @rule("rev")
-def rev(site: Site, x: Operand, *, dimensions: Sequence[int]) -> Any:
+def rev(site: Site, x: Operand, *, dimensions: Sequence[int]) -> Array:
     data = lax.rev(x.data, dimensions)
     for axis in x.padded_axes(dimensions):
         extent = data.shape[axis]
@@ -28,7 +28,7 @@ def rev(site: Site, x: Operand, *, dimensions: Sequence[int]) -> Any:
 
 
 @rule("concatenate")
-def concatenate(site: Site, *pieces: Operand, dimension: int) -> Any:
+def concatenate(site: Site, *pieces: Operand, dimension: int) -> Array:
     sizes = [piece.shape[dimension] for piece in pieces]
     # Up to the first padded piece, everything is already in its place.
     count = next((i + 1 for i, size in enumerate(sizes) if site.is_padded(size)), len(sizes))
@@ -46,15 +46,15 @@ def concatenate(site: Site, *pieces: Operand, dimension: int) -> Any:
     return data
 
 
-def spread(site: Site, data: Any, axis: int, interior: Size, fill: Any) -> Any:
+def spread(site: Site, data: Array, axis: int, interior: Size, fill: Array) -> Array:
     """Puts `interior` copies of `fill` between neighbours."""
     site.require_unpadded("interior padding or dilation", interior)
     return arrays.pad_axes(data, {axis: (0, 0, site.capacity(interior))}, fill)
 
 
 def padded_axis(
-    site: Site, data: Any, axis: int, low: Size, interior: Size, extent: Any, fill: Any
-) -> Any:
+    site: Site, data: Array, axis: int, low: Size, interior: Size, extent: Extent, fill: Array
+) -> Array:
     """Spreads `data` out and moves it up by `low`, in a window of `extent`; `fill` comes in."""
     if not site.is_padded(interior):
         return site.shift(spread(site, data, axis, interior, fill), axis, low, extent, fill)
@@ -66,7 +66,9 @@ def padded_axis(
 
 
 @rule("pad")
-def pad(site: Site, x: Operand, fill: Operand, *, padding_config: Any) -> Any:
+def pad(
+    site: Site, x: Operand, fill: Operand, *, padding_config: Sequence[tuple[Size, Size, Size]]
+) -> Array:
     bounds = site.extents.capacities.bounds
     # The end of the real data is read as padding if anything is added after it.
     exposed = [i for i, (_, high, _) in enumerate(padding_config) if bounds.range(high)[1] > 0]
@@ -77,7 +79,9 @@ def pad(site: Site, x: Operand, fill: Operand, *, padding_config: Any) -> Any:
     return data
 
 
-def _window(site: Site, data: Any, axis: int, start: Size, count: Size, stride: Size = 1) -> Any:
+def _window(
+    site: Site, data: Array, axis: int, start: Size, count: Size, stride: Size = 1
+) -> Array:
     extent = site.capacity(count)
     if site.is_padded(stride):
         index = site.value(start) + site.value(stride) * lax.iota(np.int32, extent)
@@ -88,7 +92,9 @@ def _window(site: Site, data: Any, axis: int, start: Size, count: Size, stride: 
 
 
 @rule("slice")
-def slice_(site: Site, x: Operand, *, start_indices: Shape, strides: Shape | None, **_: Any) -> Any:
+def slice_(
+    site: Site, x: Operand, *, start_indices: Shape, strides: Shape | None, **_: object
+) -> Array:
     data = x.data
     for axis, window in enumerate(
         zip(start_indices, site.shape, strides or [1] * x.ndim, strict=True)
@@ -98,7 +104,7 @@ def slice_(site: Site, x: Operand, *, start_indices: Shape, strides: Shape | Non
 
 
 @rule("split")
-def split(site: Site, x: Operand, *, sizes: Shape, axis: int) -> list[Any]:
+def split(site: Site, x: Operand, *, sizes: Shape, axis: int) -> list[Array]:
     if not site.is_padded(x.shape[axis], *sizes):
         return list(site.bind(x.data))
     starts = itertools.accumulate(sizes, initial=0)
@@ -107,7 +113,7 @@ def split(site: Site, x: Operand, *, sizes: Shape, axis: int) -> list[Any]:
     ]
 
 
-def room_for(site: Site, x: Operand, window: Shape, axes: Sequence[int]) -> Any:
+def room_for(site: Site, x: Operand, window: Shape, axes: Sequence[int]) -> Array:
     """`x`'s data, extended so that a window at capacity fits at each valid start along `axes`.
 
     XLA would otherwise clamp the start by the capacities, and move the window.
@@ -120,7 +126,7 @@ def room_for(site: Site, x: Operand, window: Shape, axes: Sequence[int]) -> Any:
     return arrays.fit(x.data, extents)
 
 
-def _clamped(site: Site, x: Operand, window: Shape, starts: Sequence[Operand]) -> list[Any]:
+def _clamped(site: Site, x: Operand, window: Shape, starts: Sequence[Operand]) -> list[Array]:
     return [
         np.int32(0)
         if size == width
@@ -130,13 +136,13 @@ def _clamped(site: Site, x: Operand, window: Shape, starts: Sequence[Operand]) -
 
 
 @rule("dynamic_slice")
-def dynamic_slice(site: Site, x: Operand, *starts: Operand, slice_sizes: Shape) -> Any:
+def dynamic_slice(site: Site, x: Operand, *starts: Operand, slice_sizes: Shape) -> Array:
     data = room_for(site, x, slice_sizes, range(x.ndim))
     return site.bind(data, *_clamped(site, x, slice_sizes, starts))
 
 
 @rule("dynamic_update_slice")
-def dynamic_update_slice(site: Site, x: Operand, update: Operand, *starts: Operand) -> Any:
+def dynamic_update_slice(site: Site, x: Operand, update: Operand, *starts: Operand) -> Array:
     partial = [axis for axis in update.padded_axes() if update.shape[axis] != x.shape[axis]]
     data = room_for(site, x, update.shape, range(x.ndim))
     index = _clamped(site, x, update.shape, starts)

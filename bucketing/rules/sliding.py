@@ -14,9 +14,10 @@ import numpy as np
 from jax import lax
 
 from polyshape.bucketing import arrays
+from polyshape.lowering.types import Array, Extent
 
 # Joins two lists of arrays, elementwise. The first is from earlier in the window.
-Combine: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
+Combine: TypeAlias = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
 
 class Window(NamedTuple):
@@ -25,26 +26,30 @@ class Window(NamedTuple):
     The first window is at `start`. A position beyond either end of an array reads that end.
     """
 
-    start: Any
-    width: Any
-    stride: Any
-    dilation: Any
-    count: Any
+    start: Array
+    width: Array
+    stride: Array
+    dilation: Array
+    count: Extent
 
-    def pick(self, columns: Sequence[Any], axis: int, offset: Any) -> list[Any]:
+    def pick(self, columns: Sequence[Array], axis: int, offset: Array) -> list[Array]:
         """The element at `offset` in each window."""
         index = lax.iota(np.int32, self.count) * self.stride + (self.start + offset * self.dilation)
         return [arrays.take(x, axis, index) for x in columns]
 
 
-def by_doubling(combine: Combine, columns: Sequence[Any], windows: Mapping[int, Window]) -> Any:
+def by_doubling(
+    combine: Combine, columns: Sequence[Array], windows: Mapping[int, Window]
+) -> Sequence[Array]:
     """For an associative `combine`, which sees the elements in row-major order."""
     for axis in sorted(windows, reverse=True):
         columns = _double(combine, columns, axis, windows[axis])
     return columns
 
 
-def _double(combine: Combine, columns: Sequence[Any], axis: int, window: Window) -> Any:
+def _double(
+    combine: Combine, columns: Sequence[Array], axis: int, window: Window
+) -> Sequence[Array]:
     """Takes a step for each bit of the width: a window of 1 + 13 is joined from 1, 1, 4 and 8.
 
     `runs` holds the result for the `span` elements that start at each position.
@@ -65,14 +70,17 @@ def _double(combine: Combine, columns: Sequence[Any], axis: int, window: Window)
 
 
 def one_by_one(
-    combine: Combine, columns: Sequence[Any], initial: Sequence[Any], windows: Mapping[int, Window]
+    combine: Combine,
+    columns: Sequence[Array],
+    initial: Sequence[Array],
+    windows: Mapping[int, Window],
 ) -> Any:
     """For any `combine` of scalars: it starts at `initial`, and goes in row-major order."""
     shape = [windows[i].count if i in windows else n for i, n in enumerate(columns[0].shape)]
     for _ in shape:
         combine = jax.vmap(combine)
 
-    def step(position: Any, totals: Any) -> Any:
+    def step(position: Array, totals: list[Array]) -> list[Array]:
         picked = columns
         for axis in sorted(windows, reverse=True):
             position, offset = jnp.divmod(position, windows[axis].width)

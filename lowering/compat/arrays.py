@@ -10,14 +10,16 @@ import jax
 from jax import lax
 
 from polyshape.lowering.compat.names import private
-from polyshape.lowering.types import Array, Aval, DType
+from polyshape.lowering.types import Array, Aval, DType, Sharding
 
 
 def _public_convert(x: Array, dtype: DType, weak_type: bool) -> Array:
     return lax.convert_element_type_p.bind(x, new_dtype=dtype, weak_type=weak_type, sharding=None)
 
 
-def _public_put(aval: Aval, sharding: Any, arrays: Any, _: Any, committed: bool) -> Array:
+def _public_put(
+    aval: Aval, sharding: Sharding, arrays: list[Array], _: object, committed: bool
+) -> Array:
     with jax.core.eval_context(), jax.default_device(next(iter(sharding.device_set))):
         array = jax.device_put(arrays[0], sharding if committed else None)
         return with_weak_type(array, aval.weak_type)
@@ -90,7 +92,7 @@ def to_default_device(x: Array) -> jax.Array:
 def _generator(dtype: DType) -> tuple[str, tuple[int, ...]]:
     names = []
 
-    def words(key: Array) -> Any:
+    def words(key: Array) -> Array:
         names.append(str(jax.random.key_impl(key)))
         return jax.random.key_data(key)
 

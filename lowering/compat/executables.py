@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from polyshape.lowering.compat.names import missing, private
+from polyshape.lowering.types import Device
 
 
 @functools.cache
@@ -55,7 +56,11 @@ def listen_to_durations(listener: Callable[..., None]) -> None:
 
 
 def load_executable(
-    data: bytes, devices: Sequence[Any], arguments: Any, results: Any, committed: bool
+    data: bytes,
+    devices: Sequence[Device],
+    arguments: Sequence[jax.ShapeDtypeStruct],
+    results: Sequence[jax.ShapeDtypeStruct],
+    committed: bool,
 ) -> jax.stages.Compiled:
     """A serialised executable, without the pickle that `jax.experimental` wraps it in.
 
@@ -68,7 +73,11 @@ def load_executable(
 
 
 def _load_executable(
-    data: bytes, devices: Sequence[Any], arguments: Any, results: Any, committed: bool
+    data: bytes,
+    devices: Sequence[Device],
+    arguments: Sequence[jax.ShapeDtypeStruct],
+    results: Sequence[jax.ShapeDtypeStruct],
+    committed: bool,
 ) -> jax.stages.Compiled:
     initialize_kernels()
     client, listed = devices[0].client, _DeviceList(tuple(devices))

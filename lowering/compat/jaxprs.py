@@ -11,7 +11,7 @@ import jax
 from jax.extend import source_info_util
 
 from polyshape.lowering.compat.names import Feature, has, private
-from polyshape.lowering.types import Array, Jaxpr
+from polyshape.lowering.types import Array, Equation, Jaxpr, Var
 
 JAX_ROOT = os.path.dirname(jax.__file__) + os.sep
 PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
@@ -57,13 +57,19 @@ def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Array]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
-def rebuild_jaxpr(like: Any, consts: Sequence[Any], eqns: Any, outvars: Any, **more: Any) -> Any:
+def rebuild_jaxpr(
+    like: Jaxpr,
+    consts: Sequence[Array],
+    eqns: Sequence[Equation],
+    outvars: Sequence[Var],
+    **more: Any,
+) -> Jaxpr:
     """A jaxpr, open or closed as `like` is, with other constants, equations and results."""
     changed = open_jaxpr(like)[0].replace(eqns=eqns, outvars=outvars, **more)
     return like.replace(jaxpr=changed, consts=consts) if hasattr(like, "consts") else changed
 
 
-def scan_counts(params: Mapping[str, Any], operands: Sequence[Any]) -> tuple[int, int]:
+def scan_counts(params: Mapping[str, Any], operands: Sequence[object]) -> tuple[int, int]:
     """How many of a `scan`'s operands are constants, and how many are carried."""
     if "num_consts" in params:
         return params["num_consts"], params["num_carry"]

@@ -9,7 +9,7 @@ from typing import Any
 from jax.interpreters import mlir
 
 from polyshape.lowering.compat.names import has, private
-from polyshape.lowering.types import Array
+from polyshape.lowering.types import Array, IrModule, IrType, IrValue, LoweringContext
 
 
 def _mlir(name: str) -> Any:
@@ -17,7 +17,7 @@ def _mlir(name: str) -> Any:
 
 
 ir_context: Callable[[], Any] = _mlir("make_ir_context")
-ir_type: Callable[..., Any] = _mlir("aval_to_ir_type")
+ir_type: Callable[..., IrType] = _mlir("aval_to_ir_type")
 _merge_mlir_modules = _mlir("merge_mlir_modules")
 _custom_call = private("interpreters.mlir:custom_call")
 _sizes_as_tensor = private("interpreters.mlir:eval_dynamic_shape_as_tensor")
@@ -31,7 +31,7 @@ _gamma = private("random.core:_gamma_impl_local", "random.core:_gamma_impl")
 _ragged_dot = private("lax.lax:_ragged_dot_general_impl")
 
 
-def merge_module(ctx: Any, module: Any) -> str:
+def merge_module(ctx: LoweringContext, module: IrModule) -> str:
     """Moves a module's functions into the one being lowered; returns the new name of `main`."""
     target = ctx.module_context
     return str(_merge_mlir_modules(target.module, "program", module, target.symbol_table))
@@ -56,7 +56,9 @@ def lowered_function(rule: Any) -> Callable[..., Any] | None:
     return fn
 
 
-def call_with_sizes(ctx: Any, target: str, x: Any, sizes: Sequence[Any], config: str) -> Any:
+def call_with_sizes(
+    ctx: LoweringContext, target: str, x: IrValue, sizes: Sequence[IrValue], config: str
+) -> Any:
     """Lowers an op to a custom call that takes `x`, and a vector of sizes that may be symbolic."""
     vector = _sizes_as_tensor(ctx, tuple(sizes))
     result = ir_type(ctx.module_context, ctx.avals_out[0])
@@ -73,7 +75,7 @@ def sampler(name: str, params: Mapping[str, Any]) -> Callable[..., Any]:
 
 def dense_ragged_dot(
     lhs: Array, rhs: Array, group_sizes: Array, numbers: Any, **options: Any
-) -> Any:
+) -> Array:
     """`lax.ragged_dot_general` as the plain ops that JAX lowers it to on a CPU."""
     known = ("precision", "preferred_element_type", "group_offset")
     return _ragged_dot(lhs, rhs, group_sizes, numbers, *map(options.get, known))

@@ -97,7 +97,7 @@ def private(
         _lost.setdefault(needed_for, place.replace(":", "."))
 
     class Absent:
-        def __new__(cls, *_: Any, **__: Any) -> NoReturn:
+        def __new__(cls, *_: object, **__: object) -> NoReturn:
             raise missing(place.replace(":", "."))
 
     return Absent if otherwise is None else otherwise

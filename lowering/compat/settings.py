@@ -11,6 +11,7 @@ import numpy as np
 
 from polyshape.lowering.compat.names import Feature, has, private
 from polyshape.lowering.compat.transformations import top_level
+from polyshape.lowering.types import Mesh
 
 
 class _PublicOption:
@@ -36,7 +37,7 @@ def _option(name: str) -> Any:
     return private(f"config:{name}", otherwise=_PublicOption(f"jax_{name}"))
 
 
-def _public_mesh() -> Any:
+def _public_mesh() -> Mesh:
     with top_level():
         return jax.sharding.get_mesh()
 
@@ -102,18 +103,18 @@ def with_settings(settings: Mapping[Any, Any]) -> Iterator[None]:
         yield
 
 
-def no_persistent_cache_writes() -> contextlib.AbstractContextManager[Any]:
+def no_persistent_cache_writes() -> contextlib.AbstractContextManager[object]:
     """Keeps what this thread compiles out of JAX's persistent cache."""
     return _persistent_cache_min_compile_time_secs(float("inf"))  # type: ignore[no-any-return]
 
 
-def current_meshes() -> tuple[Any, Any]:
+def current_meshes() -> tuple[Mesh, Mesh]:
     """The abstract and the concrete mesh of the context, also under a transformation."""
     return jax.sharding.get_abstract_mesh(), _concrete_mesh()
 
 
 @contextlib.contextmanager
-def with_meshes(abstract: Any, concrete: Any) -> Iterator[None]:
+def with_meshes(abstract: Mesh, concrete: Mesh) -> Iterator[None]:
     """Unlike `jax.set_mesh`, it may be used under a transformation."""
     can_skip = not has(_USE_MESH) and concrete == _concrete_mesh()
     with (

@@ -12,11 +12,12 @@ from typing import Any
 import jax
 
 from polyshape.lowering.compat.names import Feature, full_name, has, missing, private
+from polyshape.lowering.types import Aval, Extent, IrValue, LoweringContext
 
 # JAX's symbolic dimension class.
 DimExpr: Any = type(jax.export.symbolic_shape("n")[0])
 # The value of a symbolic dimension, if it has no variable.
-constant_of: Callable[[Any], int | None] = private(
+constant_of: Callable[[Extent], int | None] = private(
     "export.shape_poly:_DimExpr._to_constant",
     otherwise=lambda _: None,
     needed_for=Feature.SYMBOLIC_TRACES,
@@ -52,7 +53,7 @@ _ASSERTIONS = "export.shape_poly:ShapeConstraints"
 _STRATEGIES = "numpy.indexing:IndexingStrategy"
 _strategies = private(_STRATEGIES, check=lambda kinds: hasattr(kinds, "GATHER"))
 # The first position, the step and the count of a slice of an axis.
-slice_window: Callable[[slice, Any], Any] = private("core:canonicalize_slice")
+slice_window: Callable[[slice, Extent], Any] = private("core:canonicalize_slice")
 cast_index: Callable[[Any, Any], Any] = private(
     "lax.lax:_clamp_and_cast_index", otherwise=jax.lax.convert_element_type
 )
@@ -165,7 +166,7 @@ def homes(name: str) -> list[Any]:
     return _HOMES.get(name, [])
 
 
-def dimension_values(context: Any) -> dict[str, Any]:
+def dimension_values(context: LoweringContext) -> dict[str, IrValue]:
     """Each variable's value in the module, from a lowering rule's context. Empty if they moved."""
     try:
         variables = context.module_context.shape_poly_state.dim_vars
@@ -174,7 +175,7 @@ def dimension_values(context: Any) -> dict[str, Any]:
         return {}
 
 
-def constraints_of(avals: Sequence[Any]) -> list[str]:
+def constraints_of(avals: Sequence[Aval]) -> list[str]:
     """The constraints of the scope that the avals' symbolic dimensions belong to."""
     scopes = {d.scope for aval in avals for d in aval.shape if isinstance(d, DimExpr)}
     try:

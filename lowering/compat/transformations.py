@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from polyshape.lowering.compat.names import Feature, has, private
+from polyshape.lowering.types import Array, AxisData
 
 with jax.core.eval_context():
     _EVAL_TRACE = core.find_top_trace(())
@@ -82,7 +83,7 @@ def top_level() -> Iterator[None]:
         _trace_ctx.set_axis_env(axes)
 
 
-def is_transformed(x: Any) -> bool:
+def is_transformed(x: Array) -> bool:
     """Whether `x` has a tangent under the innermost `jvp` or `vjp`, or lanes under `vmap`."""
     trace = _trace_ctx.trace
     if isinstance(trace, _BatchTrace):
@@ -90,7 +91,7 @@ def is_transformed(x: Any) -> bool:
     return type(trace.to_primal_tangent_pair(x)[1]) is not ad.Zero
 
 
-def axis_name(axis: Any) -> Any:
+def axis_name(axis: AxisData) -> Hashable:
     """The `axis_name` of the `vmap` that a batching rule is called for, or None."""
     return None if axis.name is _no_axis_name else axis.name
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from polyshape.lowering.compat.names import has, private
+from polyshape.lowering.types import TreeDef
 
 # The kinds of node in a pickled `PyTreeDef`.
 _NAMED_TUPLE, _CUSTOM = 3, 6
@@ -28,11 +29,11 @@ private(_STATE, check=_is_as_known)
 _HAS_STATE = has(_STATE)
 
 
-def _node(root: Any, children: Any) -> Any:
+def _node(root: Any, children: Any) -> TreeDef:
     return _trees.PyTreeDef.from_node_data_and_children(_trees.default_registry, root, children)
 
 
-def node_data(treedef: Any) -> list[Any]:
+def node_data(treedef: TreeDef) -> list[Any]:
     """For each node of a pytree: a dict's keys, a class's auxiliary data, or None."""
     if not _HAS_STATE:
         root: tuple[Any, Any] = treedef.node_data() or (None, None)
@@ -46,7 +47,7 @@ def node_data(treedef: Any) -> list[Any]:
     ]
 
 
-def map_node_data(treedef: Any, change: Callable[[Any], Any]) -> Any:
+def map_node_data(treedef: TreeDef, change: Callable[[Any], Any]) -> TreeDef:
     """A pytree structure, with `change` applied to the auxiliary data of each registered class."""
     if not _HAS_STATE:
         if treedef.node_data() is None:
@@ -62,7 +63,7 @@ def map_node_data(treedef: Any, change: Callable[[Any], Any]) -> Any:
     return made
 
 
-def is_named_tuple(treedef: Any) -> bool:
+def is_named_tuple(treedef: TreeDef) -> bool:
     """Whether JAX flattens the root as a named tuple, and not by a registered function."""
     if not _HAS_STATE:
         cls, data = treedef.node_data() or (object, None)
@@ -70,9 +71,9 @@ def is_named_tuple(treedef: Any) -> bool:
     return bool(treedef.__getstate__()[1][-1][0] == _NAMED_TUPLE)
 
 
-def registered_node(cls: type, data: Any, count: int) -> Any:
+def registered_node(cls: type, data: Any, count: int) -> TreeDef:
     """The structure of a registered class with `count` leaves, or None if it is not registered."""
-    plain: Any = jax.tree.structure([0] * count)
+    plain: TreeDef = jax.tree.structure([0] * count)
     try:
         treedef = _node((cls, data), plain.children())
         if is_named_tuple(treedef):  # That function takes any tuple with `_fields` for one.

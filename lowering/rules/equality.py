@@ -7,20 +7,22 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
+from polyshape.lowering.types import IrBlock, IrOp, IrValue
+
 # Two of these may give different results for the same operands.
 _IMPURE = {f"stablehlo.{name}" for name in ("rng", "custom_call", "infeed", "recv")}
 
 
-def producer(value: Any) -> Any:
+def producer(value: IrValue) -> IrOp:
     """The op that gives a value, or None for the argument of a block."""
     return None if isinstance(value.owner, ir.Block) else value.owner.operation
 
 
-def _blocks(op: Any) -> list[Any]:
+def _blocks(op: IrOp) -> list[IrBlock]:
     return [block for region in op.regions for block in region.blocks]
 
 
-def _inside(op: Any, functions: Mapping[str, Any]) -> Iterator[Any]:
+def _inside(op: IrOp, functions: Mapping[str, IrOp]) -> Iterator[IrOp]:
     """An op, and all that it runs."""
     pending, called = [op], set()
     while pending:
@@ -32,12 +34,12 @@ def _inside(op: Any, functions: Mapping[str, Any]) -> Iterator[Any]:
                 pending.append(functions[name])
 
 
-def _outline(op: Any) -> Any:
+def _outline(op: IrOp) -> Any:
     attributes = {name: op.attributes[name] for name in op.attributes}
     return op.name, attributes, len(op.operands), [len(b.arguments) for b in _blocks(op)]
 
 
-def are_equal(first: Any, second: Any, functions: Mapping[str, Any]) -> bool:
+def are_equal(first: IrValue, second: IrValue, functions: Mapping[str, IrOp]) -> bool:
     """True if the same pure ops give both from the same values. `functions` are the module's."""
     pending, paired = [(first, second)], set()
     while pending:

@@ -25,9 +25,10 @@ from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Group, Variant
 from polyshape.lowering.dims import INT32_MAX, Bounds, Size, names, var
 from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.lowering.types import Array, Jaxpr
 
 
-def checksum(jaxpr: Any) -> int:
+def checksum(jaxpr: Jaxpr) -> int:
     """Of what a trace computes. Two traces of an unchanged function have the same one."""
 
     def leaf(x: Any) -> Any:
@@ -83,10 +84,10 @@ def pullback(forward: Function, variant: Variant, group: Group, selects: bool) -
         specs.append(ArraySpec((len(group),), np.dtype(bool)))
     chosen = [i for i, spec in enumerate(forward.specs) if is_differentiable(spec.dtype)]
 
-    def backward(params: Sequence[Any], *args: Any) -> list[Any]:
+    def backward(params: Sequence[Array], *args: Array) -> list[Array]:
         inputs = dict(enumerate([*params, *args][: len(forward.specs)]))
 
-        def floats(*varied: Any) -> list[Any]:
+        def floats(*varied: Array) -> list[Array]:
             arrays = inputs | dict(zip(chosen, varied, strict=True))
             # On an explicit mesh, shardings leave the types only after the derivative is taken.
             _, outputs = Function.__call__(forward, [*arrays.values()])

@@ -7,7 +7,6 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from jax.extend import core
 from jax.interpreters import partial_eval
@@ -24,6 +23,7 @@ from polyshape.ir.sizes import Report, retraced
 from polyshape.ir.trace import Trace
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.lowering.types import Jaxpr
 
 MAX_BAKED = 256
 
@@ -57,13 +57,13 @@ def without_padding(job: Job, error: Unpaddable) -> Job:
     return _exact(job, dict.fromkeys(guilty, Report("exact", error.reason, location)))
 
 
-def _without_unused(trace: Trace, primitive: Any) -> Trace | None:
+def _without_unused(trace: Trace, primitive: object) -> Trace | None:
     """The trace without the ops that `jax.jit` drops, if one of them is this primitive.
 
     Libraries leave such ops behind when they validate an argument that turns out to be a tracer.
     """
 
-    def count(jaxpr: Any) -> int:
+    def count(jaxpr: Jaxpr) -> int:
         return sum(eqn.primitive is primitive for eqn in survey.equations(jaxpr))
 
     jaxpr, consts = compat.open_jaxpr(trace.jaxpr)

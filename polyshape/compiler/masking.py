@@ -26,13 +26,14 @@ from polyshape.kernels.grouping.running import ScheduleInterpreter
 from polyshape.kernels.grouping.schedule import Schedule
 from polyshape.lowering import compat
 from polyshape.lowering.dims import INT32_MAX, Ranges, Size
+from polyshape.lowering.types import Array, Aval, Extent, Jaxpr
 
 # Closed-over arrays of at least this many elements become arguments. As constants they would be
 # copied into every module and every executable.
 LARGE_CONSTANT = 1024
 
 
-def large_constants(trace: Trace) -> list[Any]:
+def large_constants(trace: Trace) -> list[Array]:
     found = {
         id(const): const
         for jaxpr in survey.walk(trace.jaxpr)
@@ -52,10 +53,10 @@ class Symbolic:
     """
 
     trace: Trace
-    fn: Callable[..., list[Any]]
+    fn: Callable[..., list[Array]]
     specs: Sequence[Any]
     ranges: Ranges
-    dims: Mapping[str, Any]
+    dims: Mapping[str, Extent]
 
     @functools.cached_property
     def inputs(self) -> list[Any]:
@@ -70,7 +71,7 @@ class Symbolic:
         fn, skipped = self.fn, len(self.inputs) - len(self.specs)
         return jax.jit(lambda *inputs: fn(*inputs[skipped:]), keep_unused=True)
 
-    def jaxpr(self) -> Any:
+    def jaxpr(self) -> Jaxpr:
         """It raises `Unpaddable` or `NotSymbolic`. JAX keeps the trace, for lowering."""
         with symbolic_limits(self.trace), resumed(self.trace), compat.short_locations():
             return compat.plain_jaxpr(self.jitted.trace(*self.inputs))
@@ -105,7 +106,7 @@ class Masked:
         self._job, self._baked, self._schedule = job, baked, schedule
         self._may_idle = may_idle
         self._trace = trace = job.trace
-        self._last: tuple[dict[str, int], Callable[..., list[Any]]] | None = None
+        self._last: tuple[dict[str, int], Callable[..., list[Array]]] | None = None
         self.constants = large_constants(trace)
         self._capacities = trace.capacities(padded, grown)
         avals = [*map(jax.typeof, self.constants), *trace.jaxpr.in_avals]
@@ -125,7 +126,7 @@ class Masked:
         layout = Layout(tuple(padded), inputs[:first], inputs[first:], outputs)
         self.layout = layout if lanes is None else layout.batched(lanes)
 
-    def _at_capacity(self, aval: Any) -> ArraySpec:
+    def _at_capacity(self, aval: Aval) -> ArraySpec:
         shape = tuple(map(self._capacities.of, self._capacities.shape(aval.shape)))
         return ArraySpec(shape, aval.dtype, aval.weak_type)
 
@@ -146,7 +147,7 @@ class Masked:
         facts = [(fact.condition.size, fact.condition.op) for fact in trace.facts]
         return keys.of(trace.jaxpr), keys.of([known, facts]), self.layout, self._schedule is None
 
-    def __call__(self, capacities: Mapping[str, Any], *inputs: Any) -> list[Any]:
+    def __call__(self, capacities: Mapping[str, Extent], *inputs: Array) -> list[Array]:
         """Returns the outputs, and then the value of each data-dependent variable."""
         run = functools.partial(self._run, capacities)
         if self.layout.lanes is None:
@@ -155,7 +156,7 @@ class Masked:
         axes = (*(0 for _ in vector), *(None for _ in weights), *(0 for _ in arguments))
         return jax.vmap(run, axes, axis_size=capacities[self.layout.lanes])(*inputs)
 
-    def _run(self, dims: Mapping[str, Any], *inputs: Any) -> list[Any]:
+    def _run(self, dims: Mapping[str, Extent], *inputs: Array) -> list[Array]:
         trace, count = self._trace, len(self.constants)
         vector, weights, arguments = self.layout.split(inputs)
         given, live = len(self._job.signature.arrays), None
@@ -184,20 +185,20 @@ class Masked:
         # A size that was computed inside a loop or a branch is not known out here: 0 says so.
         return [*outputs, *(extents.variables.get(name, np.int32(0)) for name in trace.computed)]
 
-    def static(self, capacities: Mapping[str, int]) -> Callable[..., list[Any]]:
+    def static(self, capacities: Mapping[str, int]) -> Callable[..., list[Array]]:
         """The function at these capacities. The last is kept, and so JAX keeps its trace."""
         last = self._last
         if last is not None and last[0] == capacities:
             return last[1]
 
-        def padded(*inputs: Any) -> list[Any]:
+        def padded(*inputs: Array) -> list[Array]:
             return self(capacities, *inputs)
 
         padded.__name__ = padded.__qualname__ = self._job.name
         self._last = dict(capacities), padded
         return padded
 
-    def static_jaxpr(self) -> Any:
+    def static_jaxpr(self) -> Jaxpr:
         """The jaxpr at the capacities of the trace's point."""
         capacities = self._job.capacities(self.layout.padded)
         specs = (spec.struct(capacities) for spec in self.layout.inputs)

@@ -21,9 +21,10 @@ from polyshape.ir.trace import Trace
 from polyshape.ir.variant import spec_of
 from polyshape.lowering import compat
 from polyshape.lowering.errors import SpecError, Suggestion
+from polyshape.lowering.types import Array, Mesh, Sharding
 
 
-def automatic(mesh: Any) -> contextlib.AbstractContextManager[Any]:
+def automatic(mesh: Mesh) -> contextlib.AbstractContextManager[object]:
     """Makes `mesh` the context, with all its axes left to XLA.
 
     Explicit axes put shardings into JAX's types, which then demand sizes that the mesh divides.
@@ -36,13 +37,13 @@ def automatic(mesh: Any) -> contextlib.AbstractContextManager[Any]:
     return jax.set_mesh(auto)
 
 
-def context_mesh() -> Any:
+def context_mesh() -> Mesh:
     """The mesh of `jax.set_mesh`, or None. JAX does not tell during a trace."""
     mesh = None if compat.is_tracing() else jax.sharding.get_mesh()
     return None if mesh is None or mesh.empty else mesh
 
 
-def explicit_mesh(given: Any) -> Any:
+def explicit_mesh(given: Any) -> Mesh:
     """The mesh with explicit axes that is the context's, or that of some arrays or shardings."""
     leaves = (x if isinstance(x, jax.NamedSharding) else _own(x) for x in jax.tree.leaves(given))
     found = (context_mesh(), *(getattr(sharding, "mesh", None) for sharding in leaves))
@@ -50,7 +51,7 @@ def explicit_mesh(given: Any) -> Any:
 
 
 def on_mesh(
-    function: Function, mesh: Any, wrapped: Any, arrays: Sequence[Any], in_shardings: Any
+    function: Function, mesh: Mesh, wrapped: Any, arrays: Sequence[Array], in_shardings: Any
 ) -> OnMesh:
     """The function, with the types that `jax.jit` would give its arguments on an explicit mesh."""
     abstract = mesh.abstract_mesh
@@ -60,7 +61,7 @@ def on_mesh(
 
 
 def _inputs(
-    function: Function, wrapped: Any, arrays: Sequence[Any], in_shardings: Any
+    function: Function, wrapped: Any, arrays: Sequence[Array], in_shardings: Any
 ) -> list[Any]:
     """For each weight and argument, the sharding that was asked for, or its own, or None."""
     count = len(function.weights)
@@ -75,7 +76,7 @@ def _inputs(
     return [_own(x) if asked is None else asked for asked, x in zip(given, arrays, strict=True)]
 
 
-def _own(x: Any) -> Any:
+def _own(x: Array) -> Sharding:
     """An array's sharding, if it spans devices."""
     sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
     return sharding if sharding is not None and sharding.num_devices > 1 else None
@@ -88,7 +89,7 @@ def _not_on_device(what: str) -> SpecError:
     )
 
 
-def _named(sharding: Any, what: str, array: ArraySpec) -> Any:
+def _named(sharding: Sharding, what: str, array: ArraySpec) -> Sharding:
     if isinstance(sharding, jax.P):
         mesh = context_mesh()
         sharding = sharding if mesh is None else jax.NamedSharding(mesh, sharding)
@@ -112,7 +113,7 @@ def _named(sharding: Any, what: str, array: ArraySpec) -> Any:
     return sharding
 
 
-def _meshes(traces: Sequence[Trace]) -> Iterator[Any]:
+def _meshes(traces: Sequence[Trace]) -> Iterator[Mesh]:
     """Those that the function's own ops name."""
     for eqn in (eqn for trace in traces for eqn in survey.equations(trace.jaxpr)):
         for value in jax.tree.leaves(eqn.params):
@@ -124,7 +125,7 @@ def _meshes(traces: Sequence[Trace]) -> Iterator[Any]:
 def partition(
     function: Function,
     wrapped: tuple[Any, Any],
-    arrays: Sequence[Any],
+    arrays: Sequence[Array],
     package: Package,
     traces: Sequence[Trace],
     options: Options,
@@ -142,7 +143,7 @@ def partition(
     labels = [*("params" for _ in function.weights), *map(label, function.signature.arrays)]
     found = []
 
-    def read(sharding: Any, what: str, array: ArraySpec) -> Any:
+    def read(sharding: Sharding, what: str, array: ArraySpec) -> Any:
         if sharding is None:
             return None
         found.append(_named(sharding, what, array))

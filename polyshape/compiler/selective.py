@@ -71,7 +71,7 @@ def _union(reaches: Iterable[int]) -> int:
     return functools.reduce(operator.or_, reaches, 0)
 
 
-def _note(cotangent: Array, _: Any, *, note: Callable[[], None]) -> list[Array]:
+def _note(cotangent: Array, _: object, *, note: Callable[[], None]) -> list[Array]:
     note()
     return [cotangent]
 

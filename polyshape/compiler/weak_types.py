@@ -13,9 +13,10 @@ from polyshape.frontend import frames
 from polyshape.frontend.check.runs import Runs
 from polyshape.frontend.function import Function
 from polyshape.ir.trace import Trace
+from polyshape.lowering.types import DType
 
 
-def _kind(dtype: Any) -> int:
+def _kind(dtype: DType) -> int:
     kinds = (jnp.integer, jnp.inexact)
     return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), -1)
 

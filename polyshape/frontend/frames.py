@@ -9,12 +9,12 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from types import CodeType, FrameType
-from typing import Any
 
 import jax
 
 from polyshape.lowering import compat
 from polyshape.lowering.errors import Error
+from polyshape.lowering.types import Equation
 
 # JAX functions whose result depends on comparing shapes, and which so count as user code.
 # The last two are polyshape's own. `meets` checks the limits of a model that a trace calls.
@@ -119,7 +119,7 @@ def frame_location(frame: FrameType, line: int | None = None) -> str | None:
     return _location([(places[0][0], line or places[0][1]), *places[1:]])
 
 
-def equation_location(*eqns: Any, skipping: str = "") -> str | None:
+def equation_location(*eqns: Equation, skipping: str = "") -> str | None:
     """The line of an equation, given with those that it is nested in. `skipping` is a package."""
     places = (f for eqn in eqns for f in compat.user_frames(eqn.source_info.traceback))
     return _location(place for place in places if _package(place[0]) != skipping)

@@ -18,6 +18,7 @@ from polyshape.inputs.trees import Node, Tree
 from polyshape.ir.sizes import Report
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.lowering.types import Array, TreeDef
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 SPLIT_AND_MERGE = Suggestion(
@@ -95,7 +96,7 @@ class Function:
     fn: Callable[..., Any]
     signature: Signature
     call: Node
-    treedef: Any
+    treedef: TreeDef
     params: Tree | None = None
     weights: Sequence[ArraySpec] = ()
     concrete: bool = False
@@ -135,7 +136,7 @@ class Function:
         flat.__dict__["__fun_debug_info__"] = core.DebugInfo("jit", source, names, None)
         return flat
 
-    def __call__(self, arrays: Sequence[Any]) -> tuple[Tree, list[Any]]:
+    def __call__(self, arrays: Sequence[Array]) -> tuple[Tree, list[Array]]:
         """Calls `fn` on the weights and arguments; returns its result's structure and arrays."""
         given = list(arrays[len(self.weights) :])
         for i in self.signature.integer_positions.values():

@@ -25,7 +25,7 @@ from polyshape.ir.package import pieces, shard_counts
 from polyshape.ir.variant import spec_of
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
-from polyshape.lowering.types import Array, Equation, Jaxpr
+from polyshape.lowering.types import Array, Equation, Jaxpr, Sharding
 
 AnyMesh: TypeAlias = Mesh | AbstractMesh
 
@@ -52,7 +52,7 @@ def sharded_like(x: Array, other: Array) -> Array:
     return jax.sharding.reshard(x, sharding) if is_explicit(sharding.mesh) else x
 
 
-def _constrained(x: Array, sharding: Any) -> Array:
+def _constrained(x: Array, sharding: Sharding) -> Array:
     # The size may be one that the mesh does not divide, once it is padded. A constraint allows it.
     spec = sharding.spec
     if sharding.mesh.auto_axes:  # A type says nothing of those.
@@ -98,7 +98,7 @@ class _Untyped(Replay):
 def _check(jaxpr: Jaxpr) -> None:
     for eqn in survey.equations(jaxpr):
         for out in eqn.outvars:
-            sharding: Any = getattr(out.aval, "sharding", None)
+            sharding: Sharding = getattr(out.aval, "sharding", None)
             if sharding is None or not is_explicit(sharding.mesh):
                 continue
             if sharding.spec.unreduced or sharding.spec.reduced or sharding.mesh.manual_axes:
@@ -121,10 +121,12 @@ class OnMesh(Function):
 
     mesh: Any = None
     context: Any = None
-    shardings: Sequence[Any] = ()
+    shardings: Sequence[Sharding] = ()
 
     @staticmethod
-    def of(function: Function, mesh: AnyMesh, shardings: Sequence[Any], context: AnyMesh) -> OnMesh:
+    def of(
+        function: Function, mesh: AnyMesh, shardings: Sequence[Sharding], context: AnyMesh
+    ) -> OnMesh:
         fields = {f.name: getattr(function, f.name) for f in dataclasses.fields(function)}
         signature = function.signature
         split = (pieces(spec_of(s), mesh.shape) for s in shardings[len(function.weights) :])

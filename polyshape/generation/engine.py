@@ -20,6 +20,7 @@ from polyshape.ir.steps import state_positions
 from polyshape.ir.variant import Variant
 from polyshape.lowering import backend
 from polyshape.lowering.errors import BusyError, Error, ShapeError, Suggestion
+from polyshape.lowering.types import Array
 from polyshape.runtime import warmup
 from polyshape.runtime.arrays.padded import Padded, aval_of, own_copy
 from polyshape.runtime.batching.steps import AtLimit, Steps
@@ -247,7 +248,9 @@ class Engine:
         sequence.prompt = []
         self._run_alone(sequence, self._prefill, launch, arrays)
 
-    def _run_alone(self, sequence: Decoding, method: Method, launch: Launch, arrays: Any) -> None:
+    def _run_alone(
+        self, sequence: Decoding, method: Method, launch: Launch, arrays: list[Array]
+    ) -> None:
         usage = Usage(launch, launch, on_device=True, has_padded=True, keeps_padding=True)
         results = method.runner.run(usage, method.weights, arrays)
         positions = state_positions(self._decode.package.signature, launch.variant.result)
@@ -256,7 +259,7 @@ class Engine:
         sequence.shapes = tuple(x.shape for x in sequence.state)
         self._advance(sequence, np.asarray(results[0]))
 
-    def _advance(self, sequence: Decoding, logits: Any) -> None:
+    def _advance(self, sequence: Decoding, logits: Array) -> None:
         """Gives the next token, and plans the step that takes it, unless it is the last."""
         options, outbox = sequence.options, sequence.outbox
         sequence.token = token = sequence.sampler(logits)

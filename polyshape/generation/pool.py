@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from polyshape.generation import stacks
 from polyshape.generation.sampling import Sampler, Sampling
 from polyshape.generation.stream import Outbox
 from polyshape.lowering.errors import Suggestion
+from polyshape.lowering.types import Array
 from polyshape.runtime.arrays.padded import Padded
 from polyshape.runtime.arrays.weights import Weights
 from polyshape.runtime.batching.steps import Shapes, StepInstance, StepPlan, Steps
@@ -34,7 +34,7 @@ class Decoding:
         shapes: The true shapes of its state, and `plan` the next step from there.
     """
 
-    prompt: list[Any]
+    prompt: list[Array]
     options: Sampling
     peak: Sizes | None
     sampler: Sampler
@@ -62,7 +62,7 @@ class Pool:
         self._steps, self._weights = steps, weights
         self._capacities: Sizes = {}
         self._instance: StepInstance | None = None
-        self._stacks: list[Any] = []
+        self._stacks: list[Array] = []
         self._lanes: list[Decoding | None] = []
 
     @property
@@ -123,7 +123,7 @@ class Pool:
             sequence.state = [stacks.take(stack, sequence.lane, shape) for stack, shape in pairs]
         self._lanes[sequence.lane] = sequence.pool = None
 
-    def step(self) -> Iterator[tuple[Decoding, Any, list[Any]]]:
+    def step(self) -> Iterator[tuple[Decoding, Array, list[Array]]]:
         """Runs all members. Yields each with its logits, and the outputs after its results."""
         members, count, store = self.members, len(self._stacks), self._steps.runner.store
         assert self._instance is not None

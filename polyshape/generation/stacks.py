@@ -18,13 +18,14 @@ import numpy as np
 from polyshape.bucketing import arrays, host
 from polyshape.ir.steps import state_positions
 from polyshape.lowering import compat
+from polyshape.lowering.types import Array, Device, DType
 from polyshape.runtime.arrays.padded import Padded
 from polyshape.runtime.batching.steps import StepInstance
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.executables.instance import Instance
 
 
-def is_in_reach(device: Any, dtype: Any) -> bool:
+def is_in_reach(device: Device, dtype: DType) -> bool:
     """Whether NumPy can write to such an array. XLA packs the types that are under a byte."""
     return bool(device.platform == "cpu") and jax.dtypes.itemsize_bits(dtype) % 8 == 0
 
@@ -42,14 +43,14 @@ def _memory(stack: jax.Array) -> Any:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _put(stack: jax.Array, lane: Any, x: jax.Array) -> jax.Array:
+def _put(stack: jax.Array, lane: Array, x: jax.Array) -> jax.Array:
     x = arrays.fit(x, [*map(min, x.shape, stack.shape[1:])])[None]
     updated = jax.lax.dynamic_update_slice(stack, x, (lane, *[jnp.int32(0)] * (x.ndim - 1)))
     return compat.with_weak_type(updated, jax.typeof(stack).weak_type)  # type: ignore[no-any-return]
 
 
 @jax.jit
-def _take(stack: jax.Array, lane: Any) -> jax.Array:
+def _take(stack: jax.Array, lane: Array) -> jax.Array:
     return jax.lax.dynamic_index_in_dim(stack, lane, keepdims=False)  # type: ignore[no-any-return]
 
 

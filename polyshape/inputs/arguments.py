@@ -13,6 +13,7 @@ from polyshape.inputs import trees
 from polyshape.inputs.digest import is_installed
 from polyshape.inputs.trees import Node, Static
 from polyshape.lowering.errors import ShapeError, SpecError, Suggestion
+from polyshape.lowering.types import Aval
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
@@ -140,7 +141,7 @@ class Parameters:
         return Node("dict", tuple(names), tuple(trees.describe(x, True) for x in values))
 
 
-def type_of(leaf: Any, path: trees.Path) -> Any:
+def type_of(leaf: Any, path: trees.Path) -> Aval:
     """The shape, dtype and weak type that `jax.jit` would see."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
         dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)

@@ -18,10 +18,11 @@ from polyshape.inputs.trees import Node, Path, label
 from polyshape.lowering import compat
 from polyshape.lowering.dims import INT32_MAX
 from polyshape.lowering.errors import ShapeError, Suggestion
+from polyshape.lowering.types import Array
 
 
 def find(
-    entries: Mapping[str, Any], call: Node, arrays: Sequence[Any], *, allow_absent: bool = False
+    entries: Mapping[str, Any], call: Node, arrays: Sequence[Array], *, allow_absent: bool = False
 ) -> dict[Path, int]:
     """The scalars that `dynamic_axes` names as sizes, and the position of each among `arrays`."""
     paths = call.array_paths()
@@ -30,7 +31,7 @@ def find(
     return {path: i for i, path in enumerate(paths) if path in named}
 
 
-def carried(positions: Mapping[Path, int], arrays: Sequence[Any]) -> list[Any]:
+def carried(positions: Mapping[Path, int], arrays: Sequence[Array]) -> list[Array]:
     """`arrays`, with a carrier in place of each int."""
     changed = list(arrays)
     for path, i in positions.items():
@@ -38,7 +39,7 @@ def carried(positions: Mapping[Path, int], arrays: Sequence[Any]) -> list[Any]:
     return changed
 
 
-def carrier(value: Any, name: str) -> Any:
+def carrier(value: Any, name: str) -> Array:
     if type(value) is compat.DimExpr:  # A model is being called in another trace.
         return jnp.zeros((value, 0), bool)
     size = value if type(value) is int else _as_int(value, name)

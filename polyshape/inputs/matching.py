@@ -19,6 +19,7 @@ from polyshape.inputs.trees import CLASSES, Node, Path, label, unwrapped
 from polyshape.inputs.watch import Watch
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ShapeError, Suggestion
+from polyshape.lowering.types import Array, Aval
 
 _TRACED = (jax.core.Tracer, compat.DimExpr)
 _SAME_VALUE = Suggestion("pass the same value, export a model for each value, or use ps.jit.")
@@ -201,7 +202,7 @@ def _require_unchanged(subject: str, before: Mapping[str, str], now: reads.Reads
         )
 
 
-def check_type(path: Path, spec: ArraySpec, aval: Any, weak_matters: bool) -> None:
+def check_type(path: Path, spec: ArraySpec, aval: Aval, weak_matters: bool) -> None:
     if aval.dtype != spec.dtype:
         raise ShapeError(
             f"The argument {label(path)} must have dtype {spec.dtype}; it has {aval.dtype}.",
@@ -219,7 +220,7 @@ def check_type(path: Path, spec: ArraySpec, aval: Any, weak_matters: bool) -> No
         )
 
 
-def check_not_narrowed(path: Path, spec: ArraySpec, x: Any) -> None:
+def check_not_narrowed(path: Path, spec: ArraySpec, x: Array) -> None:
     """For a 32-bit model called in x64 mode, where `jax.jit` would keep all 64 bits of `x`."""
     if type(x) in (float, complex) and spec.dtype.kind in "fc":
         with np.errstate(all="ignore"):

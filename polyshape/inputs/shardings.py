@@ -8,10 +8,11 @@ import jax
 
 from polyshape.inputs.trees import Node, Tree
 from polyshape.lowering.errors import SpecError
+from polyshape.lowering.types import Sharding
 
 
-def _per_array(option: str, prefix: Any, root: Node, tree: Any) -> list[Any]:
-    entries: list[Any] = []
+def _per_array(option: str, prefix: Any, root: Node, tree: Any) -> list[Sharding]:
+    entries: list[Sharding] = []
 
     def extend(entry: Any, subtree: Any) -> None:
         entries.extend([entry] * len(jax.tree.leaves(subtree)))
@@ -24,12 +25,12 @@ def _per_array(option: str, prefix: Any, root: Node, tree: Any) -> list[Any]:
     return [entry for entry, kind in zip(entries, kinds, strict=True) if kind == "array"]
 
 
-def of_tree(option: str, prefix: Any, tree: Tree, count: int) -> list[Any]:
+def of_tree(option: str, prefix: Any, tree: Tree, count: int) -> list[Sharding]:
     """One entry for each of a tree's `count` arrays."""
     return _per_array(option, prefix, tree.root, tree.unflatten([0] * count))
 
 
-def of_arguments(prefix: Any, call: Node, args: tuple[Any, ...]) -> list[Any]:
+def of_arguments(prefix: Any, call: Node, args: tuple[Any, ...]) -> list[Sharding]:
     """One entry for each array of a call. `args` has the structure of its positional arguments."""
     if len(args) != len(call.keys):
         raise SpecError("As in jax.jit, in_shardings cannot be used with keyword arguments.")

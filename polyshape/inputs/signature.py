@@ -29,6 +29,7 @@ from polyshape.lowering.dims import (
 )
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes
+from polyshape.lowering.types import DType, Extent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,13 +37,13 @@ class ArraySpec:
     """The type of an array whose shape may hold expressions."""
 
     shape: Shape
-    dtype: Any
+    dtype: DType
     weak_type: bool = False
 
     def at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(evaluate(size, sizes) for size in self.shape)
 
-    def struct(self, dims: Mapping[str, Any]) -> jax.ShapeDtypeStruct:
+    def struct(self, dims: Mapping[str, Extent]) -> jax.ShapeDtypeStruct:
         """Its type in JAX, where each name is an int or one of JAX's symbolic dimensions."""
         shape = [to_jax(size, dims) for size in self.shape]
         return jax.ShapeDtypeStruct(shape, self.dtype, weak_type=self.weak_type)

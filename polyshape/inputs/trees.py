@@ -21,6 +21,7 @@ from polyshape.inputs.statics import is_open_object, static_key
 from polyshape.inputs.watch import Watch
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.lowering.types import Array, TreeDef
 
 Path: TypeAlias = tuple[Any, ...]
 ARRAYS = (np.ndarray, jax.Array, np.generic, jax.ShapeDtypeStruct)
@@ -187,7 +188,7 @@ class Node:
         bases = (base for base in cls.__mro__ if base not in (tuple, object))
         return known is None or not any(map(members, bases)) or known.matches(digest(cls))
 
-    def build(self, arrays: Iterator[Any], originals: Mapping[Any, Node]) -> Any:
+    def build(self, arrays: Iterator[Array], originals: Mapping[Any, Node]) -> Any:
         """The tree, with these arrays. `originals` has what could not be read from a file."""
         if self.kind == "array":
             return next(arrays)
@@ -249,7 +250,7 @@ def is_module_class(cls: type) -> bool:
 
 
 def _one_level(tree: Any) -> tuple[tuple[Any, ...], list[Any], Any]:
-    treedef: Any
+    treedef: TreeDef
     pairs, treedef = jax.tree_util.tree_flatten_with_path(tree, is_leaf=lambda x: x is not tree)
     keys = []
     for (entry,), _ in pairs:
@@ -319,7 +320,9 @@ class Tree:
             made._treedef = compat.map_node_data(self._treedef, lambda x: replaced(x, change))
         return made
 
-    def unflatten(self, arrays: Sequence[Any], originals: Mapping[Any, Node] | None = None) -> Any:
+    def unflatten(
+        self, arrays: Sequence[Array], originals: Mapping[Any, Node] | None = None
+    ) -> Any:
         if self.is_array:
             return arrays[0]
         if self._treedef is None:
@@ -332,7 +335,7 @@ class Tree:
         return self._treedef.unflatten(leaves)
 
 
-def split(tree: Any, root: Node | None = None) -> tuple[Tree, list[Any]]:
+def split(tree: Any, root: Node | None = None) -> tuple[Tree, list[Array]]:
     """A pytree's structure, which the caller may have described, and its arrays."""
     root = root or describe(tree)
     pairs = zip(root.leaves(), jax.tree.leaves(tree), strict=True)

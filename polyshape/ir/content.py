@@ -21,7 +21,7 @@ _FUNCTIONS = {
 }
 
 
-def computing_params(eqn: Equation) -> list[tuple[str, Any]]:
+def computing_params(eqn: Equation) -> list[tuple[str, object]]:
     ignored = _FUNCTIONS.get(eqn.primitive.name, ())
     return [item for item in sorted(eqn.params.items()) if item[0] not in ignored]
 
@@ -61,7 +61,7 @@ class Keys:
         self._leaf = leaf
         self._jaxprs: dict[_Itself, Hashable] = {}
 
-    def of(self, x: Any) -> Hashable:
+    def of(self, x: object) -> Hashable:
         if isinstance(x, int | float | complex | compat.DimExpr):
             return type(x), repr(x)  # type: ignore[return-value]
         if isinstance(x, tuple | list):

@@ -19,6 +19,7 @@ from polyshape.ir.variant import Refusal, Spec, Variant
 from polyshape.lowering.dims import Size, evaluate
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes
+from polyshape.lowering.types import Extent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,9 @@ class Vouched:
     fills: Sequence[bool | int | float | None] = ()
     crops: Sequence[Sequence[Size | None]] = ()
 
-    def crop(self, shapes: Iterable[Sequence[Any]], sizes: Mapping[str, int]) -> list[Any]:
+    def crop(
+        self, shapes: Iterable[Sequence[Extent]], sizes: Mapping[str, int]
+    ) -> list[tuple[Extent, ...]]:
         """The outputs' true shapes, from those that the padded function gives."""
         found = [tuple(shape) for shape in shapes]
         for i, crop in enumerate(self.crops):

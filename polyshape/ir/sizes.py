@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from polyshape.lowering.dims import Condition, Size, names, substitute, var
+from polyshape.lowering.types import Extent
 
 # From the best to the worst.
 STRATEGIES = ("padded", "retraced", "baked", "vouched", "exact", "traced")
@@ -56,11 +57,11 @@ class Variable:
     low: int
     high: int
 
-    def value(self, size: Any) -> Any:
+    def value(self, size: Extent) -> Extent:
         """Its value where the dimension has `size`, which may be a number or an expression."""
         return (size - self.offset) // self.step
 
-    def size(self, value: Any) -> Any:
+    def size(self, value: Extent) -> Extent:
         """The dimension's size where the variable has `value`."""
         return self.step * value + self.offset
 

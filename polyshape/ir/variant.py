@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from polyshape.bucketing.arrays import is_differentiable
 from polyshape.bucketing.extents import to_jax
@@ -21,6 +21,7 @@ from polyshape.kernels.packing import Form
 from polyshape.lowering.dims import INT32_MAX, Condition, Size, evaluate
 from polyshape.lowering.errors import ShapeError
 from polyshape.lowering.lifted import format_sizes, past_int32
+from polyshape.lowering.types import Extent, Sharding
 
 # For each leading axis of an array, the mesh axes that it is split over.
 Spec: TypeAlias = tuple[tuple[str, ...], ...]
@@ -28,7 +29,7 @@ Spec: TypeAlias = tuple[tuple[str, ...], ...]
 Group: TypeAlias = tuple[int, ...]
 
 
-def spec_of(sharding: Any) -> Spec:
+def spec_of(sharding: Sharding) -> Spec:
     """A `NamedSharding`'s spec. Any other sharding counts as replicated."""
     entries = getattr(sharding, "spec", ())
     return tuple(e if isinstance(e, tuple) else (e,) if isinstance(e, str) else () for e in entries)
@@ -133,7 +134,7 @@ class Variant:
             buckets = {**buckets, **self.lookup.capacities(buckets)}
         return capacities_at(self.variables, sizes, padded, buckets)
 
-    def result_at(self, sizes: Mapping[str, Any]) -> Tree:
+    def result_at(self, sizes: Mapping[str, Extent]) -> Tree:
         """The result's structure, with true sizes in its metadata. They may be symbolic."""
         tree = self.filling(sizes).result
         if not tree.is_sized:

@@ -27,6 +27,7 @@ from polyshape.jitting.structure import Structure
 from polyshape.jitting.variants import Findings
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Shape, var
+from polyshape.lowering.types import Array
 from polyshape.runtime.executables.store import Store
 from polyshape.runtime.explain import Explanation, explain
 from polyshape.tables import Table
@@ -119,7 +120,7 @@ class Cache:
 
         return leaves.traced_or_static(self._traced.get(general, general.scalars), attempt)
 
-    def integers(self, structure: Structure, arrays: Sequence[Any]) -> dict[Path, int]:
+    def integers(self, structure: Structure, arrays: Sequence[Array]) -> dict[Path, int]:
         """The ints of a call that are sizes, by their positions among its arrays."""
         key = structure, *(getattr(x, "shape", ()) for x in arrays)
         found = self._integers.get(key)
@@ -128,7 +129,11 @@ class Cache:
         return found
 
     def op(
-        self, structure: Structure, context: Hashable, arrays: Sequence[Any], sizes: frozenset[Path]
+        self,
+        structure: Structure,
+        context: Hashable,
+        arrays: Sequence[Array],
+        sizes: frozenset[Path],
     ) -> Op:
         """That of calls with arrays like these, under the settings `context`.
 

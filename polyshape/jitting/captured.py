@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from typing import Any
 
 import jax
 
@@ -19,13 +18,13 @@ class Captured:
         traced: By id, the arrays that its traces hold. Reaching an object is not yet using it.
     """
 
-    def __init__(self, fn: Any, traced: Container[int]) -> None:
+    def __init__(self, fn: object, traced: Container[int]) -> None:
         reached = places([fn], enters=lambda place: not is_mutable(place.value))
         objects = {id(x): x for _, _, x, _ in reached if is_mutable(x)}.values()
         self._watched = [(x, snapshot([x])) for x in objects]
         self._traced = traced
 
-    def _is_unused(self, leaf: Any) -> bool:
+    def _is_unused(self, leaf: object) -> bool:
         """JAX would have made a copy of anything but its own arrays."""
         return isinstance(leaf, jax.Array) and id(leaf) not in self._traced
 

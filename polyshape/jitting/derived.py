@@ -27,11 +27,12 @@ from polyshape.inputs.trees import Tree
 from polyshape.jitting.recording import Playback, Recording, Recordings
 from polyshape.lowering import compat
 from polyshape.lowering.dims import names
+from polyshape.lowering.types import Array, Equation
 
 # An equation's position in a jaxpr, and one among its results.
 Place: TypeAlias = tuple[int, int]
-FlatCall: TypeAlias = Callable[[Sequence[Any]], tuple[Tree, list[Any]]]
-Flat: TypeAlias = Callable[..., tuple[Any, list[Any], "Note"]]
+FlatCall: TypeAlias = Callable[[Sequence[Array]], tuple[Tree, list[Array]]]
+Flat: TypeAlias = Callable[..., tuple[Any, list[Array], "Note"]]
 
 
 class ClosesOverTracer(NeedsPlainJit):
@@ -67,31 +68,31 @@ class _Split:
         self.flags: Flags = ()
         self.tree: Tree
 
-    def __call__(self, *arrays: Any) -> tuple[list[Any], list[Any]]:
+    def __call__(self, *arrays: Array) -> tuple[list[Array], list[Array]]:
         self.tree, outputs = self._function(arrays)
         outputs = [*map(jnp.asarray, outputs)]
         self.flags = self._used or tuple(map(compat.is_transformed, outputs))
         return chosen(self.flags, outputs), merged(self.flags, [None] * len(outputs), outputs)
 
-    def result(self, reached: Sequence[Any], others: Sequence[Any]) -> Any:
+    def result(self, reached: Sequence[Array], others: Sequence[Array]) -> Any:
         return self.tree.unflatten(merged(self.flags, reached, others))
 
 
 class _Quietly(Replay):
     """Leaves out `jax.debug`'s output, for code that has run once already."""
 
-    def step(self, eqn: Any, operands: Sequence[Any]) -> Sequence[Any]:
+    def step(self, eqn: Equation, operands: Sequence[Array]) -> Sequence[Array]:
         if eqn.primitive.name in survey.DEBUG_EFFECTS:
             return []
         return super().step(eqn, operands) if eqn.effects else bind(eqn, operands, eqn.params)
 
 
 def with_lanes(
-    function: Function, axes: Sequence[int | None], count: int, name: Hashable, spmd: Any
+    function: Function, axes: Sequence[int | None], count: int, name: Hashable, spmd: Hashable
 ) -> Flat:
     """`count` is the number of lanes, if no array has them. Results have theirs first."""
 
-    def mapped(*arrays: Any) -> Any:
+    def mapped(*arrays: Array) -> Any:
         split = _Split(function)
         size = count if all(axis is None for axis in axes) else None
         over = jax.vmap(split, tuple(axes), (0, None), name, size, spmd)
@@ -103,12 +104,12 @@ def with_lanes(
 def with_tangents(function: Function, nonzero: Flags, again: Playback | None) -> Flat:
     """Takes the arrays and then their `nonzero` tangents. `again`: the function has run before."""
 
-    def pushed(*given: Any) -> Any:
+    def pushed(*given: Array) -> Any:
         arrays, tangents = given[: len(nonzero)], given[len(nonzero) :]
         split = _Split(again or function)
 
         def push() -> Any:
-            def varying(*varied: Any) -> Any:
+            def varying(*varied: Array) -> Any:
                 return split(*merged(nonzero, varied, arrays))
 
             return jax.jvp(varying, chosen(nonzero, arrays), list(tangents), has_aux=True)
@@ -133,7 +134,7 @@ class _Linearized:
     """
 
     def __init__(
-        self, function: FlatCall, nonzero: Flags, arrays: Sequence[Any], used: Flags | None = None
+        self, function: FlatCall, nonzero: Flags, arrays: Sequence[Array], used: Flags | None = None
     ) -> None:
         self.split, self._nonzero = _Split(function, used), nonzero
         self.reached: Flags = (False,) * sum(nonzero)
@@ -146,15 +147,15 @@ class _Linearized:
         computed = ((i, atom) for i, atom in held if not isinstance(atom, core.Literal))
         self.residuals = {self._places[atom]: i for i, atom in computed if atom in self._places}
 
-    def _flat(self, *arrays: Any) -> list[Any]:
-        def note(_: None, cotangents: Any) -> Any:
+    def _flat(self, *arrays: Array) -> list[Array]:
+        def note(_: None, cotangents: Sequence[Array]) -> tuple[Array, ...]:
             self.reached = tuple(not isinstance(x, SymbolicZero) for x in cotangents)
             return tuple(cotangents)
 
         watched = jax.custom_vjp(lambda *xs: xs)
         watched.defvjp(lambda *xs: (tuple(x.value for x in xs), None), note, symbolic_zeros=True)
 
-        def varying(*varied: Any) -> Any:
+        def varying(*varied: Array) -> Any:
             return self.split(*merged(self._nonzero, watched(*varied), arrays))
 
         reached, pullback, others = jax.vjp(varying, *chosen(self._nonzero, arrays), has_aux=True)
@@ -168,7 +169,7 @@ class _Linearized:
         body, consts = compat.open_jaxpr(self.jaxpr)
         return checksum(compat.rebuild_jaxpr(self.jaxpr, consts, body.eqns, []))
 
-    def pullback(self, arrays: Sequence[Any], residuals: Mapping[Place, Any]) -> Any:
+    def pullback(self, arrays: Sequence[Array], residuals: Mapping[Place, Array]) -> Any:
         """It computes the residuals, unless it is given all."""
         count = len(self.split.flags)
         if not self.residuals.keys() <= residuals.keys():
@@ -180,7 +181,7 @@ class _Linearized:
         return jax.tree.unflatten(self._structure, held)
 
 
-def _is_symbolic(function: Function, arrays: Sequence[Any]) -> bool:
+def _is_symbolic(function: Function, arrays: Sequence[Array]) -> bool:
     pairs = zip(function.specs, arrays, strict=True)
     sizes = (pair for spec, x in pairs for pair in zip(spec.shape, x.shape, strict=True))
     return not any(names(size) and isinstance(actual, int) for size, actual in sizes)
@@ -189,7 +190,7 @@ def _is_symbolic(function: Function, arrays: Sequence[Any]) -> bool:
 def forward(function: Function, nonzero: Flags, recordings: Recordings, keeps: bool) -> Flat:
     """The first half of `jax.vjp`. If it `keeps` residuals, and can, they follow the result."""
 
-    def first_half(*arrays: Any) -> Any:
+    def first_half(*arrays: Array) -> Any:
         recording = recordings.record(arrays)
         traced = _Linearized(recording, nonzero, arrays)
         ops = {eqn.primitive.name for eqn in survey.equations(traced.jaxpr)}
@@ -212,7 +213,7 @@ def backward(_: Function, nonzero: Flags, function: Playback, used: Flags, first
     code may have needed concrete sizes, say. A cotangent may have more elements than its result.
     """
 
-    def second_half(*given: Any) -> Any:
+    def second_half(*given: Array) -> Any:
         count, end = len(nonzero), len(given) - sum(used)
         traced = _Linearized(function, nonzero, given[:count], used)
         is_same = first.forward is not None and first.forward == traced.checksum()
@@ -229,7 +230,7 @@ def backward(_: Function, nonzero: Flags, function: Playback, used: Flags, first
 def with_refs(function: Function, refs: Flags) -> Flat:
     """Takes the value of each `jax.Ref` in its place, and returns what each holds afterwards."""
 
-    def pure(*arrays: Any) -> Any:
+    def pure(*arrays: Array) -> Any:
         made = [*map(jax.new_ref, chosen(refs, arrays))]
         tree, outputs = function(merged(refs, made, arrays))
         return tree.unflatten(outputs), [*map(jax.freeze, made)], Note()

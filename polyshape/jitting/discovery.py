@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 from polyshape.inputs.trees import Path, label
 
@@ -21,14 +20,14 @@ class Discovery:
 
     def __init__(self, shapes: Mapping[Path, tuple[int, ...]]) -> None:
         self._first = shapes
-        self._groups: dict[tuple[Path, int], Any] = {
+        self._groups: dict[tuple[Path, int], Hashable] = {
             (path, axis): size for path, shape in shapes.items() for axis, size in enumerate(shape)
         }
         self._varying: set[tuple[Path, int]] = set()
 
     def observe(self, shapes: Mapping[Path, tuple[int, ...]]) -> dict[Path, dict[int, str]]:
         """Takes one more call into account, and returns the name of each dynamic axis."""
-        leaders: dict[Any, tuple[Path, int]] = {}
+        leaders: dict[Hashable, tuple[Path, int]] = {}
         names: dict[tuple[Path, int], str] = {}
         found: dict[Path, dict[int, str]] = {}
         for (path, axis), group in self._groups.items():

@@ -21,6 +21,7 @@ from polyshape.jitting.settings import Settings
 from polyshape.jitting.structure import Structure
 from polyshape.lowering import compat
 from polyshape.lowering.errors import Error, ShapeError, SpecError
+from polyshape.lowering.types import Array
 from polyshape.runtime.arrays.padded import Padded, cropped
 from polyshape.runtime.calling.usage import kinds
 from polyshape.runtime.executables.store import Store
@@ -112,7 +113,7 @@ class Dispatcher:
             args, kwargs = jax.tree.map(lambda x: cropped(unwrapped(x)), call)
         return args, kwargs
 
-    def _route(self, leaves: list[Any], structure: Structure) -> tuple[Route, list[Any]]:
+    def _route(self, leaves: list[Any], structure: Structure) -> tuple[Route, list[Array]]:
         """An int's type does not tell its value, so a call with sizes gets a key of its own."""
         cache, context, arrays = self._cache, Context.key(), [leaves[i] for i in structure.arrays]
         key = (structure, context, *kinds(arrays))
@@ -125,7 +126,7 @@ class Dispatcher:
             cache.usages.put(key, route, route.usage.decision.bytes)
         return route, arrays
 
-    def _op(self, structure: Structure, leaves: list[Any]) -> tuple[Op, list[Any]]:
+    def _op(self, structure: Structure, leaves: list[Any]) -> tuple[Op, list[Array]]:
         """The op of a call, and its arrays."""
         cache = self._cache
         arrays = [leaves[i] for i in structure.arrays]
@@ -193,7 +194,7 @@ class Dispatcher:
         return self._cache.store.counting(lambda: self._cache.nested(*args, **kwargs))
 
 
-def _is_plain(x: Any) -> bool:
+def _is_plain(x: Array) -> bool:
     """Whether its type says all that a call needs to know of it."""
     if isinstance(x, Padded | jax.Ref) or is_on_host(x):
         return False

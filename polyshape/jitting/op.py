@@ -25,6 +25,7 @@ from polyshape.jitting.recording import Playback, Recordings
 from polyshape.jitting.runner import Shared, TracingRunner
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Condition, Shape, names
+from polyshape.lowering.types import Array, DType, Sharding
 from polyshape.runtime import warmup
 from polyshape.runtime.arrays.padded import Padded, aval_of
 from polyshape.runtime.arrays.placement import Placement
@@ -57,7 +58,7 @@ class Context:
     def key() -> Hashable:
         return compat.trace_context(), compat.default_generator.value
 
-    def settings(self) -> contextlib.AbstractContextManager[Any]:
+    def settings(self) -> contextlib.AbstractContextManager[object]:
         """Restores the settings alone, for code that joins an outer trace."""
         is_same = compat.trace_settings() == self._settings
         return contextlib.nullcontext() if is_same else compat.with_settings(self._settings)
@@ -71,11 +72,11 @@ class Context:
             yield
 
 
-def types_of(arrays: Sequence[Any]) -> tuple[tuple[Any, bool], ...]:
+def types_of(arrays: Sequence[Array]) -> tuple[tuple[DType, bool], ...]:
     return tuple((a.dtype, a.weak_type) for a in map(jax.typeof, map(data_of, arrays)))
 
 
-def shardings_of(arrays: Sequence[Any]) -> tuple[Any, ...]:
+def shardings_of(arrays: Sequence[Array]) -> tuple[Sharding, ...]:
     return tuple(getattr(data_of(x), "sharding", None) for x in arrays)
 
 
@@ -125,7 +126,7 @@ class Op:
         make: Callable[..., Callable[..., Any]],
         settings: tuple[Hashable, ...],
         shapes: Sequence[Shape],
-        arrays: Sequence[Any],
+        arrays: Sequence[Array],
         guards: Sequence[Condition] = (),
         donated: Sequence[int] = (),
         stand_in: tuple[Hashable, ...] | None = None,
@@ -152,7 +153,11 @@ class Op:
         return found
 
     def _new(
-        self, fn: Callable[..., Any], specs: Sequence[ArraySpec], guards: Any, kind: str
+        self,
+        fn: Callable[..., Any],
+        specs: Sequence[ArraySpec],
+        guards: Sequence[Condition],
+        kind: str,
     ) -> Op:
         added = sorted(names(*(n for spec in specs for n in spec.shape)) - self.policies.keys())
         dims = {**self.signature.dims, **{name: Dim(name, min=0) for name in added}}
@@ -206,7 +211,7 @@ class Op:
             function, package, placement, self.shared, shards, options.for_program, reason
         )
 
-    def decide(self, arrays: Sequence[Any], keep_padding: bool = False) -> Route:
+    def decide(self, arrays: Sequence[Array], keep_padding: bool = False) -> Route:
         """How to run calls with arrays like these."""
         avals = [*map(aval_of, arrays, self.signature.arrays)]
         if any(
@@ -219,7 +224,7 @@ class Op:
             self.shared.latest[:] = [runner]
         return Route(runner, runner.usage(launch, arrays, True, keep_padding))
 
-    def warm_up(self, examples: Sequence[Any]) -> None:
+    def warm_up(self, examples: Sequence[Array]) -> None:
         """Compiles every bucket, for arrays of the examples' types in their places."""
         runner = self.decide(examples).runner
         with self.shared.lock:
@@ -227,7 +232,7 @@ class Op:
             listed = self.shared.store.counting(lambda: warmup.instances(runner, empty=False))
         warmup.compile_all(runner, listed, False, examples=examples)
 
-    def cropped(self, x: Any) -> Any:
+    def cropped(self, x: Array) -> Array:
         """A `Padded` result's real elements, cut where that is cheaper; anything else as it is."""
         if not isinstance(x, Padded):
             return x
@@ -235,8 +240,8 @@ class Op:
             return self.shared.store.counting(self._resizer.crop, x.data, x.shape)
 
     def run(
-        self, arrays: Sequence[Any], keep_padding: bool = False
-    ) -> tuple[Launch | Split, list[Any]]:
+        self, arrays: Sequence[Array], keep_padding: bool = False
+    ) -> tuple[Launch | Split, list[Array]]:
         """Runs on arrays that are no tracers, from within any transformation."""
         with self.context.restored():
             key = keep_padding, *kinds(arrays), shardings_of(arrays)

@@ -16,6 +16,7 @@ from polyshape.inputs.trees import Path
 from polyshape.ir import package
 from polyshape.ir.variant import Variant, spec_of
 from polyshape.lowering import compat
+from polyshape.lowering.types import Array, Aval, Mesh, Sharding
 from polyshape.runtime.arrays import padded
 from polyshape.runtime.arrays.padded import Padded
 
@@ -23,7 +24,7 @@ PASSED_ON = ("keep_unused", "device", "backend", "inline", "compiler_options")
 SHARDINGS = ("in_shardings", "out_shardings")
 
 
-def data_of(x: Any) -> Any:
+def data_of(x: Array) -> Array:
     """The array behind a `Padded` or a `jax.Ref`."""
     if isinstance(x, Padded):
         return x.data
@@ -31,17 +32,17 @@ def data_of(x: Any) -> Any:
     return compat.ref_buffer(x) if is_ref else x
 
 
-def aval_of(x: Any, path: Path) -> Any:
+def aval_of(x: Array, path: Path) -> Aval:
     """The type of an argument's value, at its true shape."""
     return padded.aval_of(x if isinstance(x, Padded) else data_of(x), path)
 
 
-def is_on_host(x: Any) -> bool:
+def is_on_host(x: Array) -> bool:
     """Whether it is a JAX array with a memory kind such as `pinned_host`."""
     return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
 
 
-def _pieces(x: Any) -> tuple[int, ...]:
+def _pieces(x: Array) -> tuple[int, ...]:
     if not isinstance(x, jax.Array) or x.sharding.num_devices == 1:
         return ()
     pairs = zip(x.shape, x.sharding.shard_shape(x.shape), strict=True)
@@ -58,12 +59,12 @@ class Where:
         pieces: Into how many shards each axis of each array is split. Empty on one device.
     """
 
-    mesh: Any
-    typed: tuple[Any, ...]
+    mesh: Mesh
+    typed: tuple[Sharding, ...]
     pieces: tuple[tuple[int, ...], ...]
 
     @staticmethod
-    def of(arrays: Sequence[Any]) -> Where:
+    def of(arrays: Sequence[Array]) -> Where:
         data = [*map(data_of, arrays)]
         typed = tuple(jax.typeof(x).sharding for x in data)
         meshes = (jax.sharding.get_abstract_mesh(), *(sharding.mesh for sharding in typed))
@@ -88,7 +89,7 @@ class JitOptions:
 
     passed_on: Mapping[str, Any]
     donated: Sequence[int] = ()
-    inputs: Sequence[Any] | None = None
+    inputs: Sequence[Sharding] | None = None
     outputs: Any = None
 
     def for_program(self, variant: Variant) -> dict[str, Any]:
@@ -113,7 +114,7 @@ class JitOptions:
         return {name: count for name, count in counts.items() if count > 1}
 
 
-def _pieces_asked(sharding: Any) -> list[int]:
+def _pieces_asked(sharding: Sharding) -> list[int]:
     mesh = getattr(sharding, "mesh", None) or jax.sharding.get_abstract_mesh()
     if isinstance(sharding, jax.P):
         sharding = jax.NamedSharding(mesh, sharding)

@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 import jax
 from jax.extend import core
@@ -26,6 +25,7 @@ from polyshape.ir.sizes import Report, Symbols
 from polyshape.jitting.constants import with_own_constants
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.lowering.types import Array, Aval, DType, Jaxpr
 from polyshape.runtime.arrays.weights import on_device
 from polyshape.tables import Table
 
@@ -35,7 +35,7 @@ class Recording(Opaque):
     """One run of a function, within the trace that `observer` watched."""
 
     observer: Observer
-    jaxpr: Any
+    jaxpr: Jaxpr
     tree: Tree
 
     @property
@@ -53,7 +53,7 @@ class Recording(Opaque):
         is_there = all(sizes[name] == size for name, size in self.ints.items())
         return is_there and all(c.holds(sizes) for c in facts if c.names <= sizes.keys())
 
-    def __call__(self, arrays: Sequence[Any]) -> tuple[Tree, list[Any]]:
+    def __call__(self, arrays: Sequence[Array]) -> tuple[Tree, list[Array]]:
         return self.tree, core.jaxpr_as_fun(self.jaxpr)(*arrays)
 
 
@@ -63,18 +63,18 @@ class Recordings:
     def __init__(self, function: Function) -> None:
         self.function = function
         self._table: Table[Hashable, Recording] = Table(256)
-        self._copies: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self._copies: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
-    def record(self, arrays: Sequence[Any]) -> Recording:
+    def record(self, arrays: Sequence[Array]) -> Recording:
         """Runs the function, on arrays of these types."""
         watching, trees = observer.current.get() or Observer(Symbols({}, {}, ()), [], {}), []
 
-        def flat(*inputs: Any) -> list[Any]:
+        def flat(*inputs: Array) -> list[Array]:
             tree, outputs = self.function(inputs)
             trees.append(tree)
             return outputs
 
-        def place(x: Any) -> Any:
+        def place(x: Array) -> Array:
             """Weights are copied once, and not for each run."""
             copy = self._copies.get(key := (x.shape, x.dtype, array_checksum(x)))
             if copy is None:
@@ -134,7 +134,7 @@ class Playback:
     def real_sizes(self) -> list[dict[str, int]]:
         return [r.ints for r in self._listed() if r.is_real]
 
-    def __call__(self, arrays: Sequence[Any]) -> tuple[Tree, list[Any]]:
+    def __call__(self, arrays: Sequence[Array]) -> tuple[Tree, list[Array]]:
         watching, types = observer.current.get(), _types(map(jax.typeof, arrays))
         for r in self._listed():
             is_plain = not r.observer.dims and not r.observer.mirrored
@@ -170,5 +170,5 @@ class Playback:
         )
 
 
-def _types(avals: Any) -> Any:
+def _types(avals: Iterable[Aval]) -> list[tuple[str, DType, bool]]:
     return [(str(a.shape), a.dtype, a.weak_type) for a in avals]

@@ -40,6 +40,7 @@ from polyshape.ir.wording import reworded
 from polyshape.jitting.variants import Findings, VariantMaker
 from polyshape.logs import log_compile
 from polyshape.lowering.lifted import format_sizes
+from polyshape.lowering.types import Array, Mesh
 from polyshape.runtime.arrays.placement import Placement
 from polyshape.runtime.calling.accounts import Account, Bucket, Charge
 from polyshape.runtime.calling.buckets import BucketPlan
@@ -79,7 +80,7 @@ class _Code:
     function: Function
     token: object
     options: Mapping[str, Any]
-    mesh: Any
+    mesh: Mesh
 
 
 class JaxprInstance(Instance):
@@ -104,9 +105,9 @@ class JaxprInstance(Instance):
         function.named(fn, layout.position(0), len(layout.arguments) - len(function.specs))
         return Executable(jax.jit(fn, **self._code.options))
 
-    def warm(self, executable: Executable, examples: Sequence[Any]) -> None:
+    def warm(self, executable: Executable, examples: Sequence[Array]) -> None:
         layout = self.program.layout
-        inputs: list[Any] = [spec.struct(self.capacities) for spec in layout.inputs]
+        inputs: list[Array] = [spec.struct(self.capacities) for spec in layout.inputs]
         first = layout.position(0)
         inputs[first - len(self.constants) : first] = self.constants
         for i, x in enumerate(examples, first):

@@ -15,6 +15,7 @@ from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.options import Options
 from polyshape.inputs.trees import Node, Path
 from polyshape.jitting import nnx
+from polyshape.lowering.types import Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Settings:
             return nnx.pure(self.fn, bool(self.options.donated))
         return nnx.returning_none(self.fn) if self.takes_nnx else self.fn
 
-    def integers(self, call: Node, arrays: Sequence[Any]) -> dict[Path, int]:
+    def integers(self, call: Node, arrays: Sequence[Array]) -> dict[Path, int]:
         """The ints that are sizes, by their positions among the arrays."""
         if not self.options.dynamic_axes or all(getattr(x, "shape", ()) for x in arrays):
             return {}

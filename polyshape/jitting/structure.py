@@ -15,6 +15,7 @@ from polyshape.inputs.statics import static_key
 from polyshape.inputs.trees import Node, label
 from polyshape.lowering import compat
 from polyshape.lowering.errors import SpecError, Suggestion
+from polyshape.lowering.types import TreeDef
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,7 +29,7 @@ class Structure:
     """
 
     root: Node
-    treedef: Any
+    treedef: TreeDef
     arrays: Sequence[int]
     statics: Sequence[int]
     scalars: leaves.Positions = leaves.NONE

@@ -31,7 +31,7 @@ from polyshape.jitting.placement import data_of
 from polyshape.jitting.recording import Playback
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Bounds, Condition, Shape, Size, evaluate, names, var
-from polyshape.lowering.types import Array
+from polyshape.lowering.types import Array, AxisData
 from polyshape.runtime.arrays.padded import Padded
 from polyshape.runtime.calling.launch import Launch
 from polyshape.runtime.calling.rows import Split
@@ -51,7 +51,7 @@ class Outcome:
     """
 
     root: Node
-    unflatten: Callable[[Sequence[Any]], Any]
+    unflatten: Callable[[Sequence[Array]], Any]
     shapes: Sequence[Shape] = ()
     sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     guards: Sequence[Condition] = ()
@@ -137,7 +137,7 @@ class _JitCall(Callee):
         return outputs
 
     def batched(
-        self, arrays: Sequence[Array], _: Extents, axis: Any, axes: Sequence[int | None]
+        self, arrays: Sequence[Array], _: Extents, axis: AxisData, axes: Sequence[int | None]
     ) -> tuple[list[Array], list[int | None]]:
         op, name = self._op, compat.axis_name(axis)
         has_lanes = any(a is not None for a in axes)

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 
@@ -27,6 +26,7 @@ from polyshape.jitting.recording import Changed
 from polyshape.jitting.retracing import Retracer
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ShapeError
+from polyshape.lowering.types import Array
 
 _TRACES_KEPT_BY_JAX = 512
 # Without probes, how many sizes it takes to conclude that no two traces are alike.
@@ -45,7 +45,7 @@ class Findings:
     """
 
     on_fallback: Callable[[str, Report], None]
-    constants: weakref.WeakValueDictionary[int, Any] = dataclasses.field(
+    constants: weakref.WeakValueDictionary[int, Array] = dataclasses.field(
         default_factory=weakref.WeakValueDictionary
     )
     state: Report | None = None

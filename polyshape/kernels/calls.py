@@ -21,7 +21,7 @@ from jaxlib.mlir.dialects import stablehlo
 from polyshape.kernels import library
 from polyshape.lowering import compat
 from polyshape.lowering.rules.offers import KERNEL, OFFER
-from polyshape.lowering.types import Array
+from polyshape.lowering.types import Array, AxisData, IrModule, IrOp
 
 # As in native/binding.h.
 _IDLE = np.int32(-(2**31))
@@ -47,14 +47,21 @@ def offer(
     return list(_offer_p.bind(live, sizes, *inputs, *plain, plans=plans, count=len(plain)))
 
 
-def _lower(_: Any, _live: Any, *operands: Any, plans: str, count: int) -> Any:
+def _lower(_: object, _live: Array, *operands: Array, plans: str, count: int) -> Any:
     types = [x.type for x in operands[-count:]]
     return stablehlo.CustomCallOp(
         types, operands, OFFER, backend_config=ir.StringAttr.get(plans)
     ).results
 
 
-def _batch(axis_data: Any, operands: Any, axes: Any, *, plans: str, count: int) -> Any:
+def _batch(
+    axis_data: AxisData,
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    plans: str,
+    count: int,
+) -> Any:
     """For a ragged batch. Inputs that all lanes share stay without an axis of lanes."""
     (live, *operands), (live_axis, *axes) = operands, axes
     if all(axis is None for axis in axes):
@@ -75,11 +82,11 @@ compat.register_lowering(_offer_p, _lower)
 batching.fancy_primitive_batchers[_offer_p] = _batch
 
 
-def decline_offers(module: Any) -> None:
+def decline_offers(module: IrModule) -> None:
     """Leaves only the plain form in a module."""
     offers = []
 
-    def visit(op: Any) -> Any:
+    def visit(op: IrOp) -> Any:
         if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value == OFFER:
             offers.append(op)
         return ir.WalkResult.ADVANCE

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from polyshape.inputs.trees import Node
 from polyshape.ir.package import Package
 from polyshape.lowering import backend
 from polyshape.lowering.compat import x64_mode
+from polyshape.lowering.types import Array
 from polyshape.runtime.arrays.padded import cropped
 from polyshape.runtime.arrays.weights import Weights
 from polyshape.runtime.calling.runner import Runner
@@ -59,7 +60,7 @@ class Method:
     def package(self) -> Package:
         return self.runner.package
 
-    def flatten(self, args: Sequence[Any], kwargs: Any) -> tuple[Match, list[Any]]:
+    def flatten(self, args: Sequence[Any], kwargs: Any) -> tuple[Match, list[Array]]:
         """Checks a call's structure and static values, and returns its arrays in order."""
         match, leaves = self.calls.find(args, kwargs)
         if match.watch is not None and match.watch.is_stale():
@@ -76,7 +77,7 @@ class Method:
     def call(self, args: Sequence[Any], kwargs: Any, keep_padding: bool = False) -> Any:
         runner = self.runner
         # Of NumPy arrays given by position, shapes and dtypes say all, with no need to flatten.
-        key: tuple[Any, ...] | None = None
+        key: tuple[Hashable, ...] | None = None
         if not (kwargs or keep_padding or self.weights.traced):
             key = (None, x64_mode.value)
             for x in args:

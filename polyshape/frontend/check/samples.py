@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from polyshape.frontend.symbolic.observer import Observer, Question
 from polyshape.inputs.dim import Dim
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Condition
+from polyshape.lowering.types import Extent
 
 # The sizes to start from, for one dimension after another. Those in the middle make all equal.
 _AIMS = ((0,), (6,), (1031, 1033, 1039, 1049))
@@ -69,7 +69,7 @@ def cached(observer: Observer, dims: Mapping[str, Dim]) -> list[dict[str, int]] 
     return found
 
 
-def _equal_if(a: Any, b: Any, observer: Observer) -> list[Condition] | None:
+def _equal_if(a: Extent, b: Extent, observer: Observer) -> list[Condition] | None:
     """What it takes for two keys to be equal, or None if they never are."""
     if dataclasses.is_dataclass(a) and type(a) is type(b):
         a, b = (tuple(getattr(x, field.name) for field in dataclasses.fields(a)) for x in (a, b))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from polyshape.frontend import frames
 from polyshape.frontend.check import control  # noqa: F401  (It registers its forms.)
@@ -11,6 +11,7 @@ from polyshape.frontend.check.numbering import Numbering
 from polyshape.frontend.check.values import Known, Value
 from polyshape.inputs.metadata import Sized, replaced
 from polyshape.ir.trace import Trace
+from polyshape.lowering.types import Array, Equation
 
 
 class Difference(NamedTuple):
@@ -58,7 +59,7 @@ class Truth:
             for aval, x in zip(trace.written.out_avals, values, strict=False)
         ]
 
-        def filled(x: Any) -> Any:
+        def filled(x: Array) -> Array:
             return at.evaluate(x.size) if isinstance(x, Sized) else x
 
         nodes = [node for _, node in trace.result.root.walk()]
@@ -71,7 +72,7 @@ class Truth:
     def _first(self, value: Value, true: Value) -> Difference:
         """Goes back from two values that differ, for as long as the same ops make them."""
         at = self._numbering
-        eqns: Sequence[Any] = ()
+        eqns: Sequence[Equation] = ()
         while True:
             ours, theirs = (at.origins[at.view(x).base] for x in (value, true))
             if ours.name != "constant" or theirs.name != "constant":

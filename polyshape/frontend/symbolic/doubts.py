@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from polyshape.frontend import frames
 from polyshape.frontend.symbolic import callsites
+from polyshape.lowering.types import Extent
 
 
 class Doubt(NamedTuple):
@@ -63,7 +64,7 @@ class Doubts:
         """Drops the doubts about a cache, or about a frame whose set was counted exactly."""
         self._cleared[id(table)] = table
 
-    def entered(self, call: FrameType, caller: FrameType, *sizes: Any) -> None:
+    def entered(self, call: FrameType, caller: FrameType, *sizes: Extent) -> None:
         """Notes that a call into JAX met a question that symbolic sizes leave open."""
         known, _, _ = self._calls.setdefault(call, ({}, caller, caller.f_lineno))
         known.update((id(size), size) for size in sizes)  # A set would compare them.

@@ -33,7 +33,7 @@ from polyshape.frontend.symbolic.region import reach
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Expr, Size, names
 from polyshape.lowering.dims.expr import terms_of
-from polyshape.lowering.types import Array, Aval, DType
+from polyshape.lowering.types import Array, Aval, AxisData, DType
 
 BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _OPS = {"eq": "==", "ne": "==", "ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
@@ -75,7 +75,7 @@ def _compute(*sizes: Array, formula: Formula, dtype: DType) -> Array:
         return formula.compute(read, lambda x: barrier(x - zero)).astype(dtype)
 
 
-def _batch(axis: Any, sizes: Any, dims: Any, **params: Any) -> tuple[Any, int | None]:
+def _batch(axis: AxisData, sizes: Any, dims: Any, **params: Any) -> tuple[Any, int | None]:
     """JAX's rule for elementwise ops needs two operands, and a formula may have one."""
     if all(dim is None for dim in dims):
         return size_float_p.bind(*sizes, **params), None
@@ -249,7 +249,7 @@ def _rounding(direction: int, original: Callable[..., Any]) -> Callable[..., Any
 
 
 def _needing_value(what: str) -> Callable[..., Any]:
-    def method(self: Any, *_: Any, **__: Any) -> Any:
+    def method(self: Any, *_: object, **__: object) -> Any:
         formula, observer = _known[id(self)]
         error = TypeError(f"a float that is made from a symbolic size cannot be {what}")
         frame = sys._getframe(1)
@@ -275,7 +275,7 @@ def _float_like(base: Any) -> type:
     def comparison(name: str) -> Callable[..., Any]:
         return lambda self, other: compare(name, self, other, sys._getframe(1))
 
-    def text(self: Any, *_: Any) -> str:
+    def text(self: Any, *_: object) -> str:
         formula, observer = _known[id(self)]
         if frames.asker(sys._getframe(1)) is not Owner.JAX:
             observer.wrote(names(*formula.sizes), sys._getframe(1))

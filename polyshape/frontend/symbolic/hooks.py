@@ -25,6 +25,7 @@ from polyshape.frontend.frames import Owner
 from polyshape.frontend.symbolic import callsites, floats
 from polyshape.frontend.symbolic.observer import Observer, Question, observer_of, variables_of
 from polyshape.lowering import compat
+from polyshape.lowering.types import Extent
 
 _ARRAYS = (jax.Array, np.ndarray)
 _ORDER = {"__ge__": ">=", "__gt__": ">", "__le__": "<=", "__lt__": "<"}
@@ -34,19 +35,19 @@ _DTYPE_WORDS = {"dtype", "itemsize", "nbytes", "result_type", "min_scalar_type",
 Method = Callable[..., Any]
 
 
-def _users(dim: Any, frame: FrameType) -> Observer | None:
+def _users(dim: Extent, frame: FrameType) -> Observer | None:
     """The size's observer, if the frame is not JAX's."""
     return None if frames.asker(frame) is Owner.JAX else observer_of(dim)
 
 
-def _is_size(value: Any, like: Any) -> bool:
+def _is_size(value: Any, like: Extent) -> bool:
     if isinstance(value, compat.DimExpr):
         return bool(value.scope is like.scope)
     return isinstance(value, int | np.integer)
 
 
 def _equality(original: Method, negate: bool) -> Method:
-    def method(self: Any, other: Any) -> Any:
+    def method(self: Extent, other: Any) -> Any:
         if original(self, other):
             return not negate
         observer, frame = observer_of(self), sys._getframe(1)
@@ -69,7 +70,7 @@ def _equality(original: Method, negate: bool) -> Method:
 
 
 def _ordering(name: str, original: Method) -> Method:
-    def method(self: Any, other: Any) -> Any:
+    def method(self: Extent, other: Any) -> Any:
         observer = observer_of(self)
         if observer is None:
             return original(self, other)
@@ -92,7 +93,7 @@ def _ordering(name: str, original: Method) -> Method:
     return method
 
 
-def _truth(self: Any) -> bool:
+def _truth(self: Extent) -> bool:
     observer = observer_of(self)
     return observer is None or not observer.ask(Question(self, "==", 0), sys._getframe(1))
 
@@ -149,7 +150,7 @@ def comparisons() -> dict[str, Method]:
 def _refusing(kind: type, make: Callable[[Any], Exception]) -> Method:
     """A conversion that needs a number. The error counts even if the code catches it."""
 
-    def method(self: Any, *_: Any) -> Any:
+    def method(self: Extent, *_: object) -> Any:
         if (constant := compat.constant_of(self)) is not None:  # JAX makes such sizes on the way.
             return kind(constant)
         error, observer = make(self), observer_of(self)
@@ -160,7 +161,7 @@ def _refusing(kind: type, make: Callable[[Any], Exception]) -> Method:
     return method
 
 
-def _bitwise(self: Any, other: Any = 0) -> Any:
+def _bitwise(self: Extent, other: Any = 0) -> Any:
     observer = _users(self, sys._getframe(1))
     if observer is not None and not isinstance(other, jax.Array):
         why = "the code applies a bitwise operator to the size"
@@ -169,7 +170,7 @@ def _bitwise(self: Any, other: Any = 0) -> Any:
 
 
 def _hashing(original: Method) -> Method:
-    def method(self: Any) -> Any:
+    def method(self: Extent) -> Any:
         if observer := _users(self, sys._getframe(1)):
             observer.doubts.hashed(variables_of(self), frames.acting(sys._getframe(1)))
         return original(self)
@@ -178,7 +179,7 @@ def _hashing(original: Method) -> Method:
 
 
 def _text(original: Method) -> Method:
-    def method(self: Any, *_: Any) -> Any:
+    def method(self: Extent, *_: object) -> Any:
         if observer := _users(self, sys._getframe(1)):
             observer.wrote(variables_of(self), sys._getframe(1))
         elif observer := observer_of(self):  # As in `str(jax.typeof(x))`.
@@ -191,14 +192,14 @@ def _text(original: Method) -> Method:
     return method
 
 
-def _attribute(self: Any, name: str) -> Any:
+def _attribute(self: Extent, name: str) -> Any:
     """Python asks for `__class__` when `isinstance` fails."""
     if name == "__class__" and _users(self, sys._getframe(1)):
         return int
     return object.__getattribute__(self, name)
 
 
-def _missing(self: Any, name: str) -> Any:
+def _missing(self: Extent, name: str) -> Any:
     error = AttributeError(f"A symbolic size has no attribute {name!r}", name=name, obj=self)
     frame = sys._getframe(1)
     is_ints = hasattr(int, name) or isinstance(vars(np).get(name), np.ufunc)
@@ -209,7 +210,7 @@ def _missing(self: Any, name: str) -> Any:
     raise error
 
 
-def _check_conversion(observer: Observer, size: Any, frame: FrameType) -> None:
+def _check_conversion(observer: Observer, size: Extent, frame: FrameType) -> None:
     """NumPy holds the size as an object. It computes the same with it, but has another dtype."""
     fn = callsites.callee(frame)
     converts = any(fn is f for f in (np.array, np.asarray, np.result_type, np.min_scalar_type))
@@ -244,7 +245,7 @@ def conversions() -> dict[str, Method]:
     }
 
 
-def same_type(self: Any, other: Any) -> Any:
+def same_type(self: Extent, other: Any) -> Any:
     """`==` for JAX's types of arrays, which otherwise compares identities and no sizes."""
     if self is other or type(other) is not type(self):
         return self is other or NotImplemented

@@ -27,6 +27,7 @@ from polyshape.ir.trace import Trace, Twin
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Condition, Size, names, substitute
 from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.lowering.types import Extent
 
 current: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
 # By the id of their scope, those whose function is running.
@@ -38,9 +39,9 @@ _MAX_NOTED = 64
 
 
 class Question(NamedTuple):
-    left: Any
+    left: Extent
     op: str
-    right: Any
+    right: Extent
 
 
 def make_scope(
@@ -78,7 +79,7 @@ class Observer:
         symbols: Symbols,
         facts: list[Guard],
         point: Mapping[str, int],
-        dims: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Extent] | None = None,
     ) -> None:
         """`dims`, as from `make_scope`, continues in an existing scope."""
         self.symbols = symbols
@@ -173,14 +174,14 @@ class Observer:
         """Each variable's value at the point."""
         return {name: v.value(self.point[v.dim]) for name, v in self.symbols.variables.items()}
 
-    def refuse(self, error: BaseException, frame: FrameType, *sizes: Any) -> None:
+    def refuse(self, error: BaseException, frame: FrameType, *sizes: Extent) -> None:
         """Notes that `error` is raised because these sizes have no value. JAX expects that."""
         if frames.asker(frame) is Owner.JAX:
             self.touched(frame, *sizes)
         else:
             self.doubts.add(frozenset().union(*map(variables_of, sizes)), error, frame)
 
-    def touched(self, frame: FrameType, *sizes: Any) -> None:
+    def touched(self, frame: FrameType, *sizes: Extent) -> None:
         """Notes that JAX's code, at `frame`, cannot know what it wants to about these sizes."""
         caller, call = frames.outside_jax(frame)
         if call is not None and self.is_running:
@@ -207,7 +208,7 @@ class Observer:
             return False
         return self.scope.bounds.decide(condition) is False
 
-    def new_variable(self, limit: Any) -> Any:
+    def new_variable(self, limit: Extent) -> Extent:
         """A fresh variable for a data-dependent size. It is that size plus 1."""
         if error := compat.lacking(compat.Feature.SYMBOLIC_TRACES):
             raise error
@@ -277,7 +278,7 @@ class Observer:
         if question.op == "==":
             self.note_shortcut(question)
 
-    def tell_apart(self, *sizes: Any) -> None:
+    def tell_apart(self, *sizes: Extent) -> None:
         """Notes that the code may ask whether these sizes are ints."""
         self.told_apart = self.told_apart.union(*map(variables_of, sizes))
 
@@ -308,7 +309,7 @@ class Observer:
         return sorted(found.items(), key=lambda c: (c[1], not undecided and c[0].op == ">="))
 
 
-def observer_of(dim: Any) -> Observer | None:
+def observer_of(dim: Extent) -> Observer | None:
     """That of a symbolic size's trace, also in a thread that the traced function has started."""
     if type(dim) is not compat.DimExpr:
         return None
@@ -316,6 +317,6 @@ def observer_of(dim: Any) -> Observer | None:
     return observer if observer and dim.scope is observer.scope else _running.get(id(dim.scope))
 
 
-def variables_of(size: Any) -> frozenset[str]:
+def variables_of(size: Extent) -> frozenset[str]:
     """Those of a size, in JAX's form or ours. Anything else has none."""
     return names(from_jax(size) if type(size) is compat.DimExpr else size)

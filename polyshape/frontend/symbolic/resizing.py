@@ -41,7 +41,7 @@ def resize(
     precision: Any,
 ) -> Array:
     kind = _Method.from_string(method) if isinstance(method, str) else method
-    sizes: tuple[Any, ...] = (*jnp.shape(image), *shape)
+    sizes: tuple[Extent, ...] = (*jnp.shape(image), *shape)
     is_ours = all(isinstance(x.scope, compat.Scope) for x in sizes if is_symbolic(x))
     is_plain = kind in compat.RESIZE_KERNELS and kind.name != "CUBIC_PYTORCH"
     if not (is_ours and is_plain and len(sizes) == 2 * len(shape)):

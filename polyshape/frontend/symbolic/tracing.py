@@ -25,6 +25,7 @@ from polyshape.lowering import compat
 from polyshape.lowering.dims import Condition, Size, names, product, substitute, var
 from polyshape.lowering.dims.expr import atoms
 from polyshape.lowering.errors import Error, ExportError, ShapeError, Suggestion
+from polyshape.lowering.types import Array, Jaxpr, Var
 
 MAX_RETRACES = 48
 # Called after each run that had symbolic sizes.
@@ -73,7 +74,7 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Any, Tree]:
     ]
     results, observer.codes = [], function.codes
 
-    def traced(*arrays: Any) -> list[Any]:
+    def traced(*arrays: Array) -> list[Array]:
         structure, outputs = function(arrays)
         results.append(audit.with_sizes_marked(structure, observer))
         return outputs
@@ -104,7 +105,7 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Any, Tree]:
     return jaxpr, written, results[-1]
 
 
-def _check_own_sizes(jaxpr: Any, observer: Observer) -> None:
+def _check_own_sizes(jaxpr: Jaxpr, observer: Observer) -> None:
     for eqn in survey.equations(jaxpr):
         if (
             eqn.primitive.name == "define_size"
@@ -152,7 +153,7 @@ def trace_again(function: Function, like: Trace, clean_up: CleanUp) -> Trace:
                 )
 
 
-def _guard_reshapes(jaxpr: Any, observer: Observer) -> Guard | None:
+def _guard_reshapes(jaxpr: Jaxpr, observer: Observer) -> Guard | None:
     """Adds the guards that JAX omits: it does not count a symbolic reshape's elements.
 
     Returns the condition under which one does not fit, if that is so at the observer's point.
@@ -186,7 +187,7 @@ def _guard_reshapes(jaxpr: Any, observer: Observer) -> Guard | None:
     return None
 
 
-def _is_needed(guard: Guard, jaxpr: Any, observer: Observer) -> bool:
+def _is_needed(guard: Guard, jaxpr: Jaxpr, observer: Observer) -> bool:
     """Whether a guard on a data-dependent size matters.
 
     JAX wants the operand of any gather not to be empty. That is moot, as in `x[::-1]`, where an
@@ -196,7 +197,7 @@ def _is_needed(guard: Guard, jaxpr: Any, observer: Observer) -> bool:
     if guard.condition in observer.relied_on or guard.condition != Condition.of(var(name), ">", 1):
         return True
 
-    def vanishes(v: Any) -> bool:
+    def vanishes(v: Var) -> bool:
         return any(substitute(from_jax(dim), {name: 1}) == 0 for dim in v.aval.shape)
 
     gathers = (eqn for eqn in survey.equations(jaxpr) if eqn.primitive.name == "gather")

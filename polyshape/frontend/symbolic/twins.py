@@ -192,7 +192,7 @@ def fori_loop(
     if not (sized and stands_in("fori_loop", lower, upper)):
         return original(lower, upper, body_fun, init_val, **options)
 
-    def step(state: tuple[Any, Any], _: Any) -> tuple[tuple[Any, Any], None]:
+    def step(state: tuple[Any, Any], _: object) -> tuple[tuple[Any, Any], None]:
         return (state[0] + 1, body_fun(*state)), None
 
     rows = jnp.zeros((jax.core.max_dim(upper - lower, 0), 0))

@@ -14,6 +14,7 @@ from polyshape.inputs.arguments import type_of
 from polyshape.inputs.trees import Path, label
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ShapeError, Suggestion
+from polyshape.lowering.types import Array, Aval, DType
 from polyshape.runtime.arrays import resizing
 from polyshape.runtime.arrays.weights import on_device
 
@@ -31,7 +32,7 @@ class Padded:
 
     __slots__ = ("data", "shape")
 
-    def __init__(self, data: Any, shape: Sequence[int]) -> None:
+    def __init__(self, data: Array, shape: Sequence[int]) -> None:
         if not isinstance(data, jax.Array | np.ndarray) or isinstance(data, jax.core.Tracer):
             raise ShapeError(f"Padded wraps a NumPy or JAX array; got a {type(data).__name__}.")
         try:
@@ -48,7 +49,7 @@ class Padded:
         self.data = data if isinstance(data, jax.Array) else on_device(data)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         """That of `data`."""
         return self.data.dtype
 
@@ -67,10 +68,10 @@ class Padded:
             raise TypeError("A Padded with no axes has no length.")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Array]:
         return iter(np.asarray(self))
 
-    def __reversed__(self) -> Iterator[Any]:
+    def __reversed__(self) -> Iterator[Array]:
         return reversed(np.asarray(self))
 
     def __contains__(self, value: object) -> bool:
@@ -91,7 +92,7 @@ class Padded:
     def __index__(self) -> int:
         return operator.index(np.asarray(self))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: DType = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("A Padded's real elements cannot be had without a copy.")
         return np.asarray(host.crop(self.data, self.shape, False), dtype)
@@ -108,10 +109,10 @@ class Padded:
                 return Padded(self.data, [*map(len, kept)])
         return np.asarray(self)[index]
 
-    def __eq__(self, other: object) -> Any:
+    def __eq__(self, other: object) -> Array:
         return np.asarray(self) == other
 
-    def __ne__(self, other: object) -> Any:
+    def __ne__(self, other: object) -> Array:
         return np.asarray(self) != other
 
     def block_until_ready(self) -> Padded:
@@ -123,7 +124,7 @@ class Padded:
         return f"Padded({self.dtype}{list(self.shape)}, capacity={list(self.capacity)})"
 
 
-def aval_of(x: Any, path: Any) -> Any:
+def aval_of(x: Array, path: Path) -> Aval:
     """`type_of`, with a `Padded` at its true shape."""
     if not isinstance(x, Padded):
         return type_of(x, path)
@@ -131,7 +132,7 @@ def aval_of(x: Any, path: Any) -> Any:
     return jax.core.ShapedArray(x.shape, aval.dtype, aval.weak_type)
 
 
-def cropped(x: Any) -> Any:
+def cropped(x: Array) -> Array:
     """A `Padded`'s real elements as a `jax.Array`; anything else as it is."""
     if not isinstance(x, Padded):
         return x
@@ -139,7 +140,7 @@ def cropped(x: Any) -> Any:
         return host.crop(x.data, x.shape, True)
 
 
-def own_copy(x: Any, path: Path) -> Any:
+def own_copy(x: Array, path: Path) -> Array:
     """An argument as it is now. A request may wait while its caller changes or donates an array."""
     if isinstance(x, Padded):
         return Padded(own_copy(x.data, path), x.shape)
@@ -155,7 +156,7 @@ def own_copy(x: Any, path: Path) -> Any:
         return jax.device_put(x, may_alias=False).block_until_ready()
 
 
-def at_capacity(x: Any, shape: tuple[int, ...]) -> Any:
+def at_capacity(x: Array, shape: tuple[int, ...]) -> Array:
     """A `Padded`'s data in another bucket, without leaving the device."""
     if not isinstance(x, Padded):
         return x

@@ -20,12 +20,13 @@ from polyshape.logs import logger
 from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import names
 from polyshape.lowering.errors import ArtifactError, SpecError, Suggestion
+from polyshape.lowering.types import Array, Device, Mesh, Sharding
 from polyshape.runtime.arrays.weights import Weights, forms_of, held, moved
 
 Structs = list[jax.ShapeDtypeStruct]
 
 
-def _devices(device: Any, platforms: Sequence[str]) -> list[Any]:
+def _devices(device: Any, platforms: Sequence[str]) -> list[Device]:
     """The devices that `device=` offers."""
     if device is None:
         device = jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -51,7 +52,7 @@ def _devices(device: Any, platforms: Sequence[str]) -> list[Any]:
     return listed
 
 
-def _mesh(partition: Partition, device: Any, devices: Sequence[Any]) -> Any:
+def _mesh(partition: Partition, device: Any, devices: Sequence[Device]) -> Mesh:
     axes, count = dict(partition.axes), math.prod(partition.axes.values())
     offered = dict(device.shape) if isinstance(device, jax.sharding.Mesh) else None
     if offered is not None and list(offered.items()) != list(axes.items()):
@@ -128,7 +129,7 @@ class Placement:
                 "calls may hang. Call ps.load in each worker, or start workers with 'spawn'."
             )
 
-    def sharding(self, spec: Spec | None) -> Any:
+    def sharding(self, spec: Spec | None) -> Sharding:
         """None leaves the choice to JAX."""
         if self.mesh is None:
             only = self.devices[0]
@@ -138,7 +139,7 @@ class Placement:
         return jax.NamedSharding(self.mesh, jax.P(*(axes or None for axes in spec)))
 
     def weights(
-        self, constants: Sequence[Any], params: Sequence[Any] = (), packs: bool = True
+        self, constants: Sequence[Array], params: Sequence[Array] = (), packs: bool = True
     ) -> Weights:
         """The arrays on the devices, out of reach of later changes to them, and packed."""
         traced = any(isinstance(x, jax.core.Tracer) for x in params)
@@ -150,13 +151,13 @@ class Placement:
                 traced,
             )
 
-    def place(self, arrays: Sequence[Any]) -> list[Any]:
+    def place(self, arrays: Sequence[Array]) -> list[Array]:
         """Moves the arguments to where the executables take them."""
         if self.explicit:
             return [*map(moved, arrays, self.arguments)]
         return [moved(x, None) if isinstance(x, jax.Array) else x for x in arrays]
 
-    def results(self, results: Sequence[Any], variant: Variant) -> list[Any]:
+    def results(self, results: Sequence[Array], variant: Variant) -> list[Array]:
         """NumPy results as the `jax.Array`s that an executable would have returned."""
         placed = [moved(x, self.replicated) for x in results]
         return [
@@ -164,7 +165,7 @@ class Placement:
             for x, spec in zip(placed, variant.outputs, strict=True)
         ]
 
-    def for_caller(self, results: list[Any], arrays: Sequence[Any]) -> list[Any]:
+    def for_caller(self, results: list[Array], arrays: Sequence[Array]) -> list[Array]:
         """Results on the caller's mesh, if that is the model's own but for its explicit axes."""
         given = (getattr(getattr(x, "sharding", None), "mesh", None) for x in arrays)
         for mesh in filter(None, (compat.current_meshes()[1], *given)):
@@ -188,7 +189,9 @@ class Placement:
             [self._struct(array, spec, capacities) for array, spec in outputs],
         )
 
-    def _struct(self, array: ArraySpec, spec: Spec | None, capacities: Mapping[str, int]) -> Any:
+    def _struct(
+        self, array: ArraySpec, spec: Spec | None, capacities: Mapping[str, int]
+    ) -> jax.ShapeDtypeStruct:
         # JAX takes only even shards. What is added here is cut off again inside the executable.
         shape = list(array.at(capacities))
         for axis, count in enumerate(pieces(spec or (), self._partition.axes)):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,6 +15,7 @@ from polyshape.ir.variant import Variant
 from polyshape.kernels import packing
 from polyshape.kernels.packing import Form
 from polyshape.lowering import compat
+from polyshape.lowering.types import Array, Sharding
 
 # By the id of a plain `jax.Array` and a form, so that models share what they pack.
 _packed: weakref.WeakValueDictionary[tuple[int, Form], Packed] = weakref.WeakValueDictionary()
@@ -24,7 +24,7 @@ _packed: weakref.WeakValueDictionary[tuple[int, Form], Packed] = weakref.WeakVal
 class Packed:
     """A weight in the order that the kernels read. It stands in place of the plain array."""
 
-    def __init__(self, plain: Any, sharding: Any, form: Form) -> None:
+    def __init__(self, plain: Array, sharding: Sharding, form: Form) -> None:
         self.form = form
         self.sharding = sharding
         self.array = _placed(
@@ -47,12 +47,12 @@ class Packed:
         weakref.finalize(plain, _packed.pop, key, None)
 
 
-def _placed(x: Any, sharding: Any) -> jax.Array:
+def _placed(x: Array, sharding: Sharding) -> jax.Array:
     with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
         return moved(x, sharding).block_until_ready()
 
 
-def held(x: Any, sharding: Any, form: Form | None) -> Any:
+def held(x: Array, sharding: Sharding, form: Form | None) -> Array:
     """A weight as a model keeps it."""
     if form is None:
         return on_device(x, sharding)
@@ -64,7 +64,7 @@ def held(x: Any, sharding: Any, form: Form | None) -> Any:
     return found
 
 
-def plain(x: Any, keep: bool = True) -> Any:
+def plain(x: Array, keep: bool = True) -> Array:
     """The array behind a weight. Without `keep`, the model holds no more than before."""
     if not isinstance(x, Packed):
         return x
@@ -95,24 +95,24 @@ class Weights:
 
     def __init__(
         self,
-        constants: Sequence[Any] | Mapping[int, Any] = (),
-        params: Sequence[Any] = (),
+        constants: Sequence[Array] | Mapping[int, Array] = (),
+        params: Sequence[Array] = (),
         traced: bool = False,
     ) -> None:
         self.constants = constants
         self.params = params
         self.traced = traced
-        self._taken: dict[tuple[Variant, bool], list[Any]] = {}
+        self._taken: dict[tuple[Variant, bool], list[Array]] = {}
         self._repacked: list[Packed] = []
 
-    def plain_params(self, keep: bool = True) -> list[Any]:
+    def plain_params(self, keep: bool = True) -> list[Array]:
         return [plain(x, keep) for x in self.params]
 
-    def of(self, variant: Variant) -> list[Any]:
+    def of(self, variant: Variant) -> list[Array]:
         """The plain arrays that a variant's programs take, in order."""
         return [*map(plain, self._listed(variant))]
 
-    def taken_by(self, variant: Variant, with_kernels: bool) -> Sequence[Any]:
+    def taken_by(self, variant: Variant, with_kernels: bool) -> Sequence[Array]:
         """The arrays that an executable takes, each packed or plain as it needs."""
         if not (self.params or self.constants):
             return ()
@@ -124,10 +124,10 @@ class Weights:
             found = self._taken[key] = [self._in_form(x, forms.get(i)) for i, x in listed]
         return found
 
-    def _listed(self, variant: Variant) -> list[Any]:
+    def _listed(self, variant: Variant) -> list[Array]:
         return [*(self.constants[i] for i in variant.constants), *self.params]
 
-    def _in_form(self, x: Any, form: Form | None) -> Any:
+    def _in_form(self, x: Array, form: Form | None) -> Array:
         if form is None:
             return plain(x)
         if not isinstance(x, Packed) or x.form != form:
@@ -137,14 +137,14 @@ class Weights:
         return x.array
 
 
-def on_device(x: Any, sharding: Any = None) -> jax.Array:
+def on_device(x: Array, sharding: Sharding = None) -> jax.Array:
     """A device array that later changes to `x` do not reach."""
     if isinstance(x, jax.core.Tracer):
         return x  # type: ignore[return-value]
     return moved(np.array(x) if isinstance(x, np.ndarray) else x, sharding)
 
 
-def moved(x: Any, sharding: Any) -> jax.Array:
+def moved(x: Array, sharding: Sharding) -> jax.Array:
     """`x` with a sharding, or, given None, on the default device. It may share `x`'s memory."""
     if isinstance(x, jax.Array):
         if sharding is None and x.committed:

@@ -20,6 +20,7 @@ from polyshape.inputs.matching import Match
 from polyshape.inputs.trees import Path
 from polyshape.lowering import backend
 from polyshape.lowering.errors import CheckError, Error, ShapeError, Suggestion
+from polyshape.lowering.types import Array
 from polyshape.runtime.arrays.padded import own_copy
 from polyshape.runtime.calling import lanes
 from polyshape.runtime.calling.accounts import Bucket
@@ -41,12 +42,12 @@ _T = TypeVar("_T")
 class _Request:
     """A request on its way. `lane` launches one of its lanes; `parts` collects their results."""
 
-    arrays: list[Any]
+    arrays: list[Array]
     usage: Usage
     lanes: int
     lane: Launch | None = None
     done: int = 0
-    parts: list[list[Any]] = dataclasses.field(default_factory=list)
+    parts: list[list[Array]] = dataclasses.field(default_factory=list)
     error: Error | None = None
 
 
@@ -123,7 +124,9 @@ class Mapper:
         self._max_batch = max_batch
         self._warm = warm or not self._store.options.may_compile
 
-    def run(self, requests: Sequence[list[Any]]) -> list[tuple[Launch | Split, list[Any]] | Error]:
+    def run(
+        self, requests: Sequence[list[Array]]
+    ) -> list[tuple[Launch | Split, list[Array]] | Error]:
         """For each request's arrays, its decision and its results, or else its error."""
         with backend.precision(self._runner.package.x64), host.own_transfers():
             accepted = [caught(self._accept, arrays) for arrays in requests]
@@ -136,7 +139,7 @@ class Mapper:
                 self._run_group(waiting)
             return [r if isinstance(r, Error) else caught(self._finish, r) for r in accepted]
 
-    def _accept(self, arrays: list[Any]) -> _Request:
+    def _accept(self, arrays: list[Array]) -> _Request:
         if self._weights.traced or any(isinstance(x, jax.core.Tracer) for x in arrays):
             raise Error("model.map runs on arrays, not tracers.", Suggestion("call the model."))
         usage = self._runner.find(arrays)
@@ -184,7 +187,7 @@ class Mapper:
             else:
                 request.parts.append([*map(_from_lanes, results, returned)])
 
-    def _finish(self, request: _Request) -> tuple[Launch | Split, list[Any]]:
+    def _finish(self, request: _Request) -> tuple[Launch | Split, list[Array]]:
         if request.error is not None:
             raise request.error
         usage, variant = request.usage, request.usage.decision.variant
@@ -198,12 +201,12 @@ class Mapper:
         return usage.decision, results
 
 
-def _to_lanes(x: Any, row_axis: int | None) -> Any:
+def _to_lanes(x: Array, row_axis: int | None) -> Array:
     """`x` with a leading axis of lanes: its rows, if it has any."""
     return x[None] if row_axis is None else x[None].swapaxes(0, row_axis + 1)
 
 
-def _from_lanes(x: Any, row_axis: int | None) -> Any:
+def _from_lanes(x: Array, row_axis: int | None) -> Array:
     result = (x if row_axis is None else x.swapaxes(0, row_axis + 1))[0, ...]
     return np.asarray(result, order="C")
 
@@ -242,7 +245,7 @@ def naming_request(i: int, error: Error) -> Error:
     return type(error)(f"Request {i}: {error.reason}", *error.suggestions, location=error.location)
 
 
-def _has_same_bits(x: Any, copy: Any) -> bool:
+def _has_same_bits(x: Array, copy: Array) -> bool:
     if type(x) is not np.ndarray:
         is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
         return is_concrete and not x.is_deleted()
@@ -251,17 +254,17 @@ def _has_same_bits(x: Any, copy: Any) -> bool:
 
 def _read(
     method: Method, requests: Iterable[Any], may_change: bool
-) -> list[tuple[Match, list[Any]] | Error]:
+) -> list[tuple[Match, list[Array]] | Error]:
     """Each request's arrays, as they are when it is yielded."""
-    latest: dict[Path, tuple[Any, Any]] = {}
+    latest: dict[Path, tuple[Array, Array]] = {}
 
-    def kept(x: Any, path: Path) -> Any:
+    def kept(x: Array, path: Path) -> Array:
         """An array that all requests share, such as a table, is copied once."""
         if path not in latest or latest[path][0] is not x or not _has_same_bits(x, latest[path][1]):
             latest[path] = x, own_copy(x, path)
         return latest[path][1]
 
-    def read(request: Any) -> tuple[Match, list[Any]]:
+    def read(request: Any) -> tuple[Match, list[Array]]:
         match, arrays = method.flatten(*arguments_of(request))
         if may_change:
             arrays = [*map(kept, arrays, method.package.signature.arrays)]

@@ -12,7 +12,7 @@ import functools
 import math
 import operator
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from polyshape.bucketing import arrays
 from polyshape.inputs.dim import Dim
@@ -20,8 +20,10 @@ from polyshape.inputs.signature import Signature
 from polyshape.ir.sizes import in_dimensions
 from polyshape.ir.steps import state_positions
 from polyshape.ir.variant import Variant
-from polyshape.lowering.dims import evaluate, names
+from polyshape.lowering.dims import Size, evaluate, names
 from polyshape.lowering.errors import ShapeError
+from polyshape.lowering.types import Array
+from polyshape.runtime.arrays.placement import Structs
 from polyshape.runtime.calling import coverage
 from polyshape.runtime.calling.buckets import Sizes
 from polyshape.runtime.calling.launch import Launch
@@ -72,11 +74,11 @@ class StepInstance(ModuleInstance):
         return state_positions(self._package.signature, self.variant.result)
 
     @property
-    def stacks(self) -> Sequence[Any]:
+    def stacks(self) -> Structs:
         """Their types."""
         return self._types[1][: len(self.positions)]
 
-    def _run(self, inputs: Sequence[Any], shapes: Sequence[Any]) -> list[Any]:
+    def _run(self, inputs: Sequence[Array], shapes: Sequence[Sequence[int]]) -> list[Array]:
         own = [spec.at(self.capacities) for spec in self.program.layout.outputs]
         outputs, count = super()._run(inputs, own), len(self.positions)
         # With an axis of size 1 in them, XLA would copy the logits of all lanes to reorder it.
@@ -85,7 +87,7 @@ class StepInstance(ModuleInstance):
         return [*map(arrays.fit, arranged, shapes)]
 
     @functools.cached_property
-    def _types(self) -> tuple[list[Any], list[Any]]:
+    def _types(self) -> tuple[Structs, Structs]:
         layout, count = self.program.layout, len(self.positions)
         inputs, outputs = self.placement.types(self.variant, layout, self.capacities)
         stacks = inputs[layout.position(1) :][:count]
@@ -289,7 +291,7 @@ def has_slots(variant: Variant) -> bool:
     return all(name in padded or v.low == v.high for name, v in variant.variables.items())
 
 
-def _result_sizes(variant: Variant) -> list[Any]:
+def _result_sizes(variant: Variant) -> list[Size]:
     return [size for spec in variant.outputs for size in spec.shape]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from polyshape.inputs.trees import Tree
 from polyshape.ir.package import Package
 from polyshape.ir.variant import Variant
 from polyshape.lowering.dims import names
+from polyshape.lowering.types import Array
 from polyshape.runtime.calling.accounts import Bucket
 
 
@@ -20,11 +21,11 @@ def row_axis(spec: ArraySpec, name: str | None) -> int | None:
     return next((i for i, size in enumerate(spec.shape) if name in names(size)), None)
 
 
-def rows_of(x: Any, axis: int | None, rows: range) -> Any:
+def rows_of(x: Array, axis: int | None, rows: range) -> Array:
     return x if axis is None else x[(*[slice(None)] * axis, slice(rows.start, rows.stop))]
 
 
-def joined(variant: Variant, parts: Sequence[Sequence[Any]]) -> list[Any]:
+def joined(variant: Variant, parts: Sequence[Sequence[Array]]) -> list[Array]:
     """The results of a call, from those of its consecutive rows."""
     results = []
     for spec, pieces in zip(variant.outputs, zip(*parts, strict=True), strict=True):
@@ -50,8 +51,8 @@ class Split(NamedTuple):
         return 0
 
     def pieces(
-        self, package: Package, arrays: Sequence[Any]
-    ) -> Iterator[tuple[dict[str, int], list[Any]]]:
+        self, package: Package, arrays: Sequence[Array]
+    ) -> Iterator[tuple[dict[str, int], list[Array]]]:
         """The sizes and the arrays of each piece."""
         dim = self.variant.row_dim
         axes = [row_axis(spec, dim) for spec in package.signature.arrays.values()]

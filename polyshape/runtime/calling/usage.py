@@ -6,13 +6,13 @@ import collections
 import dataclasses
 import threading
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from polyshape.bucketing.planning import Recorder
 from polyshape.lowering.compat import ArrayImpl
+from polyshape.lowering.types import Array, Aval
 from polyshape.runtime.arrays.padded import Padded
 from polyshape.runtime.calling.accounts import Charge
 from polyshape.runtime.calling.launch import Launch
@@ -20,7 +20,7 @@ from polyshape.runtime.calling.rows import Split
 from polyshape.tables import Table
 
 
-def kinds(arrays: Sequence[Any]) -> list[Hashable]:
+def kinds(arrays: Sequence[Array]) -> list[Hashable]:
     """For each array, all that decides how a call is run: its type, and where it is."""
     return [
         (x.shape, x.dtype)
@@ -32,7 +32,7 @@ def kinds(arrays: Sequence[Any]) -> list[Hashable]:
     ]
 
 
-def _kind(x: Any) -> Any:
+def _kind(x: Array) -> tuple[object, Aval] | None:
     if isinstance(x, Padded):
         return x.shape, jax.typeof(x.data)
     try:

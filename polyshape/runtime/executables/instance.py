@@ -20,7 +20,8 @@ from polyshape.logs import log_compile
 from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import ArtifactError, Suggestion
 from polyshape.lowering.lifted import format_sizes
-from polyshape.runtime.arrays.placement import Placement
+from polyshape.lowering.types import Array
+from polyshape.runtime.arrays.placement import Placement, Structs
 from polyshape.runtime.executables import storage
 
 # The name of an executable in a file: its program's `label`, and its capacities.
@@ -36,7 +37,7 @@ class Executable(NamedTuple):
         compiled: JAX's object behind it.
     """
 
-    call: Callable[..., list[Any]]
+    call: Callable[..., list[Array]]
     compiled: Any = None
 
     def peak_bytes(self) -> int:
@@ -59,7 +60,7 @@ class Instance(abc.ABC):
     """
 
     key: Hashable
-    constants: Sequence[Any] = ()
+    constants: Sequence[Array] = ()
     is_placed = False
     uses_kernels = False
 
@@ -85,15 +86,15 @@ class Instance(abc.ABC):
     def __str__(self) -> str:
         return format_sizes(self.sizes()) or "its only shape"
 
-    def place(self, arguments: list[Any]) -> list[Any]:
+    def place(self, arguments: list[Array]) -> list[Array]:
         """Moves padded arguments to where the executable takes them."""
         return arguments
 
-    def place_own(self, x: Any) -> Any:
+    def place_own(self, x: Array) -> Array:
         """An input that many calls share, on the device where that saves each a transfer."""
         return x if self.is_placed else compat.to_default_device(x)
 
-    def warm(self, executable: Executable, examples: Sequence[Any]) -> None:  # noqa: B027
+    def warm(self, executable: Executable, examples: Sequence[Array]) -> None:  # noqa: B027
         """Does what the executable would put off until it is called with arrays like these."""
 
     @abc.abstractmethod
@@ -138,28 +139,28 @@ class ModuleInstance(Instance):
             self.targets = [struct.shape for struct in program.layout.split(self._types[0])[2]]
 
     @functools.cached_property
-    def _types(self) -> tuple[list[Any], list[Any]]:
+    def _types(self) -> tuple[Structs, Structs]:
         """What is compiled takes and returns these."""
         return self.placement.types(self.variant, self.program.layout, self.capacities)
 
-    def place(self, arguments: list[Any]) -> list[Any]:
+    def place(self, arguments: list[Array]) -> list[Array]:
         return self.placement.place(arguments)
 
     def compile(self) -> Executable:
         log_compile(self._package.name, f"first use of {self}")
         return _executable(self._compile("polyshape"))
 
-    def _run(self, inputs: Sequence[Any], shapes: Sequence[Any]) -> list[Any]:
+    def _run(self, inputs: Sequence[Array], shapes: Sequence[Sequence[int]]) -> list[Array]:
         """What is compiled. A mesh has even shards, so `shapes` may be more than the capacities."""
         return self.program.inline(self.capacities, inputs, shapes, kernels=self.uses_kernels)
 
     def _donated(self) -> Sequence[int]:
         return self._package.donated
 
-    def _compile(self, name: str) -> Any:
+    def _compile(self, name: str) -> jax.stages.Compiled:
         program, (inputs, outputs) = self.program, self._types
 
-        def run(*given: Any) -> list[Any]:
+        def run(*given: Array) -> list[Array]:
             return self._run(given, [kind.shape for kind in outputs])
 
         run.__name__ = name

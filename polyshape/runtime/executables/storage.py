@@ -12,6 +12,7 @@ import jax
 
 from polyshape.ir.variant import spec_of
 from polyshape.lowering import compat, cpu_executable, cpu_features
+from polyshape.lowering.types import Device
 from polyshape.runtime.arrays.placement import Placement, Structs
 from polyshape.version import VERSION
 
@@ -20,7 +21,7 @@ class Unusable(Exception):
     """A saved executable cannot be run here."""
 
 
-def machine(devices: Sequence[Any], kernels: bool) -> dict[str, str]:
+def machine(devices: Sequence[Device], kernels: bool) -> dict[str, str]:
     """All that must be equal for an executable to run."""
     first = devices[0]
     return {
@@ -32,7 +33,7 @@ def machine(devices: Sequence[Any], kernels: bool) -> dict[str, str]:
     }
 
 
-def file_name(label: str, capacities: Sequence[tuple[str, int]], devices: Sequence[Any]) -> str:
+def file_name(label: str, capacities: Sequence[tuple[str, int]], devices: Sequence[Device]) -> str:
     """An executable's name in the disk cache. Its `label` says whether it calls the kernels."""
     facts = (label, capacities, machine(devices, False), os.environ.get("XLA_FLAGS", ""), VERSION)
     return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -70,7 +70,7 @@ _charged: contextvars.ContextVar[Store | None] = contextvars.ContextVar("charged
 _was_cached = contextvars.ContextVar("was_cached", default=False)
 
 
-def _on_event(event: str, *_: Any, **__: Any) -> None:
+def _on_event(event: str, *_: object, **__: object) -> None:
     """Counts a compile, unless it is for code of the user's that JAX called, such as a callback."""
     store = _charged.get()
     if event == _CACHE_HIT_EVENT:  # JAX goes on to report it as a compile.

@@ -31,7 +31,7 @@ from polyshape.ir.variant import Variant
 from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import names
 from polyshape.lowering.errors import Error, Suggestion
-from polyshape.lowering.types import Array, Aval, Extent
+from polyshape.lowering.types import Array, Aval, AxisData, Extent
 from polyshape.runtime.arrays.weights import Weights
 from polyshape.runtime.calling.launch import Launch
 from polyshape.runtime.calling.runner import Runner
@@ -116,7 +116,7 @@ class _Model(Callee):
         return [*results, jax.device_put(np.int32(0))] if self.variant.checks else results
 
     def batched(
-        self, arrays: Sequence[Array], sizes: Extents, axis: Any, axes: Sequence[int | None]
+        self, arrays: Sequence[Array], sizes: Extents, axis: AxisData, axes: Sequence[int | None]
     ) -> tuple[list[Array], list[int | None]]:
         """One element after another: the module is compiled code, which JAX cannot vectorise."""
         mapped = {i: jnp.moveaxis(arrays[i], a, 0) for i, a in enumerate(axes) if a is not None}

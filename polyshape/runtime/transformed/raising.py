@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,22 +13,23 @@ from jax.interpreters import ad, batching
 from polyshape.bucketing import arrays
 from polyshape.ir.checks import Check, Raiser, raise_for
 from polyshape.lowering import compat
+from polyshape.lowering.types import Array
 
 
-def checked(checks: Sequence[Check], code: Any, results: Sequence[Any]) -> list[Any]:
+def checked(checks: Sequence[Check], code: Array, results: Sequence[Array]) -> list[Array]:
     """The results, which cannot be used without an error unless the code is 0."""
     return list(_checked_p.bind(code, *results, checks=tuple(checks)))
 
 
-def _run(code: Any, *results: Any, checks: tuple[Check, ...]) -> Sequence[Any]:
+def _run(code: Array, *results: Array, checks: tuple[Check, ...]) -> Sequence[Array]:
     raise_for(checks, code)
     return results
 
 
-def _lower(code: Any, *results: Any, checks: tuple[Check, ...]) -> list[Any]:
+def _lower(code: Array, *results: Array, checks: tuple[Check, ...]) -> list[Array]:
     """A callback in a branch, so an outer `ps.export` makes checks of it again."""
 
-    def fail() -> Any:
+    def fail() -> Array:
         return jax.pure_callback(Raiser(checks), jax.ShapeDtypeStruct((), bool), code - 1)
 
     # XLA drops a callback on which nothing depends.
@@ -40,7 +40,9 @@ def _lower(code: Any, *results: Any, checks: tuple[Check, ...]) -> list[Any]:
     ]
 
 
-def _batch(_: Any, inputs: Sequence[Any], axes: Sequence[Any], *, checks: Any) -> Any:
+def _batch(
+    _: object, inputs: Sequence[Array], axes: Sequence[int | None], *, checks: tuple[Check, ...]
+) -> tuple[list[Array], Sequence[int | None]]:
     """One code for all elements: a branch with a predicate for each would always be taken."""
     return checked(checks, inputs[0].max(initial=0), inputs[1:]), axes[1:]
 
