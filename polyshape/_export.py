@@ -107,7 +107,7 @@ def export(
     parameters = Parameters.of(fn, skip=params is not None)
     if kernels is _NOT_GIVEN:
         kernels = True
-    elif _is_example(fn, "kernels", kernels):
+    elif _is_example(fn, kernels):
         example_kwargs["kernels"], kernels = kernels, True
     for name in example_kwargs:
         parameters.check_name(name, "ps.export has no such option, and a keyword")
@@ -142,11 +142,11 @@ def export(
         raise
 
 
-def _is_example(fn: Callable[..., Any], name: str, value: Any) -> bool:
-    """Whether a keyword is meant for the function, though `export` has a flag of that name."""
+def _is_example(fn: Callable[..., Any], kernels: object) -> bool:
+    """Whether `kernels=` is meant for the function, though `export` has a flag of that name."""
     parameters = inspect.signature(fn).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    return name in parameters or (takes_any and not isinstance(value, bool))
+    return "kernels" in parameters or (takes_any and not isinstance(kernels, bool))
 
 
 @dataclasses.dataclass(frozen=True)

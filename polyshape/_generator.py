@@ -53,7 +53,7 @@ class Generator:
         max_batch = checked_int(max_batch, "max_batch", 1)
         max_waiting = checked_int(max_waiting, "max_waiting", 0)
         if memory_budget is not None:
-            options.check_positive("memory_budget", memory_budget, "bytes")
+            options.check_bytes("memory_budget", memory_budget)
         self._prefill, step = method_of(prefill), method_of(decode)
         pair.check(self._prefill, step)
         self._steps = Steps(step.runner, max_batch, memory_budget)

@@ -132,7 +132,8 @@ class Jitted(Generic[_P, _R]):
         functools.update_wrapper(self, settings.fn, updated=())
         self._settings, self._jit_options = settings, jit_options
         self._shared = sharing.dispatchers_of(settings.fn)
-        self._dispatcher, self._store = self._shared.find(settings)
+        self._dispatcher = self._shared.find(settings)
+        self._store = self._dispatcher.store
         self._start = self._store.totals()
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:

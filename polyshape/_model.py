@@ -178,7 +178,7 @@ class Model:
             if aval.shape != spec.shape:
                 raise ShapeError(f"{trees.label(path)} must be {spec}; it has shape {aval.shape}.")
         placed = self._runner.placement.weights((), arrays)
-        weights = Weights(method.weights.constants, placed.params, placed.traced)
+        weights = Weights(method.weights.constants, placed.params)
         return Model(dataclasses.replace(method, weights=weights))
 
     def buckets(

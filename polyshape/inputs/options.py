@@ -59,10 +59,10 @@ class Options:
         _check_choice("trace", made.trace, "auto", "concrete")
         _check_choice("on_miss", made.on_miss, "compile", "error")
         check_flag("kernels", made.kernels)
-        check_positive("max_cache_bytes", made.max_cache_bytes, "bytes")
+        check_bytes("max_cache_bytes", made.max_cache_bytes)
         checked_int(made.max_executables, "max_executables", 1)
         if made.memory_budget is not None:
-            check_positive("memory_budget", made.memory_budget, "bytes")
+            check_bytes("memory_budget", made.memory_budget)
         if not set(made.platforms) <= set(backend.PLATFORMS):
             raise SpecError(
                 f"platforms must be among {', '.join(backend.PLATFORMS)}; got {[*made.platforms]}."
@@ -135,9 +135,9 @@ def check_flag(name: str, value: Any) -> None:
         raise SpecError(f"{name} must be True or False; got {value!r}.")
 
 
-def check_positive(name: str, value: Any, unit: str) -> None:
+def check_bytes(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
-        raise SpecError(f"{name} must be a number of {unit} above 0; got {value!r}.")
+        raise SpecError(f"{name} must be a number of bytes above 0; got {value!r}.")
 
 
 def _read_buckets(buckets: Any) -> Policy | dict[str, Policy]:

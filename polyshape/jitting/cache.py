@@ -47,14 +47,14 @@ class Cache:
     """
 
     def __init__(self, settings: Settings, store: Store) -> None:
-        self.store = store
+        self._store = store
         self._settings = settings
         self._lock = threading.RLock()
         self._start()
         compat.register_cache(self, "polyshape.jit")
 
     def cache_clear(self) -> None:
-        self.store.clear()
+        self._store.clear()
         self._start()
 
     def _start(self) -> None:
@@ -65,7 +65,7 @@ class Cache:
         self.found: Table[Hashable, Op] = Table()
         self.nested = Nested(settings)
         self.captured: Captured | None = None
-        self._shared = Shared(self.store, Findings(self.on_fallback), self._lock)
+        self._shared = Shared(self._store, Findings(self.on_fallback), self._lock)
         self._structures: Table[Hashable, Structure] = Table()
         self._traced: Table[Structure, leaves.Positions] = Table()
         self._narrowed: Table[Hashable, Structure] = Table()

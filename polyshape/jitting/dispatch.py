@@ -36,6 +36,7 @@ class Dispatcher:
     """The calls of one function. Those with NNX objects go on to a second one, `_for_nnx`."""
 
     def __init__(self, settings: Settings, store: Store) -> None:
+        self.store = store
         self._settings = settings
         self._cache = Cache(settings, store)
         self._for_nnx: Dispatcher | None = None
@@ -97,7 +98,7 @@ class Dispatcher:
         return self._with_objects(method, args, kwargs)
 
     def _with_objects(self, method: str, args: Any, kwargs: Any) -> Any:
-        self._for_nnx = self._for_nnx or Dispatcher(self._settings.for_nnx(), self._cache.store)
+        self._for_nnx = self._for_nnx or Dispatcher(self._settings.for_nnx(), self.store)
         run = getattr(self._for_nnx, method)
 
         def on_parts(args: Any, kwargs: Any) -> Any:
@@ -191,7 +192,7 @@ class Dispatcher:
 
     def _unpadded(self, args: Any, kwargs: Any) -> Any:
         args, kwargs = self._cropped(args, kwargs)
-        return self._cache.store.counting(lambda: self._cache.nested(*args, **kwargs))
+        return self.store.counting(lambda: self._cache.nested(*args, **kwargs))
 
 
 def _is_plain(x: Array) -> bool:

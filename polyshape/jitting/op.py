@@ -138,27 +138,32 @@ class Op:
         types = types_of(arrays)
         key = make, settings, tuple(shapes), types, tuple(guards)
         found = self._derived.get(key)
-        if found is None:
-            pairs = zip(shapes, types, strict=True)
-            specs = [ArraySpec(shape, *kind) for shape, kind in pairs]
-            found = self._new(make(self.inner, *settings), specs, guards, make.__name__)
-            earlier = next((x for x in settings if isinstance(x, Playback)), self.function.earlier)
-            function = dataclasses.replace(found.function, earlier=earlier)
-            if stand_in is not None:
-                other = dataclasses.replace(function, fn=make(self.inner, *stand_in))
-                function = dataclasses.replace(function, stand_in=other)
-            found.function = found.inner = function
-            found.options = JitOptions(self.options.passed_on, donated)
-            self._derived.put(key, found)
-        return found
+        if found is not None:
+            return found
+        specs = [ArraySpec(shape, *kind) for shape, kind in zip(shapes, types, strict=True)]
+        function = self._function(make(self.inner, *settings), specs, guards, make.__name__)
+        earlier = next((x for x in settings if isinstance(x, Playback)), self.function.earlier)
+        function = dataclasses.replace(function, earlier=earlier)
+        if stand_in is not None:
+            other = dataclasses.replace(function, fn=make(self.inner, *stand_in))
+            function = dataclasses.replace(function, stand_in=other)
+        added = [name for name in function.signature.dims if name not in self.policies]
+        policies = {**self.policies, **dict.fromkeys(added, power_of_two())}
+        options = JitOptions(self.options.passed_on, donated)
+        reason = f"a transformation ({make.__name__})"
+        made = Op(
+            self.name, function, policies, self.shared, options, reason, function, (), self.context
+        )
+        self._derived.put(key, made)
+        return made
 
-    def _new(
+    def _function(
         self,
         fn: Callable[..., Any],
         specs: Sequence[ArraySpec],
         guards: Sequence[Condition],
         kind: str,
-    ) -> Op:
+    ) -> Function:
         added = sorted(names(*(n for spec in specs for n in spec.shape)) - self.policies.keys())
         dims = {**self.signature.dims, **{name: Dim(name, min=0) for name in added}}
         own = [*map(trees.label, self.signature.arrays)]
@@ -167,13 +172,8 @@ class Op:
         arrays = dict(zip(call.array_paths(), specs, strict=True))
         signature = Signature(arrays, dims, (*self.signature.constraints, *guards))
         treedef = jax.tree.structure(((0,) * len(specs), {}))
-        function = Function(
+        return Function(
             fn, signature, call, treedef, concrete=self.function.concrete, origin=self.function
-        )
-        policies = {**self.policies, **dict.fromkeys(added, power_of_two())}
-        options, reason = JitOptions(self.options.passed_on), f"a transformation ({kind})"
-        return Op(
-            self.name, function, policies, self.shared, options, reason, function, (), self.context
         )
 
     def runner(self, where: Where) -> TracingRunner:

@@ -10,14 +10,7 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import (
-    Callable,
-    Hashable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-)
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -76,7 +69,6 @@ class Shared:
 class _Code:
     """What the instances of one program have in common. `mesh` is set if it has explicit axes."""
 
-    name: str
     function: Function
     token: object
     options: Mapping[str, Any]
@@ -96,7 +88,7 @@ class JaxprInstance(Instance):
         self._code, self._reason = code, reason
 
     def compile(self) -> Executable:
-        log_compile(self._code.name, self._reason)
+        log_compile(self._package.name, self._reason)
         body, mesh = body_of(self.program), self._code.mesh
         fn = body.static(self.capacities)
         if mesh is not None:
@@ -264,7 +256,7 @@ class TracingRunner(Runner):
         content, contents = (body.content(), static_key(options), self._mesh), self._shared.contents
         token = contents.get(content) or object()
         contents.put(content, token)
-        return _Code(self.package.name, self.function, token, options, self._mesh)
+        return _Code(self.function, token, options, self._mesh)
 
     def _why_no_variant_fits(self, sizes: Mapping[str, int]) -> str:
         broken = [g for g in self.package.variants[-1].guards if not g.condition.holds(sizes)]

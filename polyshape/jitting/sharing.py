@@ -29,15 +29,12 @@ class Dispatchers:
 
     def __init__(self, fn: Any) -> None:
         self._fn = fn  # So that its id stays its own.
-        self._by_options: Table[Hashable, tuple[Dispatcher, Store]] = Table(_MAX_OPTIONS)
+        self._by_options: Table[Hashable, Dispatcher] = Table(_MAX_OPTIONS)
 
-    def find(self, settings: Settings) -> tuple[Dispatcher, Store]:
+    def find(self, settings: Settings) -> Dispatcher:
         key = static_key([settings.parameters, *vars(settings.options).values()])
         with _lock:
-            found = self._by_options.get(key)
-            if found is None:
-                store = Store(settings.options)
-                found = Dispatcher(settings, store), store
+            found = self._by_options.get(key) or Dispatcher(settings, Store(settings.options))
             self._by_options.put(key, found)
         return found
 

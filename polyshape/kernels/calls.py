@@ -21,7 +21,7 @@ from jaxlib.mlir.dialects import stablehlo
 from polyshape.kernels import library
 from polyshape.lowering import compat
 from polyshape.lowering.rules.offers import KERNEL, OFFER
-from polyshape.lowering.types import Array, AxisData, IrModule, IrOp
+from polyshape.lowering.types import Array, AxisData, IrModule, IrOp, IrValue
 
 # As in native/binding.h.
 _IDLE = np.int32(-(2**31))
@@ -47,7 +47,7 @@ def offer(
     return list(_offer_p.bind(live, sizes, *inputs, *plain, plans=plans, count=len(plain)))
 
 
-def _lower(_: object, _live: Array, *operands: Array, plans: str, count: int) -> Any:
+def _lower(_: object, _live: IrValue, *operands: IrValue, plans: str, count: int) -> Any:
     types = [x.type for x in operands[-count:]]
     return stablehlo.CustomCallOp(
         types, operands, OFFER, backend_config=ir.StringAttr.get(plans)

@@ -148,7 +148,6 @@ class Placement:
             return Weights(
                 [held(x, self.replicated, constant_forms.get(i)) for i, x in enumerate(constants)],
                 [held(x, self.params[i], param_forms.get(i)) for i, x in enumerate(params)],
-                traced,
             )
 
     def place(self, arrays: Sequence[Array]) -> list[Array]:

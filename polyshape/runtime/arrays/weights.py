@@ -94,14 +94,11 @@ class Weights:
     """
 
     def __init__(
-        self,
-        constants: Sequence[Array] | Mapping[int, Array] = (),
-        params: Sequence[Array] = (),
-        traced: bool = False,
+        self, constants: Sequence[Array] | Mapping[int, Array] = (), params: Sequence[Array] = ()
     ) -> None:
         self.constants = constants
         self.params = params
-        self.traced = traced
+        self.traced = any(isinstance(x, jax.core.Tracer) for x in params)
         self._taken: dict[tuple[Variant, bool], list[Array]] = {}
         self._repacked: list[Packed] = []
 

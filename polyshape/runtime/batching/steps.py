@@ -20,7 +20,7 @@ from polyshape.inputs.signature import Signature
 from polyshape.ir.sizes import in_dimensions
 from polyshape.ir.steps import state_positions
 from polyshape.ir.variant import Variant
-from polyshape.lowering.dims import Size, evaluate, names
+from polyshape.lowering.dims import evaluate, names
 from polyshape.lowering.errors import ShapeError
 from polyshape.lowering.types import Array
 from polyshape.runtime.arrays.placement import Structs
@@ -285,14 +285,11 @@ class Steps:
 def has_slots(variant: Variant) -> bool:
     """Whether sequences of any of its sizes can share a stack."""
     program = variant.program("stepping")
-    if program is None or names(*_result_sizes(variant)) & variant.computed.keys():
+    sizes = (size for spec in variant.outputs for size in spec.shape)
+    if program is None or names(*sizes) & variant.computed.keys():
         return False
     padded = program.layout.padded
     return all(name in padded or v.low == v.high for name, v in variant.variables.items())
-
-
-def _result_sizes(variant: Variant) -> list[Size]:
-    return [size for spec in variant.outputs for size in spec.shape]
 
 
 def _is_for_empty_state(variant: Variant) -> bool:

@@ -38,11 +38,7 @@ class Launch:
     """
 
     def __init__(
-        self,
-        package: Package,
-        instance: Instance,
-        sizes: Mapping[str, int],
-        may_compile: bool = False,
+        self, package: Package, instance: Instance, sizes: Mapping[str, int], may_compile: bool
     ) -> None:
         self._resizer = Resizer(may_compile)
         self.instance = instance

@@ -67,6 +67,7 @@ class Instance(abc.ABC):
     def __init__(
         self, package: Package, variant: Variant, program: Program, capacities: Mapping[str, int]
     ) -> None:
+        self._package = package
         self.variant = variant
         self.program = program
         self.capacities = capacities
@@ -129,7 +130,6 @@ class ModuleInstance(Instance):
         self.placement = placement
         self.is_placed = placement.explicit
         self.uses_kernels = _uses_kernels(placement, variant, program)
-        self._package = package
         self.address: Address = (
             label(package, placement, variant, program),
             tuple(capacities.items()),
