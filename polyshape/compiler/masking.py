@@ -54,12 +54,12 @@ class Symbolic:
 
     trace: Trace
     fn: Callable[..., list[Array]]
-    specs: Sequence[Any]
+    specs: Sequence[ArraySpec]
     ranges: Ranges
     dims: Mapping[str, Extent]
 
     @functools.cached_property
-    def inputs(self) -> list[Any]:
+    def inputs(self) -> list[jax.ShapeDtypeStruct]:
         """`specs`, after the module's `dims_argument` if it has one."""
         if not self.ranges:
             return list(self.specs)

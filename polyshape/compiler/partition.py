@@ -62,10 +62,10 @@ def on_mesh(
 
 def _inputs(
     function: Function, wrapped: Any, arrays: Sequence[Array], in_shardings: Any
-) -> list[Any]:
+) -> list[Sharding]:
     """For each weight and argument, the sharding that was asked for, or its own, or None."""
     count = len(function.weights)
-    given: list[Any] = [None] * len(arrays)
+    given: list[Sharding] = [None] * len(arrays)
     if in_shardings is not None:
         positional = sum(node.kind != "static" for node in function.call.children)
         listed = isinstance(in_shardings, tuple | list)
@@ -129,7 +129,7 @@ def partition(
     package: Package,
     traces: Sequence[Trace],
     options: Options,
-) -> tuple[Package, Any]:
+) -> tuple[Package, Mesh]:
     """The package with its partition and its results' shardings, and the mesh, if there is one.
 
     `wrapped` is the example call, and `arrays` the weights followed by its arrays.

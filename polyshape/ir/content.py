@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -56,7 +55,7 @@ class Keys:
         placed: Whether it matters on which mesh and under which settings the ops were traced.
     """
 
-    def __init__(self, leaf: Callable[[Any], Hashable] = exactly, placed: bool = True) -> None:
+    def __init__(self, leaf: Callable[[object], Hashable] = exactly, placed: bool = True) -> None:
         self._placed = placed
         self._leaf = leaf
         self._jaxprs: dict[_Itself, Hashable] = {}

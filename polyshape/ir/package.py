@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -162,7 +161,7 @@ class Package:
                 )
         return sizes
 
-    def read_sizes(self, sizes: Mapping[str, Any], *, complete: bool) -> dict[str, int]:
+    def read_sizes(self, sizes: Mapping[str, int], *, complete: bool) -> dict[str, int]:
         """Checks sizes that a user has given by name, and adds the pinned ones."""
         signature = self.signature
         chosen = {**self.pinned, **self.check_pinned(dict(sizes))}
