@@ -54,7 +54,7 @@ class Symbolic:
 
     trace: Trace
     fn: Callable[..., list[Array]]
-    specs: Sequence[ArraySpec]
+    specs: Sequence[jax.ShapeDtypeStruct]
     ranges: Ranges
     dims: Mapping[str, Extent]
 

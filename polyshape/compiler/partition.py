@@ -62,7 +62,7 @@ def on_mesh(
 
 def _inputs(
     function: Function, wrapped: Any, arrays: Sequence[Array], in_shardings: Any
-) -> list[Sharding]:
+) -> list[Any]:
     """For each weight and argument, the sharding that was asked for, or its own, or None."""
     count = len(function.weights)
     given: list[Sharding] = [None] * len(arrays)
