@@ -34,6 +34,7 @@ from polyshape.ir.package import Package, Vouched
 from polyshape.ir.trace import Trace
 from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import ExportError, ShapeError, SpecError, Suggestion
+from polyshape.lowering.types import Array, Aval, Mesh
 from polyshape.runtime.arrays.padded import cropped
 from polyshape.runtime.arrays.placement import Placement
 from polyshape.runtime.calling.runner import Runner
@@ -106,7 +107,7 @@ def export(
     parameters = Parameters.of(fn, skip=params is not None)
     if kernels is _NOT_GIVEN:
         kernels = True
-    elif _is_example(fn, "kernels", kernels):
+    elif _is_example(fn, kernels):
         example_kwargs["kernels"], kernels = kernels, True
     for name in example_kwargs:
         parameters.check_name(name, "ps.export has no such option, and a keyword")
@@ -141,11 +142,11 @@ def export(
         raise
 
 
-def _is_example(fn: Callable[..., Any], name: str, value: Any) -> bool:
-    """Whether a keyword is meant for the function, though `export` has a flag of that name."""
+def _is_example(fn: Callable[..., Any], kernels: object) -> bool:
+    """Whether `kernels=` is meant for the function, though `export` has a flag of that name."""
     parameters = inspect.signature(fn).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    return name in parameters or (takes_any and not isinstance(value, bool))
+    return "kernels" in parameters or (takes_any and not isinstance(kernels, bool))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +157,7 @@ class _Forward:
     runner: Runner
     traces: Sequence[Trace]
     checksums: Sequence[int]
-    mesh: Any
+    mesh: Mesh
     settings: Mapping[Any, Any]
 
 
@@ -203,7 +204,7 @@ class _Export:
         with automatic(explicit):
             return self._run(wrapped, weights, call, explicit)
 
-    def _run(self, wrapped: tuple[Any, Any], held: Node, call: Node, explicit: Any) -> Method:
+    def _run(self, wrapped: tuple[Any, Any], held: Node, call: Node, explicit: Mesh) -> Method:
         """With an `explicit` mesh, the function sees shardings in its arguments' types."""
         options, (values, treedef) = self.options, jax.tree.flatten(wrapped)
         pairs = zip(call.leaves(), values, strict=True)
@@ -268,7 +269,7 @@ class _Export:
         pullbacks = Backward(functools.partial(self._pullback, forward))
         return dataclasses.replace(method, backward=pullbacks)
 
-    def _package(self, explorer: Explorer) -> tuple[Package, list[Any], list[Trace]]:
+    def _package(self, explorer: Explorer) -> tuple[Package, list[Array], list[Trace]]:
         """The programs of a function of flat arrays, its closed-over constants, and its traces."""
         traces, variants, refusals = explorer.run()
         taken = [*map(large_constants, traces)]
@@ -322,7 +323,7 @@ class _Export:
             return Pullback(made, list(made.placement.weights(constants).constants))
 
     def _signature(
-        self, call: Node, avals: Mapping[Any, Any], sized: frozenset[Path]
+        self, call: Node, avals: Mapping[Path, Aval], sized: frozenset[Path]
     ) -> tuple[Signature, dict[str, Policy]]:
         shapes = {path: aval.shape for path, aval in avals.items()}
         axes = Axes(self.options.dynamic_axes or {}, call, shapes, integers=sized)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +20,7 @@ _FUNCTIONS = {
 }
 
 
-def computing_params(eqn: Equation) -> list[tuple[str, Any]]:
+def computing_params(eqn: Equation) -> list[tuple[str, object]]:
     ignored = _FUNCTIONS.get(eqn.primitive.name, ())
     return [item for item in sorted(eqn.params.items()) if item[0] not in ignored]
 
@@ -56,12 +55,12 @@ class Keys:
         placed: Whether it matters on which mesh and under which settings the ops were traced.
     """
 
-    def __init__(self, leaf: Callable[[Any], Hashable] = exactly, placed: bool = True) -> None:
+    def __init__(self, leaf: Callable[[object], Hashable] = exactly, placed: bool = True) -> None:
         self._placed = placed
         self._leaf = leaf
         self._jaxprs: dict[_Itself, Hashable] = {}
 
-    def of(self, x: Any) -> Hashable:
+    def of(self, x: object) -> Hashable:
         if isinstance(x, int | float | complex | compat.DimExpr):
             return type(x), repr(x)  # type: ignore[return-value]
         if isinstance(x, tuple | list):

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from polyshape.ir.variant import Refusal, Spec, Variant
 from polyshape.lowering.dims import Size, evaluate
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes
+from polyshape.lowering.types import Extent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,9 @@ class Vouched:
     fills: Sequence[bool | int | float | None] = ()
     crops: Sequence[Sequence[Size | None]] = ()
 
-    def crop(self, shapes: Iterable[Sequence[Any]], sizes: Mapping[str, int]) -> list[Any]:
+    def crop(
+        self, shapes: Iterable[Sequence[Extent]], sizes: Mapping[str, int]
+    ) -> list[tuple[Extent, ...]]:
         """The outputs' true shapes, from those that the padded function gives."""
         found = [tuple(shape) for shape in shapes]
         for i, crop in enumerate(self.crops):
@@ -159,7 +161,7 @@ class Package:
                 )
         return sizes
 
-    def read_sizes(self, sizes: Mapping[str, Any], *, complete: bool) -> dict[str, int]:
+    def read_sizes(self, sizes: Mapping[str, int], *, complete: bool) -> dict[str, int]:
         """Checks sizes that a user has given by name, and adds the pinned ones."""
         signature = self.signature
         chosen = {**self.pinned, **self.check_pinned(dict(sizes))}

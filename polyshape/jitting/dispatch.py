@@ -21,6 +21,7 @@ from polyshape.jitting.settings import Settings
 from polyshape.jitting.structure import Structure
 from polyshape.lowering import compat
 from polyshape.lowering.errors import Error, ShapeError, SpecError
+from polyshape.lowering.types import Array
 from polyshape.runtime.arrays.padded import Padded, cropped
 from polyshape.runtime.calling.usage import kinds
 from polyshape.runtime.executables.store import Store
@@ -35,6 +36,7 @@ class Dispatcher:
     """The calls of one function. Those with NNX objects go on to a second one, `_for_nnx`."""
 
     def __init__(self, settings: Settings, store: Store) -> None:
+        self.store = store
         self._settings = settings
         self._cache = Cache(settings, store)
         self._for_nnx: Dispatcher | None = None
@@ -96,7 +98,7 @@ class Dispatcher:
         return self._with_objects(method, args, kwargs)
 
     def _with_objects(self, method: str, args: Any, kwargs: Any) -> Any:
-        self._for_nnx = self._for_nnx or Dispatcher(self._settings.for_nnx(), self._cache.store)
+        self._for_nnx = self._for_nnx or Dispatcher(self._settings.for_nnx(), self.store)
         run = getattr(self._for_nnx, method)
 
         def on_parts(args: Any, kwargs: Any) -> Any:
@@ -112,7 +114,7 @@ class Dispatcher:
             args, kwargs = jax.tree.map(lambda x: cropped(unwrapped(x)), call)
         return args, kwargs
 
-    def _route(self, leaves: list[Any], structure: Structure) -> tuple[Route, list[Any]]:
+    def _route(self, leaves: list[Any], structure: Structure) -> tuple[Route, list[Array]]:
         """An int's type does not tell its value, so a call with sizes gets a key of its own."""
         cache, context, arrays = self._cache, Context.key(), [leaves[i] for i in structure.arrays]
         key = (structure, context, *kinds(arrays))
@@ -125,7 +127,7 @@ class Dispatcher:
             cache.usages.put(key, route, route.usage.decision.bytes)
         return route, arrays
 
-    def _op(self, structure: Structure, leaves: list[Any]) -> tuple[Op, list[Any]]:
+    def _op(self, structure: Structure, leaves: list[Any]) -> tuple[Op, list[Array]]:
         """The op of a call, and its arrays."""
         cache = self._cache
         arrays = [leaves[i] for i in structure.arrays]
@@ -190,10 +192,10 @@ class Dispatcher:
 
     def _unpadded(self, args: Any, kwargs: Any) -> Any:
         args, kwargs = self._cropped(args, kwargs)
-        return self._cache.store.counting(lambda: self._cache.nested(*args, **kwargs))
+        return self.store.counting(lambda: self._cache.nested(*args, **kwargs))
 
 
-def _is_plain(x: Any) -> bool:
+def _is_plain(x: Array) -> bool:
     """Whether its type says all that a call needs to know of it."""
     if isinstance(x, Padded | jax.Ref) or is_on_host(x):
         return False

@@ -25,6 +25,7 @@ from polyshape.jitting.recording import Playback, Recordings
 from polyshape.jitting.runner import Shared, TracingRunner
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Condition, Shape, names
+from polyshape.lowering.types import Array, DType, Sharding
 from polyshape.runtime import warmup
 from polyshape.runtime.arrays.padded import Padded, aval_of
 from polyshape.runtime.arrays.placement import Placement
@@ -57,7 +58,7 @@ class Context:
     def key() -> Hashable:
         return compat.trace_context(), compat.default_generator.value
 
-    def settings(self) -> contextlib.AbstractContextManager[Any]:
+    def settings(self) -> contextlib.AbstractContextManager[object]:
         """Restores the settings alone, for code that joins an outer trace."""
         is_same = compat.trace_settings() == self._settings
         return contextlib.nullcontext() if is_same else compat.with_settings(self._settings)
@@ -71,11 +72,11 @@ class Context:
             yield
 
 
-def types_of(arrays: Sequence[Any]) -> tuple[tuple[Any, bool], ...]:
+def types_of(arrays: Sequence[Array]) -> tuple[tuple[DType, bool], ...]:
     return tuple((a.dtype, a.weak_type) for a in map(jax.typeof, map(data_of, arrays)))
 
 
-def shardings_of(arrays: Sequence[Any]) -> tuple[Any, ...]:
+def shardings_of(arrays: Sequence[Array]) -> tuple[Sharding, ...]:
     return tuple(getattr(data_of(x), "sharding", None) for x in arrays)
 
 
@@ -125,7 +126,7 @@ class Op:
         make: Callable[..., Callable[..., Any]],
         settings: tuple[Hashable, ...],
         shapes: Sequence[Shape],
-        arrays: Sequence[Any],
+        arrays: Sequence[Array],
         guards: Sequence[Condition] = (),
         donated: Sequence[int] = (),
         stand_in: tuple[Hashable, ...] | None = None,
@@ -137,23 +138,32 @@ class Op:
         types = types_of(arrays)
         key = make, settings, tuple(shapes), types, tuple(guards)
         found = self._derived.get(key)
-        if found is None:
-            pairs = zip(shapes, types, strict=True)
-            specs = [ArraySpec(shape, *kind) for shape, kind in pairs]
-            found = self._new(make(self.inner, *settings), specs, guards, make.__name__)
-            earlier = next((x for x in settings if isinstance(x, Playback)), self.function.earlier)
-            function = dataclasses.replace(found.function, earlier=earlier)
-            if stand_in is not None:
-                other = dataclasses.replace(function, fn=make(self.inner, *stand_in))
-                function = dataclasses.replace(function, stand_in=other)
-            found.function = found.inner = function
-            found.options = JitOptions(self.options.passed_on, donated)
-            self._derived.put(key, found)
-        return found
+        if found is not None:
+            return found
+        specs = [ArraySpec(shape, *kind) for shape, kind in zip(shapes, types, strict=True)]
+        function = self._function(make(self.inner, *settings), specs, guards, make.__name__)
+        earlier = next((x for x in settings if isinstance(x, Playback)), self.function.earlier)
+        function = dataclasses.replace(function, earlier=earlier)
+        if stand_in is not None:
+            other = dataclasses.replace(function, fn=make(self.inner, *stand_in))
+            function = dataclasses.replace(function, stand_in=other)
+        added = [name for name in function.signature.dims if name not in self.policies]
+        policies = {**self.policies, **dict.fromkeys(added, power_of_two())}
+        options = JitOptions(self.options.passed_on, donated)
+        reason = f"a transformation ({make.__name__})"
+        made = Op(
+            self.name, function, policies, self.shared, options, reason, function, (), self.context
+        )
+        self._derived.put(key, made)
+        return made
 
-    def _new(
-        self, fn: Callable[..., Any], specs: Sequence[ArraySpec], guards: Any, kind: str
-    ) -> Op:
+    def _function(
+        self,
+        fn: Callable[..., Any],
+        specs: Sequence[ArraySpec],
+        guards: Sequence[Condition],
+        kind: str,
+    ) -> Function:
         added = sorted(names(*(n for spec in specs for n in spec.shape)) - self.policies.keys())
         dims = {**self.signature.dims, **{name: Dim(name, min=0) for name in added}}
         own = [*map(trees.label, self.signature.arrays)]
@@ -162,13 +172,8 @@ class Op:
         arrays = dict(zip(call.array_paths(), specs, strict=True))
         signature = Signature(arrays, dims, (*self.signature.constraints, *guards))
         treedef = jax.tree.structure(((0,) * len(specs), {}))
-        function = Function(
+        return Function(
             fn, signature, call, treedef, concrete=self.function.concrete, origin=self.function
-        )
-        policies = {**self.policies, **dict.fromkeys(added, power_of_two())}
-        options, reason = JitOptions(self.options.passed_on), f"a transformation ({kind})"
-        return Op(
-            self.name, function, policies, self.shared, options, reason, function, (), self.context
         )
 
     def runner(self, where: Where) -> TracingRunner:
@@ -206,7 +211,7 @@ class Op:
             function, package, placement, self.shared, shards, options.for_program, reason
         )
 
-    def decide(self, arrays: Sequence[Any], keep_padding: bool = False) -> Route:
+    def decide(self, arrays: Sequence[Array], keep_padding: bool = False) -> Route:
         """How to run calls with arrays like these."""
         avals = [*map(aval_of, arrays, self.signature.arrays)]
         if any(
@@ -219,7 +224,7 @@ class Op:
             self.shared.latest[:] = [runner]
         return Route(runner, runner.usage(launch, arrays, True, keep_padding))
 
-    def warm_up(self, examples: Sequence[Any]) -> None:
+    def warm_up(self, examples: Sequence[Array]) -> None:
         """Compiles every bucket, for arrays of the examples' types in their places."""
         runner = self.decide(examples).runner
         with self.shared.lock:
@@ -227,7 +232,7 @@ class Op:
             listed = self.shared.store.counting(lambda: warmup.instances(runner, empty=False))
         warmup.compile_all(runner, listed, False, examples=examples)
 
-    def cropped(self, x: Any) -> Any:
+    def cropped(self, x: Array) -> Array:
         """A `Padded` result's real elements, cut where that is cheaper; anything else as it is."""
         if not isinstance(x, Padded):
             return x
@@ -235,8 +240,8 @@ class Op:
             return self.shared.store.counting(self._resizer.crop, x.data, x.shape)
 
     def run(
-        self, arrays: Sequence[Any], keep_padding: bool = False
-    ) -> tuple[Launch | Split, list[Any]]:
+        self, arrays: Sequence[Array], keep_padding: bool = False
+    ) -> tuple[Launch | Split, list[Array]]:
         """Runs on arrays that are no tracers, from within any transformation."""
         with self.context.restored():
             key = keep_padding, *kinds(arrays), shardings_of(arrays)

@@ -10,14 +10,7 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import (
-    Callable,
-    Hashable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-)
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -40,6 +33,7 @@ from polyshape.ir.wording import reworded
 from polyshape.jitting.variants import Findings, VariantMaker
 from polyshape.logs import log_compile
 from polyshape.lowering.lifted import format_sizes
+from polyshape.lowering.types import Array, Mesh
 from polyshape.runtime.arrays.placement import Placement
 from polyshape.runtime.calling.accounts import Account, Bucket, Charge
 from polyshape.runtime.calling.buckets import BucketPlan
@@ -75,11 +69,10 @@ class Shared:
 class _Code:
     """What the instances of one program have in common. `mesh` is set if it has explicit axes."""
 
-    name: str
     function: Function
     token: object
     options: Mapping[str, Any]
-    mesh: Any
+    mesh: Mesh
 
 
 class JaxprInstance(Instance):
@@ -95,7 +88,7 @@ class JaxprInstance(Instance):
         self._code, self._reason = code, reason
 
     def compile(self) -> Executable:
-        log_compile(self._code.name, self._reason)
+        log_compile(self._package.name, self._reason)
         body, mesh = body_of(self.program), self._code.mesh
         fn = body.static(self.capacities)
         if mesh is not None:
@@ -104,9 +97,9 @@ class JaxprInstance(Instance):
         function.named(fn, layout.position(0), len(layout.arguments) - len(function.specs))
         return Executable(jax.jit(fn, **self._code.options))
 
-    def warm(self, executable: Executable, examples: Sequence[Any]) -> None:
+    def warm(self, executable: Executable, examples: Sequence[Array]) -> None:
         layout = self.program.layout
-        inputs: list[Any] = [spec.struct(self.capacities) for spec in layout.inputs]
+        inputs: list[Array] = [spec.struct(self.capacities) for spec in layout.inputs]
         first = layout.position(0)
         inputs[first - len(self.constants) : first] = self.constants
         for i, x in enumerate(examples, first):
@@ -263,7 +256,7 @@ class TracingRunner(Runner):
         content, contents = (body.content(), static_key(options), self._mesh), self._shared.contents
         token = contents.get(content) or object()
         contents.put(content, token)
-        return _Code(self.package.name, self.function, token, options, self._mesh)
+        return _Code(self.function, token, options, self._mesh)
 
     def _why_no_variant_fits(self, sizes: Mapping[str, int]) -> str:
         broken = [g for g in self.package.variants[-1].guards if not g.condition.holds(sizes)]
