@@ -38,6 +38,8 @@ MAX_TABLE_BYTES = 2**30
 # Programs for concrete sizes: if `Dim` lists these, and if it only bounds them.
 MAX_TRACED_SIZES = 1024
 MAX_SKELETONS = 256
+# Under `strict`, up to this many sizes are traced first, for the error to name the final strategy.
+_FEW_TRACES = 32
 _NARROW = Suggestion("narrow the sizes with ps.Dim(min=, max=, multiple_of=) or sizes=.")
 _USE_JIT = Suggestion("use ps.jit, which traces only the sizes that calls need.")
 
@@ -134,8 +136,6 @@ class Explorer:
             ) from error
         for name in names:
             self._fix(name, failure.report)
-            title, strict = function_name(self.function.fn), self.options.strict
-            advice.announce(title, name, self.fixed[name], strict=strict, warn=False)
         raise _Again
 
     def _points(self) -> list[dict[str, int]]:
@@ -196,6 +196,9 @@ class Explorer:
         title = f"Tracing {function_name(self.function.fn)!r} at each {' and '.join(self.fixed)}"
         hidden = sys.stderr is None or not self.fixed
         points, limit = self._points(), self._most_programs()
+        if self.options.strict and len(points) > _FEW_TRACES:
+            for name, report in self.fixed.items():
+                advice.announce(function_name(self.function.fn), name, report, strict=True)
         too_many = f"gives more than {limit} different programs, which is the limit"
         if len(points) > limit and self._grows_steadily(points, max(len(points) // limit // 2, 1)):
             raise self._too_much(too_many)
