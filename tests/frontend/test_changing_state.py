@@ -1,5 +1,6 @@
 """What the check's own runs change in a function, and what its caller changes between calls."""
 
+import collections
 import functools
 import itertools
 import math
@@ -528,3 +529,66 @@ def test_an_export_leaves_no_thread_running():
         "print(threading.active_count())"
     )
     assert run_python("-c", code).split() == ["1"]
+
+
+@pytest.mark.parametrize("kind", [jax.typeof, lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype)])
+def test_a_table_with_array_types_as_keys(kind):
+    def make():
+        gains = {kind(floats(6)): 3.0}
+        return lambda x: x * gains.setdefault(kind(x), 1.0)
+
+    jitted = ps.jit(make(), **OPTIONS)
+    assert_same(answers(jitted, SIZES), answers(jax.jit(make()), SIZES))
+    assert jitted.stats.compiles <= 2
+
+
+@pytest.mark.long
+def test_no_key_of_the_users_keeps_a_symbolic_size():
+    class Key:
+        def __init__(self, shape):
+            self.shape = shape
+
+        def __hash__(self):
+            return hash(self.shape)
+
+        def __eq__(self, other):
+            return self.shape == other.shape
+
+    table = {}
+    jitted = ps.jit(lambda x: x * table.setdefault(Key(x.shape), 1 / len(x)), **OPTIONS)
+    assert_same(answers(jitted, SIZES), [floats(n) / n for n in SIZES])
+    assert {type(key.shape[0]) for key in table} == {int}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("key", [lambda n: n // 4, lambda n: 0])
+def test_a_cache_that_reads_a_kept_size_is_refused(key):
+    state = types.SimpleNamespace(n=0)
+    scale = functools.cache(lambda _: 1 / state.n)
+
+    def fn(x):
+        state.n = len(x)
+        return x * scale(key(state.n)) if len(x) > 5 else x
+
+    with pytest.raises(ps.ExportError, match=REFUSAL):
+        ps.export(fn, floats(5), **OPTIONS)
+
+
+class Negating(Settings):
+    gain = -1.0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_a_new_shape_sees_another_order_and_another_class(kind):
+    layers, settings = kind(a=jnp.sin, b=jnp.exp), Settings()
+
+    def fn(x):
+        return functools.reduce(lambda y, layer: layer(y), layers.values(), x) * settings.gain
+
+    jitted = ps.jit(fn, **OPTIONS)
+    check(jitted, fn, [(floats(5),)], compiles=1)
+    layers["a"] = layers.pop("a")
+    check(jitted, fn, [(floats(6),)], compiles=1)
+    settings.__class__ = Negating
+    check(jitted, fn, [(floats(7),)], compiles=1)

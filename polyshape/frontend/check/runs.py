@@ -80,6 +80,7 @@ class Runs:
         self._others: list[_Extra] = []
         self._count, self._stride = 0, 1
         self._harm: HasState | None = None
+        self._cached_from: dict[str, Change] = {}
 
     def real(self, sizes: Sizes) -> Trace:
         """The trace at real ints. Raises `Failure` if the function does, or else `HasState`."""
@@ -159,6 +160,9 @@ class Runs:
         if self._harm is not None:
             raise self._harm
         try:
+            _refuse(
+                self._cached_from.values()
+            )  # The last run may put them back, but not the cache.
             if self._changes():
                 self._rebuild()
             self.real(self.first.point)
@@ -188,6 +192,11 @@ class Runs:
 
     def _remember(self, run: Callable[[], tuple[Trace, Observer]], trace: Trace | None) -> None:
         """Keeps a run for `_rebuild`. Of an export's, it keeps a few that are evenly spread."""
+        assert self._after is not None
+        if self._after.has_cached():
+            self._cached_from |= {
+                c.label: c for c in self._changes() if self._after.feeds_a_cache(c)
+            }
         if trace is None and not self.lazily:
             return
         if self._count % self._stride == 0:
@@ -252,7 +261,7 @@ class Runs:
     def _clean_up(self, observer: Observer) -> None:
         """After each run with symbolic sizes, takes them out of the user's objects."""
         leftovers = objects.Leftovers(self.function.roots, observer)
-        cached = samples.cached(observer, self._dims)
+        cached = samples.cached(observer, self._dims, leftovers.in_types)
         is_first_met = bool(leftovers.values and observer.values) and not self._has_met_leftovers
         try:
             if is_first_met and self.first is not None and self._changes():

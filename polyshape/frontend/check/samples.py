@@ -46,14 +46,23 @@ def each(
             yield {**point, name: size}
 
 
-def cached(observer: Observer, dims: Mapping[str, Dim]) -> list[dict[str, int]] | None:
+def cached(
+    observer: Observer, dims: Mapping[str, Dim], in_keys: Collection[int]
+) -> list[dict[str, int]] | None:
     """Sizes at which a lookup that missed with a symbolic size would have found an entry.
 
-    None if they are too many, or cannot be told from the keys.
+    None if they are too many, or cannot be told from the keys. `in_keys` are numbers in keys
+    whose lookups cannot be seen.
     """
     facts = (fact.condition for fact in observer.facts)
     outside = [[c.negated()] for c in facts if c.names <= dims.keys()]
-    found: list[dict[str, int]] = []
+    point = {name: observer.point[name] for name in dims}
+    found = [
+        point | dict.fromkeys(names, size)
+        for size in sorted(in_keys)
+        for names in (*([name] for name in dims), dims)
+        if all(dims[name].admits(size) for name in names)
+    ]
     for table in observer.doubts.caches.values():
         keys = list(table) if isinstance(table, Mapping) else []
         symbolic = [key for key in keys if objects.sizes_in(key, observer)]
@@ -66,7 +75,7 @@ def cached(observer: Observer, dims: Mapping[str, Dim]) -> list[dict[str, int]] 
                 found += [] if sizes is None else [sizes]
             if len(found) > _MAX_CACHED:
                 return None
-    return found
+    return found if len(found) <= _MAX_CACHED else None
 
 
 def _equal_if(a: Extent, b: Extent, observer: Observer) -> list[Condition] | None:

@@ -123,6 +123,7 @@ class Snapshot:
         self._called: set[int] = set()
         self._places: list[_Found] = []
         self._keys: list[tuple[_Found, Any, _Keys]] = []
+        self._classes: list[tuple[_Found, type]] = []
         self._arrays: list[tuple[_Found, Hashable]] = []
         self._caches: list[tuple[Any, int]] = []
         self._generators: dict[Any, Any] = {}
@@ -156,6 +157,12 @@ class Snapshot:
     def has_cached(self) -> bool:
         """Whether an `lru_cache` has gained entries, which cannot be taken back."""
         return any(cache.cache_info().currsize != size for cache, size in self._caches)
+
+    def feeds_a_cache(self, change: Change) -> bool:
+        """Whether the code behind an `lru_cache` reads what has changed, besides its key."""
+        wrapped = (getattr(cache.__wrapped__, "__code__", None) for cache, _ in self._caches)
+        is_read = any(change.label in names_in(code).read for code in wrapped if code is not None)
+        return is_read and not change.is_entry
 
     def has_only_counted(self) -> str | None:
         """What the function has counted up or drawn, if it has not built anything by that."""
@@ -247,6 +254,7 @@ class Snapshot:
         if inside and inside[-1].key is places.CLASS:  # It may gain an attribute.
             holder = x if issubclass(kind, type) else places.own_dict(x)
             self._keys.append((found, holder, _keys(holder)))
+            self._classes.append((found, kind))
         return [_Found(place, x, label) for place in (*inside, *cached)]
 
     def _differences(self) -> Iterator[tuple[_Found, Any]]:
@@ -255,8 +263,13 @@ class Snapshot:
             if now is not was and not _is_alike(now, was):
                 yield found, now
         for found, holder, keys in self._keys:
-            if not _are_same(_keys(holder), keys):
+            if not _are_same(now := _keys(holder), keys):
                 yield from self._added(found, holder, keys)
+                if holder is found.place.value and _is_reordered(now, keys):
+                    yield found, holder
+        for found, kind in self._classes:
+            if type(found.place.value) is not kind:
+                yield found, found.place.value
         for found, sample in self._arrays:
             if _sample(found.place.value) != sample:
                 yield found, found.place.value
@@ -303,12 +316,17 @@ def _keys(holder: Any) -> _Keys:
     if issubclass(type(holder), _SEQUENCES):
         return _Keys(len(holder))
     holder = dict(vars(holder)) if issubclass(type(holder), type) else holder
-    keys = reversed(dict.keys(holder)) if issubclass(type(holder), dict) else holder
+    base = collections.OrderedDict if issubclass(type(holder), collections.OrderedDict) else dict
+    keys = reversed(base.keys(holder)) if issubclass(type(holder), dict) else holder  # type: ignore[arg-type]
     return _Keys(len(holder), [*itertools.islice(keys, places.NEWEST)])
 
 
 def _are_same(a: _Keys, b: _Keys) -> bool:
     return a.length == b.length and all(map(operator.is_, a.newest, b.newest))
+
+
+def _is_reordered(a: _Keys, b: _Keys) -> bool:
+    return a.length == b.length and {*map(id, a.newest)} == {*map(id, b.newest)}
 
 
 def _sample(x: np.ndarray[Any, Any]) -> Hashable:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -13,11 +14,15 @@ from jax.extend import core
 from polyshape.bucketing import survey
 from polyshape.frontend.symbolic import floats
 from polyshape.frontend.symbolic.observer import Observer
+from polyshape.inputs.digest import ATOMS
 from polyshape.inputs.metadata import replaced
 from polyshape.inputs.places import NEWEST, Place, attributes, places
 from polyshape.inputs.watch import MISSING
 from polyshape.lowering import compat
 from polyshape.lowering.dims import names
+
+_TYPES = (jax.ShapeDtypeStruct, jax.core.ShapedArray)
+_KEY_PARTS = 32
 
 
 def sizes_in(x: Any, observer: Observer) -> frozenset[str]:
@@ -25,7 +30,7 @@ def sizes_in(x: Any, observer: Observer) -> frozenset[str]:
     if type(x) is compat.DimExpr or floats.is_size_float(x):
         formula = floats.formula_of(x) if floats.belongs_to(x, observer) else None
         return names(*formula.sizes) if formula else frozenset()
-    if type(x) in (jax.ShapeDtypeStruct, jax.core.ShapedArray):
+    if type(x) in _TYPES:
         x = x.shape
     return frozenset().union(*(sizes_in(part, observer) for part in _fixed_parts(x)))
 
@@ -57,26 +62,36 @@ def held_by(roots: Any, observer: Observer) -> frozenset[str]:
     return frozenset(found)
 
 
+def _is_data(place: Place) -> bool:
+    return not callable(place.value)
+
+
 class Leftovers:
     """The symbolic sizes that a run has stored in the objects that `roots` can reach.
 
     Attributes:
         keys: The entries of dicts and sets that are filed under one.
         values: The other places that hold one.
+        in_types: The ints in the shapes of array types that are keys. JAX hashes those itself.
     """
 
     def __init__(self, roots: Any, observer: Observer) -> None:
         self._observer = observer
         self.keys: list[Place] = []
         self.values: list[Place] = []
+        self.in_types: set[int] = set()
         for _ in places(roots, self._sort):
             pass
 
     def _sort(self, place: Place) -> bool:
         holder, key, value, _ = place
-        if issubclass(type(holder), dict | set) and sizes_in(key, self._observer):
-            self.keys.append(place)
-            return False
+        if issubclass(type(holder), dict | set) and type(key) not in ATOMS:
+            parts = [key, *(p.value for p in itertools.islice(places(key, _is_data), _KEY_PARTS))]
+            if any(sizes_in(part, self._observer) for part in parts):
+                self.keys.append(place)
+                return False
+            shapes = (part.shape for part in parts if type(part) in _TYPES)
+            self.in_types.update(n for shape in shapes for n in shape if type(n) is int)
         if holder is not None and sizes_in(value, self._observer):
             self.values.append(place)
         return True
@@ -105,7 +120,7 @@ class Leftovers:
             return np.reshape(parts, x.shape)
         if isinstance(x, frozenset):
             return frozenset(parts)
-        if type(x) in (jax.ShapeDtypeStruct, jax.core.ShapedArray):
+        if type(x) in _TYPES:
             return x.update(shape=replaced(x.shape, self._number))
         formula = floats.formula_of(x)
         values = self._observer.point | self._observer.values
