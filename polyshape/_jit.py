@@ -147,19 +147,16 @@ class Jitted(Generic[_P, _R]):
             tracebacks.shorten(error)
             raise
 
+    @tracebacks.shortening
     def warmup(self, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
         """Compiles every bucket for calls like this example, which is not run.
 
         Each dimension needs a `max` or a list of buckets. The buckets are not split afterwards.
         """
-        try:
-            with contextlib.suppress(nnx.ReturnsObjects):
-                self._dispatcher.warmup(args, kwargs)
-                return
-            self._dispatcher.again_with_objects("warmup", args, kwargs)
-        except Exception as error:
-            tracebacks.shorten(error)
-            raise
+        with contextlib.suppress(nnx.ReturnsObjects):
+            self._dispatcher.warmup(args, kwargs)
+            return
+        self._dispatcher.again_with_objects("warmup", args, kwargs)
 
     def clear_cache(self) -> None:
         """Forgets all traces and executables, for other wrappers with these options too."""

@@ -72,17 +72,15 @@ class Model:
             tracebacks.shorten(error)
             raise
 
+    @tracebacks.shortening
     def padded(self, /, *args: Any, **kwargs: Any) -> Any:
         """A call whose results stay on the device, those with a dynamic axis as `ps.Padded`.
 
         An axis that the function appends to keeps its capacity until the bucket is full.
         """
-        try:
-            return method_of(self, (args, kwargs)).call(args, kwargs, keep_padding=True)
-        except Exception as error:
-            tracebacks.shorten(error)
-            raise
+        return method_of(self, (args, kwargs)).call(args, kwargs, keep_padding=True)
 
+    @tracebacks.shortening
     def map(
         self,
         requests: Iterable[Any],
@@ -108,6 +106,7 @@ class Model:
         requests = itertools.chain(first, rest)
         return mapping.map_calls(method, requests, may_change, max_batch, return_exceptions)
 
+    @tracebacks.shortening
     def bind(self, /, *args: Any, **kwargs: Any) -> dict[str, int]:
         """The size of each dimension in a call with these arguments.
 
@@ -143,6 +142,7 @@ class Model:
             tree = variant.result_at(package.traced_sizes(chosen))
             return tree.unflatten([*map(jax.ShapeDtypeStruct, shapes, dtypes)])
 
+    @tracebacks.shortening
     def specialize(self, /, **sizes: int) -> Any:
         """Binds dimensions.
 
@@ -161,6 +161,7 @@ class Model:
         )
         return Model(dataclasses.replace(method, runner=pinned))
 
+    @tracebacks.shortening
     def with_params(self, params: Any) -> Model:
         """A model with other weights, of the same structure, that shares the executables."""
         method, package = method_of(self), self._package
@@ -187,6 +188,7 @@ class Model:
         """The sizes of each executable that `warmup` would compile. It compiles nothing."""
         return [i.sizes() for i in warmup.instances(self._runner, max_batch, padded)]
 
+    @tracebacks.shortening
     def warmup(
         self, *, max_batch: int | None = None, padded: bool = False, progress: bool | None = None
     ) -> None:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import types
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 import jax
 
@@ -12,6 +15,8 @@ from polyshape.frontend.symbolic import observer
 from polyshape.lowering import compat
 from polyshape.lowering.errors import Error
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _HIDDEN = (compat.PACKAGE_ROOT, contextlib.__file__)
 
 
@@ -35,3 +40,17 @@ def shorten(error: BaseException) -> None:
             if not entry.tb_frame.f_code.co_filename.startswith(_HIDDEN):
                 kept = types.TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
         each.__traceback__ = kept
+
+
+def shortening(fn: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For a public function whose calls take long enough not to mind one more frame."""
+
+    @functools.wraps(fn)
+    def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            return fn(*args, **kwargs)
+        except Exception as error:
+            shorten(error)
+            raise
+
+    return wrapped

@@ -20,8 +20,10 @@ from polyshape.lowering.dims.expr import (
     Terms,
     apply,
     atoms,
+    fold,
     maximum,
     minimum,
+    names,
     product,
     terms_of,
     var,
@@ -32,6 +34,7 @@ Interval: TypeAlias = tuple[Size, Size]
 
 # A linear relaxation that gives away more than this is worse than plain interval arithmetic.
 _MAX_SLACK = 1024
+_MAX_REMAINDERS = 12
 _MAX_BRANCHES = 6
 _SMALL = 256
 # No simpler form multiplies a size by more than this, since programs compute sizes in int32.
@@ -120,6 +123,18 @@ def _as_one_quotient(size: Size) -> Iterator[Size]:
 
 def _length(size: Size) -> int:
     return sum(atom.length for monomial in terms_of(size) for atom in monomial)
+
+
+def is_zero(size: Size) -> bool:
+    """Whether it cancels out once each remainder is written with a quotient."""
+
+    def call(op: str, *args: Size) -> Size:
+        return args[0] - args[1] * (args[0] // args[1]) if op == "mod" else apply(op, *args)
+
+    # That doubles what is under a remainder, so deep ones are left alone.
+    if sum(atom.op == "mod" for atom in set(atoms(size))) > _MAX_REMAINDERS:
+        return False
+    return bool(fold(size, {name: var(name) for name in names(size)}, call) == 0)
 
 
 class Bounds:

@@ -16,8 +16,8 @@ from polyshape.lowering import compat
 from polyshape.lowering.dims import Size
 from polyshape.lowering.types import Extent, Jaxpr
 
-# A call of a function of JAX, and the sizes for which polyshape's own version of it was used.
-Twin: TypeAlias = tuple[str, tuple[Extent, ...]]
+# A call of a function of JAX, its symbolic sizes, and whether polyshape's own version was used.
+Twin: TypeAlias = tuple[str, tuple[Extent, ...], bool]
 
 
 @dataclasses.dataclass(frozen=True)

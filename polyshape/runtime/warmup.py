@@ -115,5 +115,5 @@ def compile_all(
         raise refused[0]
     if refused:
         message = f"{len(refused)} of {len(listed)} buckets are left out. {refused[0].reason}"
-        warnings.warn(message, FallbackWarning, stacklevel=3)
+        warnings.warn(message, FallbackWarning, stacklevel=4)
     return made

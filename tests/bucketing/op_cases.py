@@ -818,6 +818,7 @@ case(
     "linalg_grad",
     "spd[n,n] f32[n]",
     grad(lambda a, b: (jnp.linalg.solve(a, b), jnp.linalg.cholesky(a), jnp.linalg.slogdet(a)[1])),
+    long=True,
     tolerance=1e-4,
     variant=lambda sizes: min(sizes["n"], 3),
 )

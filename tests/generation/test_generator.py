@@ -310,5 +310,5 @@ def test_2000_requests_with_cancellations_and_bad_input():
             assert all(threads.map(run, rng.integers(0, (3, 10, 9), (500, 3))))
             wait_until(lambda: not generator._engine._live and not generator._engine._waiting)
             gc.collect()
-            counts.append(sum(isinstance(x, pool.Sequence) for x in gc.get_objects()))
+            counts.append(sum(isinstance(x, pool.Decoding) for x in gc.get_objects()))
     assert max(counts) <= 4

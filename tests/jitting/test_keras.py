@@ -77,6 +77,7 @@ def both(keras, layers, shapes, **options):
     return theirs, ours
 
 
+@pytest.mark.long
 def test_fit_evaluate_and_predict(keras):
     shapes = [(4, 9), (4, 12), (4, 16), (4, 5)]
     assert both(keras, classifier, shapes) == ([4, 4, 4], [2, 2, 2])

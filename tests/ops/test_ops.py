@@ -52,7 +52,9 @@ TWINS = {
 }
 
 
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.long if i % 2 else ()) for i, n in enumerate(TWINS)]
+)
 def test_twins(name, reloaded):
     module, use = TWINS[name]
     calls = [(floats(n), floats(m, seed=1)) for n, m in [(1, 1), (2, 7), (8, 3), (5, 5)]]

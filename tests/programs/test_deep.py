@@ -81,7 +81,7 @@ def test_sizes_that_a_deep_model_cannot_take_are_refused():
         model(floats(3, 9, 2))
 
 
-@pytest.mark.long
+@pytest.mark.large
 def test_a_hundred_layers():
     def fn(x):
         for _ in range(100):
@@ -155,3 +155,34 @@ def test_a_call_names_no_variable_of_its_own():
     with pytest.raises(ps.ShapeError, match="past the int32 limit") as caught:
         model(floats(2**16))
     assert not INTERNAL.search(str(caught.value))
+
+
+def merged(x):
+    even = jnp.pad(x, [(0, n % 2) for n in x.shape])
+    return even[::2, ::2] + even[1::2, 1::2]
+
+
+def windowed(x):
+    padded = jnp.pad(x, [(0, -n % 7) for n in x.shape])
+    tiles = padded.reshape(padded.shape[0] // 7, 7, padded.shape[1] // 7, 7)
+    centred = (tiles - tiles.mean((1, 3), keepdims=True)).reshape(padded.shape)
+    return centred[: x.shape[0], : x.shape[1]]
+
+
+def nearest_pyramid(x):
+    levels = [
+        x := jax.lax.reduce_window(x, 0.0, jax.lax.add, (3, 3), (2, 2), [(1, 1)] * 2)
+        for _ in range(3)
+    ]
+    for level in levels[1::-1]:
+        x = level + jax.image.resize(x, level.shape, "nearest")
+    return x
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "fn", [lambda x: merged(merged(x)), lambda x: windowed(merged(windowed(x))), nearest_pyramid]
+)
+def test_stages_of_vision_models_export_with_no_bounds(fn):
+    model = ps.export(fn, floats(40, 44), dynamic_axes=("h, w",), buckets=ps.buckets.linear(32))
+    check(model, fn, [(floats(*shape),) for shape in [(2, 2), (5, 3), (17, 31)]], compiles=1)

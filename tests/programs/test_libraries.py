@@ -204,6 +204,7 @@ def test_a_train_state_goes_in_and_out_of_a_loaded_model(reloaded):
     assert model.stats.compiles == 1
 
 
+@pytest.mark.long
 def test_the_training_example():
     assert train.main(steps=4) == 0
 

@@ -142,3 +142,9 @@ def test_a_bad_path_is_refused_before_the_compiles(tmp_path):
     with pytest.raises(ps.ExportError, match="Cannot save"):
         model.save(tmp_path / "missing" / "m", precompile=True)
     assert model.stats.compiles == 0
+
+
+def test_a_refusal_gives_the_condition_that_fails():
+    model = ps.export(lambda x: x.reshape(-1, 16), floats(32), dynamic_axes=("n",))
+    with pytest.raises(ps.ShapeError, match=r"Where mod\(-?n, 16\) != 0, it fails"):
+        model(floats(24))

@@ -149,6 +149,16 @@ def test_the_real_costs_promote_a_heavy_shape_and_never_a_tiny_one(reloaded):
         assert model.stats.compiles == compiles
 
 
+def test_a_much_larger_bucket_stands_in_briefly_though_its_work_cannot_be_counted(reloaded):
+    def settle(x):
+        return jax.lax.while_loop(lambda y: y.mean() < 9, lambda y: y + 0.5, x)
+
+    model = reloaded(ps.export(settle, floats(3), dynamic_axes=("n",), buckets=[8, 1024]))
+    check(model, settle, [(floats(1000),), (floats(5),)], compiles=1)
+    assert_same([model(floats(5)) for _ in range(9)][-1], jax.jit(settle)(floats(5)))
+    assert model.stats.compiles == 2
+
+
 def test_a_disk_cache_changes_no_choice_of_bucket(encoder_file, tmp_path):
     calls = [ids(2, 8), ids(1, 3)]
     ps.load(encoder_file, cache_dir=tmp_path, promote=False)(calls[1])

@@ -43,7 +43,7 @@ def take(original: Original, x: Array, index: Any, **options: Any) -> Array:
         # If it may be empty, `lax.slice` gives its size in a form that hides that it is `n // 2`.
         may_vanish = any(is_symbolic(jax.core.min_dim(count, 1)) for count in strided)
         call = *x.shape, *(number for window in windows for number in window)
-        if (may_vanish or not has_symbols) and stands_in("strided", *call):
+        if stands_in("strided", *call, if_symbolic=may_vanish):
             return original(x, index, **options | {"strategy": compat.indexing_strategy("GATHER")})
     return _sliced(x, plain, windows, picked) if has_symbols else original(x, index, **options)
 

@@ -93,7 +93,7 @@ class Observer:
         self.doubts = Doubts()
         self.is_stale = False
         self.twins: list[Twin] = []
-        self.mirrored: dict[Twin, tuple[Any, ...]] = {}
+        self.mirrored: dict[tuple[str, tuple[Size, ...]], list[tuple[Extent, ...] | None]] = {}
         self.needs_own_caches = False
         self.earlier: Observer | None = None
         self.told_apart: frozenset[str] = frozenset()
@@ -142,9 +142,9 @@ class Observer:
     def mirror(self, trace: Trace) -> None:
         """Has the twins of a symbolic trace stand in for the same calls at real ints."""
         values = {name: v.value(self.point[v.dim]) for name, v in trace.variables.items()}
-        for name, dims in trace.twins:
+        for name, dims, is_used in trace.twins:
             sizes = tuple(substitute(from_jax(dim), values) for dim in dims)
-            self.mirrored[name, sizes] = dims
+            self.mirrored.setdefault((name, sizes), []).append(dims if is_used else None)
         self.needs_own_caches = True
 
     @contextlib.contextmanager
@@ -303,8 +303,10 @@ class Observer:
         found: dict[Condition, bool] = {}
         for question in reversed(self._noted):
             left, op, right = question
+            if self.scope.bounds.decide(Condition.of(from_jax(left), op, from_jax(right))) is False:
+                continue
             routine = op == "==" and isinstance(right, int) and right in (0, 1)
-            found.setdefault(self.condition(question), routine and not str(left).startswith("mod("))
+            found.setdefault(self.condition(question), routine and "mod(" not in str(left))
         undecided = isinstance(error, jax.errors.InconclusiveDimensionOperation)
         return sorted(found.items(), key=lambda c: (c[1], not undecided and c[0].op == ">="))
 

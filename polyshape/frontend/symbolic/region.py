@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from polyshape.inputs.dim import Dim
 from polyshape.ir.sizes import Guard, Symbols, Variable
 from polyshape.lowering.dims import Bounds, Condition, Expr, Size, direction, names, substitute, var
+from polyshape.lowering.dims.bounds import is_zero
 from polyshape.lowering.dims.expr import terms_of
 
 _MAX_PERIOD = 4096
@@ -149,6 +150,8 @@ class Region:
         if not condition.names <= self.spans.keys():
             return False
         size = self._bounds.simplified(condition.size)
+        if condition.op == "==" and is_zero(size):
+            return True
         return self._bounds.decide(Condition(size, condition.op)) is True
 
 

@@ -43,24 +43,29 @@ def resize(
     kind = _Method.from_string(method) if isinstance(method, str) else method
     sizes: tuple[Extent, ...] = (*jnp.shape(image), *shape)
     is_ours = all(isinstance(x.scope, compat.Scope) for x in sizes if is_symbolic(x))
-    is_plain = kind in compat.RESIZE_KERNELS and kind.name != "CUBIC_PYTORCH"
+    is_plain = kind is _Method.NEAREST or (
+        kind in compat.RESIZE_KERNELS and kind.name != "CUBIC_PYTORCH"
+    )
     if not (is_ours and is_plain and len(sizes) == 2 * len(shape)):
         return original(image, shape, method, antialias, precision)
 
     def open_axes(dims: Sequence[Extent]) -> list[int]:
         return [i for i in range(len(shape)) if _is_open(dims[i], dims[len(shape) + i])]
 
-    symbolic = None if is_symbolic(*sizes) and not open_axes(sizes) else stands_in("resize", *sizes)
+    symbolic = stands_in("resize", *sizes, if_symbolic=bool(open_axes(sizes)))
     axes = open_axes(symbolic) if symbolic else []
     rest = tuple(sizes[axis] if axis in axes else size for axis, size in enumerate(shape))
     image = original(image, rest, method, antialias, precision)
     for axis in axes:
         before, after = sizes[axis], shape[axis]
         wanted = (*image.shape[:axis], after, *image.shape[axis + 1 :])
-        _, kernel = compat.RESIZE_KERNELS[kind]
-        resampled = compat.resample(
-            image, wanted, [axis], [after / before], [0.0], kernel, antialias, precision
-        )
+        if kind is _Method.NEAREST:  # JAX's own takes symbolic sizes to differ, with no guard.
+            resampled = original(image, wanted, method, antialias, precision)
+        else:
+            _, kernel = compat.RESIZE_KERNELS[kind]
+            resampled = compat.resample(
+                image, wanted, [axis], [after / before], [0.0], kernel, antialias, precision
+            )
         padding = [(0, after - before if i == axis else 0, 0) for i in range(image.ndim)]
         kept = jax.lax.pad(image, arrays.zeros((), image.dtype), padding)
         image = jax.lax.select(jnp.equal(before, after), kept, resampled)

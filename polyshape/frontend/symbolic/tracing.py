@@ -23,6 +23,7 @@ from polyshape.ir.trace import Trace
 from polyshape.ir.wording import reword
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Condition, Size, names, product, substitute, var
+from polyshape.lowering.dims.bounds import is_zero
 from polyshape.lowering.dims.expr import atoms
 from polyshape.lowering.errors import Error, ExportError, ShapeError, Suggestion
 from polyshape.lowering.types import Array, Jaxpr, Var
@@ -168,7 +169,7 @@ def _guard_reshapes(jaxpr: Jaxpr, observer: Observer) -> Guard | None:
         before, after = (product(map(from_jax, aval.shape)) for aval in types)
         gap = observer.scope.bounds.simplified(before - after)
         fits = Condition.of(in_dimensions(gap, observer.symbols.variables), "==", 0)
-        if fits.size == 0 or fits in known:
+        if is_zero(fits.size) or fits in known:
             continue
         location = frames.equation_location(eqn)
         if not fits.holds(observer.point):

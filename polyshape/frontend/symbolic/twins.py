@@ -28,22 +28,24 @@ def is_symbolic(*dims: Extent) -> bool:
     return any(isinstance(dim, compat.DimExpr) for dim in dims)
 
 
-def stands_in(name: str, *dims: Extent) -> tuple[Extent, ...] | None:
+def stands_in(name: str, *dims: Extent, if_symbolic: bool = True) -> tuple[Extent, ...] | None:
     """The symbolic sizes for which a twin is to be used, or None if the original is.
 
     In a trace at real ints that mirrors a symbolic one, they are those of the same call there.
     """
     watching = observer.current.get()
     if watching is None or not all(type(dim) is int or is_symbolic(dim) for dim in dims):
-        return dims if is_symbolic(*dims) else None
+        return dims if if_symbolic and is_symbolic(*dims) else None
     if not is_symbolic(*dims) and not watching.mirrored:
         return None
     caller, _ = frames.outside_jax(sys._getframe(1))
-    call = f"{name} in {caller.f_code.co_qualname} at {caller.f_lasti}", dims
+    call = f"{name} in {caller.f_code.co_qualname} at {caller.f_lasti}"
     if is_symbolic(*dims):
-        watching.twins.append(call)
-        return dims
-    return watching.mirrored.get(call)
+        watching.twins.append((call, dims, if_symbolic))
+        return dims if if_symbolic else None
+    # Calls at one place whose symbolic sizes differ may have the same ints. They take turns.
+    turns = watching.mirrored.get((call, dims), [None])
+    return turns.pop(0) if len(turns) > 1 else turns[0]
 
 
 def searchsorted(

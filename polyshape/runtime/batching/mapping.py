@@ -181,7 +181,7 @@ class Mapper:
         for request, lane, rows, place in runs:
             request.done = rows.stop
             try:
-                results = lane.crop([x[place.start : place.stop] for x in outputs], on_device=False)
+                results = lane.crop_on_host([x[place.start : place.stop] for x in outputs])
             except (ShapeError, CheckError) as error:
                 request.error = request.error or error
             else:

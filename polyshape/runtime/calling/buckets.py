@@ -40,6 +40,9 @@ Sizes: TypeAlias = Mapping[str, int]
 MAX_COARSE = 4096
 # A larger bucket stands in for a missing one only if it has at most this many times the elements.
 _MAX_STAND_IN_RATIO = 256
+# Some work is not counted, such as the turns of a `while`. So whatever the count says, this many
+# calls in twice their own bucket cost a compile, and so do fewer in a larger one.
+_MAX_STAND_IN_CALLS = 500
 
 
 class BucketPlan:
@@ -186,9 +189,11 @@ class BucketPlan:
             return None
         best = min(holding, key=lambda b: (costs.of(b), holding[b] * b.volume, b.items))
         charge = costs.charge(self._account(own), best, [own])
-        is_dear = charge.wasted > charge.limit or holding[best] * best.volume > (
-            _MAX_STAND_IN_RATIO * max(own.volume, 1)
-        )
+        ratio = holding[best] * best.volume / max(own.volume, 1)
+        if self.policies == self.fine:  # Coarse buckets are for work that is known to ignore them.
+            least = int(charge.limit * (ratio - 1) / _MAX_STAND_IN_CALLS)
+            charge = charge._replace(wasted=max(charge.wasted, least))
+        is_dear = charge.wasted > charge.limit or ratio > _MAX_STAND_IN_RATIO
         return (best, charge) if must or not (is_dear or charge.account.opened) else None
 
     def promoted(self, variant: Variant, sizes: Sizes, own: Bucket) -> tuple[Bucket, Charge | None]:

@@ -87,7 +87,8 @@ class Launch:
             and not variant.checks
             and not any(is_key(s.dtype) for s in variant.outputs)
         ):
-            self._crops = [*enumerate(map(host.corner, self._shapes))]
+            returned = (spec.at(capacities) for spec in layout.outputs)
+            self._crops = [*enumerate(map(host.short_corner, self._shapes, returned))]
 
     def pad(self, arrays: list[Array], on_device: bool) -> tuple[list[Array], list[Array]]:
         """Pads the list in place, and returns the inputs before the weights and after the list."""
@@ -133,12 +134,17 @@ class Launch:
             for i, corner in self._crops:
                 outputs[i] = np.asarray(outputs[i])[corner].copy()
             return outputs
-        outputs, shapes = self._measured(outputs)
         if not on_device:
-            return [host.crop(x, shape, False) for x, shape in zip(outputs, shapes, strict=True)]
+            return self.crop_on_host(outputs)
+        outputs, shapes = self._measured(outputs)
         for i in self._dynamic:
             outputs[i] = (Padded if keep_padding else self._resizer.crop)(outputs[i], shapes[i])
         return outputs
+
+    def crop_on_host(self, outputs: list[Array]) -> list[Array]:
+        """`crop` to NumPy arrays, for outputs that may have a leading axis of lanes."""
+        outputs, shapes = self._measured(outputs)
+        return [host.crop(x, shape, False) for x, shape in zip(outputs, shapes, strict=True)]
 
     def check(self, more: Sequence[Array]) -> None:
         """Raises what a call would, given the outputs that follow its results."""

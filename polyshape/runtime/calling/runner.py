@@ -138,7 +138,8 @@ class Runner:
         if usage.adapts:
             self._charge(usage)
         launch = usage.current
-        if not usage.on_device and type(launch) is Launch:  # Tiny calls spend their time here.
+        # Tiny calls spend their time here.
+        if not usage.on_device and type(launch) is Launch and not launch.instance.is_placed:
             lane = launch, arrays, lanes.ONLY
             return launch.crop(lanes.run(launch.instance, self.store, weights, (lane,)), False)
         # JAX may compile for a new device, or to move an array.
@@ -165,8 +166,8 @@ class Runner:
         if usage.has_padded:
             arrays = [*map(at_capacity, arrays, launch.instance.targets)]
         lane = launch, arrays, lanes.ONLY
-        outputs = lanes.run(launch.instance, self.store, weights, (lane,), True)
-        return launch.crop(outputs, True, usage.keeps_padding)
+        outputs = lanes.run(launch.instance, self.store, weights, (lane,), usage.on_device)
+        return launch.crop(outputs, usage.on_device, usage.keeps_padding)
 
     def _charge(self, usage: Usage) -> None:
         """Moves a shape to the bucket that suits it by now, and counts this call's padding."""
