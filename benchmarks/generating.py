@@ -103,7 +103,8 @@ def main() -> None:
             "a static batch in JAX": functools.partial(static_batch, params),
         }
         if program := shutil.which("llama-server"):
-            server = llama_cpp.serving(program, folder, SEQUENCES, 2 * CAPACITY)
+            llama_cpp.write_gpt2(weights := folder / "distilgpt2.gguf")
+            server = llama_cpp.serving(program, weights, SEQUENCES, 2 * CAPACITY)
             peers["llama.cpp"] = stack.enter_context(server)
         report(peers)
 

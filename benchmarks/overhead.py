@@ -37,9 +37,18 @@ def _tiny() -> Iterator[Pair]:
         model.save(pathlib.Path(folder, "m"))
         loaded = ps.load(pathlib.Path(folder, "m"))
     ours = ps.jit(double, dynamic_axes=([0],))
+
+    def by_hand() -> Any:
+        padded = np.zeros((4, 4), np.float32)
+        padded[:3] = x
+        return np.asarray(jitted(padded))[:3].copy()
+
+    yield "Padding and cropping by hand, with no checks", lambda: np.asarray(jitted(x)), by_hand
     yield "A model, NumPy in and out", lambda: np.asarray(jitted(x)), lambda: model(x)
     yield "The same, loaded", lambda: np.asarray(jitted(x)), lambda: loaded(x)
     yield "`ps.jit`, with a result to crop", lambda: jitted(x), lambda: ours(x)
+    placed = jnp.asarray(x)
+    yield "The same, from a device array", lambda: jitted(placed), lambda: ours(placed)
 
 
 def _many_leaves() -> Iterator[Pair]:

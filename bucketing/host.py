@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,13 @@ from polyshape.lowering.types import Array, DType, Sharding
 
 # Makes the buffer that an argument is copied into. No result depends on what it holds.
 blank: Callable[[Sequence[int], DType], Array] = np.zeros
+_ALIGNMENT = 64
+
+
+def aligned(shape: Sequence[int], dtype: DType) -> Array:
+    """`blank`, for a large argument. It is not cleared, and XLA takes it without a copy."""
+    room = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % _ALIGNMENT)
 
 
 def own_transfers() -> contextlib.AbstractContextManager[object]:

@@ -18,6 +18,7 @@ from polyshape.lowering.types import Array, Aval, Equation, Jaxpr
 
 DEBUG_EFFECTS = ("debug_callback", "debug_print")
 CALLBACKS = (*DEBUG_EFFECTS, "pure_callback", "io_callback")
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 _PLAIN = frozenset({int, bool, str, type(None)})
 _SEQUENCES = (tuple, list)
 _LEAVES = (compat.DimExpr, core.Jaxpr, core.ClosedJaxpr)
@@ -128,6 +129,16 @@ def multiply_adds(eqn: Equation) -> Size:
         return 0
     dims = (*eqn.outvars[0].aval.shape, *(eqn.invars[1].aval.shape[axis] for axis in summed))
     return product(map(from_jax, dims))
+
+
+def sizes_after_windows(jaxpr: Jaxpr) -> set[Size]:
+    """The numbers of positions that convolutions have along each axis."""
+    return {
+        from_jax(eqn.outvars[0].aval.shape[axis])
+        for eqn in equations(jaxpr)
+        if eqn.primitive.name == "conv_general_dilated"
+        for axis in eqn.params["dimension_numbers"].out_spec[2:]
+    }
 
 
 def changes_under_vmap(jaxpr: Jaxpr) -> bool:

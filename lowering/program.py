@@ -67,6 +67,8 @@ class Instruction:
     regions: Sequence[Block] = ()
     callees: Sequence[Routine] = ()
     effectful: bool = False
+    # Whether it keeps its source's name, which has the scopes that a profile shows it under.
+    is_named: bool = False
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -147,6 +149,12 @@ def source_line(op: IrOp) -> str | None:
     """The innermost `file:line` in an op's location. JAX records the user's frames only."""
     found = re.search(r'"((?:[^"\\]|\\.)*)":(\d+):\d+', str(op.location))
     return f"{found[1]}:{found[2]}" if found else None
+
+
+def name_location(op: IrOp) -> str:
+    """An op's location with nothing but its name, as MLIR quotes that. Empty if it has none."""
+    found = re.match(r'loc\(("(?:[^"\\]|\\.)*")[()]', str(op.location))
+    return f" loc({found[1]})" if found else ""
 
 
 def describe(op: IrOp) -> str:

@@ -109,6 +109,7 @@ class OpSite:
         results: list[Value] | None = None,
         attributes: Mapping[str, Text | None] | None = None,
         inherits: bool = True,
+        is_named: bool = False,
     ) -> list[Value]:
         """Emits this op, or its twin `name`, with results of the given shapes.
 
@@ -136,6 +137,7 @@ class OpSite:
                 regions=regions,
                 callees=callees,
                 effectful=effectful,
+                is_named=is_named,
             )
         )
         return results

@@ -21,6 +21,7 @@ from polyshape.lowering.program import (
     Text,
     Value,
     describe,
+    name_location,
     source_line,
 )
 from polyshape.lowering.types import IrModule, IrOp
@@ -178,6 +179,7 @@ class ModuleTemplate:
             self._block(region)
             self._source = node.source
         signature = self._signature(node.operands, node.results)
+        signature += name_location(node.source) if node.is_named else ""
         self._line(f"{'})' if node.regions else head} {{{', '.join(entries)}}} : {signature}")
 
     @staticmethod

@@ -40,6 +40,7 @@ def pytest_collection_modifyitems(items):
 def poisoned_padding(monkeypatch):
     """In every test, padding holds NaN, infinities and extreme integers."""
     monkeypatch.setattr(host, "blank", harness.garbage)
+    monkeypatch.setattr(host, "aligned", harness.garbage)
 
 
 @pytest.fixture(autouse=True)

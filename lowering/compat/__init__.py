@@ -9,6 +9,7 @@ from polyshape.lowering.compat.arrays import (
     ArrayImpl,
     generator_name,
     key_words,
+    putting,
     ref_buffer,
     set_ref_buffer,
     to_default_device,

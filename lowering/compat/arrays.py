@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -74,9 +74,16 @@ def varying_like(aval: Aval, operands: Sequence[Aval]) -> Aval:
 
 def to_device(x: Array, weak: bool, like: jax.Array) -> jax.Array:
     """`jax.device_put` onto the device of `like`: faster, and it can keep a weak type."""
-    aval = jax.core.ShapedArray(x.shape, x.dtype, weak_type=weak)
-    array: jax.Array = _put(aval, like.sharding, [x], list(like.devices()), like.committed)
-    return array
+    return putting(x.shape, x.dtype, weak, like)(x)
+
+
+def putting(
+    shape: Sequence[int], dtype: DType, weak: bool, like: jax.Array
+) -> Callable[[Array], jax.Array]:
+    """`to_device`, for many NumPy arrays of one type."""
+    aval = jax.core.ShapedArray(shape, dtype, weak_type=weak)
+    sharding, devices, committed = like.sharding, list(like.devices()), like.committed
+    return lambda x: _put(aval, sharding, [x], devices, committed)
 
 
 def to_default_device(x: Array) -> jax.Array:

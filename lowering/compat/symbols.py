@@ -34,6 +34,7 @@ _PATCHED = {
     "_arange": ("numpy.lax_numpy", "start stop step"),
     "_parse_indices": ("numpy.indexing", "indices shape"),
     "rewriting_take": ("numpy.indexing", "arr idx"),
+    "_normalize_index": ("numpy.indexing", "index axis_size"),
     "int_dtype_for_dim": ("lax.utils", "d"),
     "int_dtype_for_shape": ("lax.utils", "shape"),
     "dimension_as_value": ("core", "d"),
@@ -104,6 +105,9 @@ def _find_homes() -> dict[str, list[Any]]:
     found["_poly_einsum_handlers"] = [sys.modules[full_name(einsum)]] if is_intact else []
     if not has(_STRATEGIES, "core:canonicalize_slice"):
         found["rewriting_take"] = []
+    normalize = private("numpy.indexing:_normalize_index", otherwise=False)
+    if not normalize or "int_dtype_for_dim" not in normalize.__code__.co_names:
+        found["_normalize_index"] = []  # It never widens an index.
     if not has(*_RESAMPLING):
         found["_resize"] = []
     return found | {"shape_assertions": [cls] if has(_ASSERTIONS) else []}

@@ -28,7 +28,11 @@ def offer(site: OpSite, *operands: Value) -> Sequence[Value]:
         "operand_layouts": _row_major(inputs),
         "result_layouts": _row_major(results),
     }
-    return site.emit(results=results, operands=inputs, attributes=attributes)
+    effect = site.attribute("has_side_effect")
+    must_run = effect is not None and effect.value
+    return site.emit(
+        results=results, operands=inputs, attributes=attributes, effectful=must_run, is_named=True
+    )
 
 
 def _row_major(values: Sequence[Value]) -> Text:

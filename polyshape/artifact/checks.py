@@ -28,9 +28,12 @@ from polyshape.ir.sizes import STRATEGIES
 from polyshape.ir.steps import is_step
 from polyshape.ir.variant import Spec, Variant
 from polyshape.kernels.grouping.work import Work
+from polyshape.kernels.plan import TYPES
 from polyshape.lowering import backend, compat
 from polyshape.lowering.dims import INT32_MAX, names
 from polyshape.lowering.types import DType
+
+_MAX_PACKED_RANK = 32  # NumPy has a limit too.
 
 
 def _require(holds: object, what: str) -> None:
@@ -123,12 +126,15 @@ def _check_package(b: Package, weights: Sequence[ArraySpec], fixed: Sequence[Arr
 
 def _check_packed(v: Variant, weights: Sequence[ArraySpec]) -> None:
     _require(0 <= v.kernel_share <= 1 and (v.kernel_share or not v.packed), "the kernels")
-    for position, (depth, columns, _) in v.packed.items():
-        _require(0 <= position < len(weights) and min(depth, columns) > 0, "the packed weights")
+    for position, (depth, columns, sizes, order) in v.packed.items():
+        is_form = sorted(order) == list(range(len(sizes))) and math.prod(sizes) == depth * columns
+        is_form = is_form and min(depth, columns, *sizes) > 0 and len(sizes) < _MAX_PACKED_RANK
+        _require(0 <= position < len(weights) and is_form, "the packed weights")
         spec = weights[position]
         count = math.prod(spec.at({}))
-        fits = spec.dtype == np.float32 and count and count % (depth * columns) == 0
-        _require(fits, "the packed weights")
+        _require(
+            spec.dtype in TYPES and count and count % (depth * columns) == 0, "the packed weights"
+        )
 
 
 def _check_shardings(b: Package, specs: Sequence[Spec | None], arrays: Sequence[ArraySpec]) -> None:
@@ -170,7 +176,7 @@ def _check_variant(b: Package, v: Variant) -> None:
 
 def _check_work(work: Work, known: Set[str]) -> None:
     _require(0 <= work.ops < 2**63, "the work")
-    for tally in (work.in_kernels, work.products, work.elements):
+    for tally in (work.in_kernels, work.products, work.elements, work.workspace):
         for (lengths, shape), count in tally.items():
             _require(0 <= count < 2**63 and names(*lengths, *shape) <= known, "the work")
 

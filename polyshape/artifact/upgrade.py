@@ -94,9 +94,15 @@ def _upgrade_variant(variant: Json, weights: int, file: Container) -> None:
     for kind in ("padded", *_SINGLE_KINDS):
         variant.pop(kind, None)
     variant["reports"] = variant.pop("fallbacks")
-    variant.update(_ADDED_TO_VARIANTS | variant)
+    variant.update(_ADDED_TO_VARIANTS | variant, left_to_xla=())
+    variant["packed"] = [(position, _form(*form)) for position, form in variant["packed"]]
     main, _ = (programs.get("padded") or programs["exact"])[0]
     variant["work"] = _work(main["layout"], file.size(main["data"]), variant["kernel_share"])
+
+
+def _form(depth: int, columns: int, is_transposed: bool) -> list[Any]:
+    stored = ([columns, depth], [1, 0]) if is_transposed else ([depth * columns], [0])
+    return [depth, columns, *stored]
 
 
 def _program(old: Json, weights: int) -> tuple[Json, Json]:
@@ -123,5 +129,6 @@ def _work(layout: Json, module_bytes: int, kernel_share: float) -> Json:
         "in_kernels": [[[[], rows], in_kernels]],
         "products": [[[[], rows], weights - in_kernels]],
         "elements": [[[[], first], ops]],
+        "workspace": [],
         "ops": ops,
     }

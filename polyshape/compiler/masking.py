@@ -88,6 +88,7 @@ class Masked:
         grown: For the size of an axis that the function extends, the size that it grows to.
         lanes: If given, the name of the size of a leading axis that the whole is mapped over.
         may_idle: Whether it takes one more argument, which is False in a lane that nobody uses.
+        flags: How many of the schedule's `Flag`s there are. Their vector is its first constant.
 
     Attributes:
         constants: The closed-over arrays that it takes as weights.
@@ -102,12 +103,13 @@ class Masked:
         grown: Mapping[Size, Size] | None = None,
         lanes: str | None = None,
         may_idle: bool = False,
+        flags: int = 0,
     ) -> None:
         self._job, self._baked, self._schedule = job, baked, schedule
-        self._may_idle = may_idle
+        self._may_idle, self._has_flags = may_idle, flags > 0
         self._trace = trace = job.trace
         self._last: tuple[dict[str, int], Callable[..., list[Array]]] | None = None
-        self.constants = large_constants(trace)
+        self.constants = [np.zeros(flags, np.int32)] * self._has_flags + large_constants(trace)
         self._capacities = trace.capacities(padded, grown)
         avals = [*map(jax.typeof, self.constants), *trace.jaxpr.in_avals]
         inputs, first = tuple(map(self._at_capacity, avals)), len(avals) - len(job.signature.arrays)
@@ -173,6 +175,7 @@ class Masked:
             strip_debug=self._job.options.strip_debug,
             same_scope=dims.get("") is trace.scope,
             offers=bool(self._job.options.platforms),
+            flags=weights[0] if self._has_flags else None,
         )
         with resumed(trace):
             body = self._schedule or trace.jaxpr
@@ -259,7 +262,7 @@ def outline(job: Job) -> Variant:
 def mask(job: Job, variant: Variant) -> Variant:
     """Adds the padded programs, and for an export the exact one. An op with no rule shows here."""
     if not job.options.platforms:
-        program = masked(job, job.padded, {}, schedule=job.schedule)
+        program = masked(job, job.padded, {}, schedule=job.schedule, flags=len(variant.packed))
         variant.check_int32(job.capacities(job.padded), job.sizes, are_true=False)
         body_of(program).static_jaxpr()
         return variant.with_programs("padded", program)

@@ -36,7 +36,7 @@ Pass: TypeAlias = Callable[[Job, Variant], Variant]
 EXPORT: Sequence[Pass] = (refuse_callbacks, group, pack, mask, grow, batch, slots, lower)
 # For a backward program, which only ever gets plain calls and plain weights.
 PLAIN_EXPORT: Sequence[Pass] = (refuse_callbacks, group, mask, lower)
-JIT: Sequence[Pass] = (group, mask)
+JIT: Sequence[Pass] = (group, pack, mask)
 
 _dump_numbers = itertools.count()
 

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping
 from typing import TypeAlias
 
+from polyshape.bucketing import survey
 from polyshape.bucketing.extents import Capacities
 from polyshape.bucketing.survey import Hole
 from polyshape.inputs.trees import Tree
 from polyshape.ir.checks import Check
 from polyshape.ir.sizes import Guard, Report, Symbols, Variable
-from polyshape.kernels.grouping.work import TYPICAL_SIZE
+from polyshape.kernels.grouping.work import TYPICAL_SIZE, value_at
 from polyshape.lowering import compat
-from polyshape.lowering.dims import Size
+from polyshape.lowering.dims import Size, names
 from polyshape.lowering.types import Extent, Jaxpr
 
+_MOST_TYPICAL = 1 << 16
 # A call of a function of JAX, its symbolic sizes, and whether polyshape's own version was used.
 Twin: TypeAlias = tuple[str, tuple[Extent, ...], bool]
 
@@ -101,6 +104,18 @@ class Trace:
         """Not the example's: what runs where should not depend on it.
 
         A dimension with a `multiple_of` gets that many steps, as each is likely a patch or a frame.
+        One that windows shrink is doubled until they leave a quarter of that.
         """
         sizes = {name: min(max(size, v.low), v.high) for name, v in self.variables.items()}
-        return sizes | dict.fromkeys(self.computed, size)
+        sizes |= dict.fromkeys(self.computed, size)
+        for left in self._sizes_after_windows:
+            highs = {
+                n: min(v.high, _MOST_TYPICAL) for n, v in self.variables.items() if n in names(left)
+            }
+            while value_at(left, sizes) < size // 4 and any(sizes[n] < highs[n] for n in highs):
+                sizes |= {n: max(min(2 * sizes[n], high), sizes[n]) for n, high in highs.items()}
+        return sizes
+
+    @functools.cached_property
+    def _sizes_after_windows(self) -> list[Size]:
+        return sorted(survey.sizes_after_windows(self.jaxpr), key=str)

@@ -60,8 +60,9 @@ class Variant:
         rows: A variable whose rows are proven to be independent of each other.
         shardings: How each output is laid out on the mesh, where that was asked for.
         lookup: If it was made from a template, what fills that in for each size.
-        kernel_share: The share of the multiply-adds that its padded programs offer to the kernels.
-        packed: By position, the weights that they then take packed.
+        kernel_share: The share of the work that its padded programs offer to the kernels.
+        left_to_xla: Of a heavy function, the ops that have the largest shares of the rest.
+        packed: By position, the weights that the kernels take packed.
         work: What its padded program computes.
     """
 
@@ -82,6 +83,7 @@ class Variant:
     shardings: Sequence[Spec | None] = ()
     lookup: Lookup | None = None
     kernel_share: float = 0.0
+    left_to_xla: Sequence[tuple[str, float]] = ()
     packed: Mapping[int, Form] = dataclasses.field(default_factory=dict)
     work: Work = dataclasses.field(default_factory=Work)
 

@@ -30,6 +30,7 @@ from polyshape.ir.sizes import BY_POLICY, BY_REQUEST
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Variant, wrapping
 from polyshape.ir.wording import reworded
+from polyshape.jitting.steady import WithSteadyWeights
 from polyshape.jitting.variants import Findings, VariantMaker
 from polyshape.logs import log_compile
 from polyshape.lowering.lifted import format_sizes
@@ -85,6 +86,7 @@ class JaxprInstance(Instance):
         self.key = code.token, *bucket.items
         self.constants = body_of(bucket.program).constants
         self.is_placed = bool(code.options.keys() & {"in_shardings", "device", "backend"})
+        self.uses_kernels = bool(variant.kernel_share)
         self._code, self._reason = code, reason
 
     def compile(self) -> Executable:
@@ -95,7 +97,12 @@ class JaxprInstance(Instance):
             fn = meshes.typed(fn, mesh, meshes.result_specs(body.trace.jaxpr))
         layout, function = self.program.layout, self._code.function
         function.named(fn, layout.position(0), len(layout.arguments) - len(function.specs))
-        return Executable(jax.jit(fn, **self._code.options))
+        jitted = jax.jit(fn, **self._code.options)
+        if not self.variant.packed:
+            return Executable(jitted)
+        flags, donated = len(layout.vector), self._code.options.get("donate_argnums", ())
+        forms = {flags + 1 + i: form for i, form in self.variant.packed.items()}
+        return Executable(WithSteadyWeights(jitted, forms, flags, donated))
 
     def warm(self, executable: Executable, examples: Sequence[Array]) -> None:
         layout = self.program.layout
@@ -222,7 +229,8 @@ class TracingRunner(Runner):
             self._codes[variant] = self._code(variant)
         if not package.variants and self._suits_coarse_buckets(variant, sizes):
             package = dataclasses.replace(package, coarse=package.defaults)
-            self.plan = BucketPlan(package, self.placement, self._shards)
+            first = dataclasses.replace(package, variants=[variant])
+            self.plan = BucketPlan(first, self.placement, self._shards)
         # One whose code tells symbolic sizes from ints may be wrong at other sizes too.
         dropped = variant, refuted if len(self._maker.fixed) > fixed else None
         variants = [*(v for v in package.variants if v not in dropped), variant][-MAX_EXECUTABLES:]

@@ -53,3 +53,9 @@ def why_missing() -> str:
 def instruction_set() -> str | None:
     """The one in use: "avx512", "avx2", "neon" or "portable". None without kernels."""
     return None if why_missing() else str(load().polyshape_isa().decode())
+
+
+def trim_workspace() -> None:
+    """Frees the memory that the kernels keep between runs."""
+    if load.cache_info().currsize:
+        load().polyshape_trim()

@@ -15,8 +15,8 @@ from polyshape.runtime.calling.runner import Runner
 
 _SHOWN = 8
 _NO_WORK = (
-    "the function was traced for a mesh, with no padding or with no CPU kernels, or else float32 "
-    "matrix products are too little of its work"
+    "the function was traced for a mesh, with no padding or with no CPU kernels, or else products "
+    "and convolutions that they can take are too little of its work"
 )
 
 
@@ -47,9 +47,10 @@ class Explanation:
         dims: A report for each dimension.
         variants: The guards of each trace.
         refused: The sizes at which the function itself fails, and how.
-        kernel_share: The share of the multiply-adds that run at true size, in the CPU kernels, with
-            each dynamic size at 32. Of several traces that use them, the least.
+        kernel_share: The share of the work that runs at true size, in the CPU kernels, at typical
+            sizes. All that XLA does counts against it. Of several traces that use them, the least.
         kernels: The instruction set that they use, or why they do not run.
+        left_to_xla: In a heavy function, the ops with the largest shares of the rest, with types.
     """
 
     name: str
@@ -58,6 +59,7 @@ class Explanation:
     refused: Sequence[str]
     kernel_share: float = 0.0
     kernels: str = ""
+    left_to_xla: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         lines = [f"{self.name}:" if self.dims else f"{self.name}: no dynamic dimensions"]
@@ -71,8 +73,9 @@ class Explanation:
         if self.kernel_share:
             share = f"{math.floor(1000 * self.kernel_share) / 10}%"
             lines.append(f"  kernels: {share} of the arithmetic runs at true size ({self.kernels})")
-        elif self.kernels and self.kernels != _NO_WORK:
+        elif self.left_to_xla or self.kernels not in ("", _NO_WORK):
             lines.append(f"  kernels: not in use, as {self.kernels}")
+        lines += [f"    left to XLA: {op}, {share:.1%}" for op, share in self.left_to_xla.items()]
         lines += [f"  traced where {' and '.join(guards)}" for guards in self.variants if guards]
         lines += [f"  refused where {text}" for text in self.refused[:_SHOWN]]
         if len(self.refused) > _SHOWN:
@@ -92,8 +95,11 @@ def explain(package: Package, runner: Runner | None = None) -> Explanation:
             found.append(BY_POLICY)
         worst = max(found, key=lambda report: STRATEGIES.index(report.strategy))
         reports[key] = DimReport(*worst, dim, policies[key])
-    shares = [variant.kernel_share for variant in package.variants if not why_no_kernels]
-    share = min(filter(None, shares), default=0.0)
+    heavy = [
+        v for v in package.variants if (v.kernel_share or v.left_to_xla) and not why_no_kernels
+    ]
+    least = min(heavy, key=lambda v: v.kernel_share or 2, default=None)
+    share = least.kernel_share if least else 0.0
     return Explanation(
         package.name,
         reports,
@@ -104,4 +110,5 @@ def explain(package: Package, runner: Runner | None = None) -> Explanation:
         ],
         share,
         str(library.instruction_set()) if share else why_no_kernels or _NO_WORK,
+        dict(least.left_to_xla if least else ()),
     )

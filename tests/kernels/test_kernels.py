@@ -1,10 +1,10 @@
 """Models that run in the CPU kernels: what is taken, packed weights, files, buckets."""
 
-import contextlib
+import concurrent.futures
 import dataclasses
 import functools
 import gc
-from unittest import mock
+import re
 
 import equinox as eqx
 import flax.linen as nn
@@ -16,12 +16,13 @@ from jax import lax
 
 import polyshape as ps
 from polyshape._model import method_of
+from polyshape.jitting import steady
 from polyshape.kernels import library
-from polyshape.kernels.grouping import work
 from polyshape.kernels.grouping.schedule import Call
 from polyshape.kernels.packing import Form
 from polyshape.runtime.arrays.weights import Packed
 from tests.harness import assert_same, check, floats, ids, kernels_for_anything
+from tests.kernels.schedules import has_all_products, schedules, steps_of, variant_of
 from tests.lowering.test_refinement import assert_static
 from tests.programs import fuzz, fuzz_kernels
 
@@ -111,31 +112,6 @@ MODELS = {
 }
 
 
-def variant_of(model):
-    return method_of(model).package.variants[0]
-
-
-@contextlib.contextmanager
-def schedules():
-    """Lists those that are made meanwhile."""
-    made, make = [], work.worthwhile_schedule
-
-    def noting(*args):
-        made.append(make(*args))
-        return made[-1]
-
-    with mock.patch.object(work, "worthwhile_schedule", noting):
-        yield made
-
-
-def steps_of(schedule):
-    for step in schedule.steps:
-        if not isinstance(step, Call) and step.bodies:
-            yield from (inner for body in step.bodies for inner in steps_of(body))
-        else:
-            yield step
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_what_the_kernels_take(name, reloaded):
     make, calls, packed = MODELS[name]
@@ -146,7 +122,7 @@ def test_what_the_kernels_take(name, reloaded):
     steps = list(steps_of(made[0]))
     left = [step.eqn.primitive.name for step in steps if not isinstance(step, Call)]
     assert set(left).isdisjoint({"dot_general", "reduce_sum", "reduce_max", "exp", "tanh", "stack"})
-    assert model.explain().kernel_share == 1
+    assert has_all_products(model)
     assert (len(steps) - len(left), len(variant.packed)) == (calls, packed), str(made[0])
     model = reloaded(model)
     check(model, functools.partial(fn, params), CALLS, compiles=1)
@@ -167,7 +143,7 @@ def test_keras_layers(monkeypatch):
 
     with kernels_for_anything():
         model = ps.export(fn, *CALLS[1], **AXES)
-    assert model.explain().kernel_share == 1 and len(variant_of(model).packed) == 5
+    assert has_all_products(model) and len(variant_of(model).packed) == 5
     check(model, fn, CALLS, compiles=1)
 
 
@@ -296,7 +272,7 @@ def test_variants_that_take_a_weight_in_different_forms(reloaded):
     with kernels_for_anything():
         model = ps.export(fn, floats(5, H), dynamic_axes=([0],), params=w, buckets=[8])
     forms = {variant.packed.get(0) for variant in method_of(model).package.variants}
-    assert forms == {Form(H, H, False), Form(H, H, True), None}
+    assert forms == {Form(H, H, (H * H,), (0,)), Form(H, H, (H, H), (1, 0)), None}
     check(reloaded(model), functools.partial(fn, w), [(floats(n, H),) for n in (1, 3, 6)], 3)
 
 
@@ -309,13 +285,13 @@ def test_a_constant_that_a_loop_also_holds_is_not_packed():
 
     with kernels_for_anything():
         model = ps.export(fn, floats(5, H), dynamic_axes=([0],))
-    assert model.explain().kernel_share == 1 and not variant_of(model).packed
+    assert has_all_products(model) and not variant_of(model).packed
     check(model, fn, [(floats(5, H),)], compiles=1)
 
 
 def test_a_file_that_is_wrong_about_packing_is_refused(exported, tmp_path):
     method = method_of(exported)
-    variant = dataclasses.replace(variant_of(exported), packed={0: Form(7, 16, False)})
+    variant = dataclasses.replace(variant_of(exported), packed={0: Form(7, 16, (112,), (0,))})
     method.runner.package, kept = (
         dataclasses.replace(method.package, variants=[variant]),
         method.package,
@@ -371,14 +347,14 @@ def test_nan_and_overflow_are_where_xlas_algebra_puts_them(name):
     jitted = ps.jit(fn, dynamic_axes=([0],))
     with kernels_for_anything():
         check(jitted, fn, [(floats(5, H),)], compiles=1, tolerance=1e-4)
-    assert jitted.explain().kernel_share == 1
+    assert has_all_products(jitted)
 
 
 def test_coarse_buckets_give_way_where_they_would_cost_memory_or_xlas_time():
     axes = ([ps.Dim("b", min=9, max=32), ps.Dim("s", min=100, max=192)],)
     model = ps.export(encoder, ids(9, 100), dynamic_axes=axes, params=PARAMS)
     listed = {tuple(sizes.values()) for sizes in model.buckets()}
-    assert listed == {(32, 128), (12, 192), (16, 192), (24, 192), (32, 192)}
+    assert listed == {(32, 128), (16, 192), (32, 192)}
 
     axes = ([ps.Dim("b", max=2), ps.Dim("s", min=100, max=128)],)
     model = ps.export(encoder, ids(2, 100), dynamic_axes=axes, params=PARAMS)
@@ -395,7 +371,7 @@ def test_a_budget_takes_the_same_calls_as_without_kernels():
     options = {"dynamic_axes": ("b, s",), "buckets": {"b": ps.buckets.budget(64, per="s")}}
     for model in (ps.jit(encode, **options), ps.export(encode, *TOKENS[0], **options)):
         check(model, encode, [(ids(1, 40),)], compiles=1)
-        assert model.explain().kernel_share == 1
+        assert has_all_products(model)
 
 
 def test_an_empty_stack_of_weights():
@@ -405,13 +381,97 @@ def test_an_empty_stack_of_weights():
     check(model, functools.partial(scanned, params), CALLS, compiles=1)
 
 
-def test_light_models_and_convolutions_stay_with_xla():
-    def convolved(x):
-        return lax.conv(x, floats(256, 256, 3), (1,), "SAME").mT @ PARAMS["qkv"][0]
+def test_a_light_model_stays_with_xla():
+    model = ps.export(lambda x: x.mT @ floats(4, 4), floats(1, 4, 5), dynamic_axes=([2],))
+    explanation = model.explain()
+    assert explanation.kernel_share == 0 and "too little" in explanation.kernels
+    assert "kernels" not in str(explanation)
 
-    for fn, x in ((convolved, floats(1, 256, 5)), (lambda x: x.mT @ floats(4, 4), floats(1, 4, 5))):
-        explanation = ps.export(fn, x, dynamic_axes=([2],)).explain()
-        assert explanation.kernel_share == 0 and "too little" in explanation.kernels
+
+@pytest.mark.parametrize(
+    ("dtype", "left"),
+    [
+        (jnp.float8_e4m3fn, "convert_element_type of float8_e4m3fn to float32"),
+        (np.complex64, "dot_general of float32 and complex64 to complex64"),
+    ],
+)
+def test_the_report_counts_and_names_what_xla_does(dtype, left):
+    def fn(w, x):
+        return x @ (w if dtype == np.complex64 else w.astype("f"))
+
+    model = ps.export(fn, floats(3, 256), dynamic_axes=([0],), params=PARAMS["up"].astype(dtype))
+    explanation = model.explain()
+    # To convert a weight counts as 8 multiply-adds, and it meets 32 rows.
+    assert explanation.kernel_share == (0 if dtype == np.complex64 else 32 / 40)
+    assert list(explanation.left_to_xla) == [left] and f"left to XLA: {left}" in str(explanation)
+
+
+def test_each_kernel_has_the_scope_of_its_product(reloaded):
+    def fn(x):
+        for name in ("up", "down"):
+            with jax.named_scope(f"going_{name}"):
+                x = x @ PARAMS[name]
+            x = jnp.tanh(x)
+        return x
+
+    model = reloaded(ps.export(fn, floats(3, 256), dynamic_axes=([0],)))
+    model(floats(3, 256))
+    (entry,) = method_of(model).runner.store._memory.values()
+    lines = entry.executable.compiled.as_text().splitlines()
+    calls = [line for line in lines if "polyshape_kernel" in line and " custom-call(" in line]
+    assert [re.search(r'op_name="[^"]*going_(\w+)', line)[1] for line in calls] == ["up", "down"]
+
+
+def test_jit_packs_the_weights_that_come_again_and_only_those():
+    def fn(params, x):
+        return jnp.tanh(x @ params["up"]) @ params["down"]
+
+    def packed():
+        gc.collect()
+        return sum(x is not None for x in steady._seen.values())
+
+    jitted, x, before = ps.jit(fn, dynamic_axes=(None, [0])), floats(5, 256), packed()
+    params = {"up": jnp.array(PARAMS["up"]), "down": PARAMS["down"].copy()}
+    check(jitted, fn, [(params, x)], compiles=1)
+    first = jitted(params, x)
+    assert packed() == before + 1
+    params["down"] *= 2
+    np.testing.assert_array_equal(jitted(params, x), 2 * np.asarray(first))
+    params["up"] = -params["up"]
+    check(jitted, fn, [(params, x)] * 3, compiles=0)
+    assert packed() == before + 1
+    params["up"].delete()
+    with pytest.raises((RuntimeError, ValueError), match="deleted"):
+        jitted(params, x)
+
+
+def test_arrays_between_kernels_take_no_room_in_xla_but_count_as_memory():
+    def fn(x):
+        return jnp.tanh(x @ PARAMS["up"]) @ PARAMS["down"]
+
+    model = ps.export(fn, floats(3, 256), dynamic_axes=([0],), buckets=[4096])
+    (footprint,), (entry,) = model.memory_plan(), method_of(model).runner.store._memory.values()
+    between, ends = 4 * 4096 * 1024, 2 * 4 * (4096 * 256 + 256 * 1024)
+    assert entry.executable.compiled.memory_analysis().temp_size_in_bytes < 4096
+    assert 0 <= footprint[1] - between - ends < 4096
+    calls = [(floats(n, 256),) for n in (1, 300, 7, 50) * 4]
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        results = [*threads.map(lambda call: model(*call), calls)]
+    assert_same(results, [jax.jit(fn)(*call) for call in calls])
+
+
+def test_calls_that_share_a_workspace_in_a_loop_whose_results_go_unused():
+    def body(x, _):
+        hidden = jnp.tanh(start @ PARAMS["up"])  # The same at each step.
+        return jnp.tanh(x + hidden @ PARAMS["down"]), jnp.sort(hidden @ PARAMS["up"].T)
+
+    def fn(x):
+        return lax.scan(body, x, length=4, unroll=2)[0]
+
+    start = jnp.asarray(floats(1, 256))
+    with kernels_for_anything(), schedules() as made:
+        check(ps.jit(fn, dynamic_axes=([0],)), fn, [(floats(n, 256),) for n in (3, 4)], compiles=1)
+    assert "sort" not in str(made[0])
 
 
 def test_jit_trains_in_the_kernels_unless_told_not_to():
@@ -443,7 +503,7 @@ def test_retraced_dimensions_run_in_the_kernels(trace):
 
     jitted = ps.jit(fn, dynamic_axes=([0],), trace=trace)
     check(jitted, fn, [(floats(n, 256),) for n in (9, 12, 15)], compiles=1)
-    assert jitted.explain().kernel_share == 1
+    assert has_all_products(jitted)
 
 
 def test_sharded_arguments_stay_with_xla():

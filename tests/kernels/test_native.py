@@ -11,7 +11,7 @@ from jax import lax
 
 import polyshape as ps
 from polyshape.kernels import calls, library, packing, plan
-from polyshape.kernels.plan import BufferView, KernelPlan, Role, RowInstruction
+from polyshape.kernels.plan import BufferView, Kept, KernelPlan, Role, RowInstruction, Stage, Window
 from tests.harness import (
     ROOT,
     assert_as_accurate,
@@ -22,10 +22,19 @@ from tests.harness import (
     run_python,
 )
 from tests.kernels import native_runner
-from tests.programs import fuzz_kernels
+from tests.kernels.narrow import CODINGS, coded
+from tests.programs import fuzz_kernels, fuzz_windows
 
 # Around the edges of a vector, a panel, a tile, a task, a run of terms and a packed part.
 AWKWARD = (1, 2, 5, 6, 7, 15, 16, 17, 33, 47, 48, 49, 63, 64, 65, 97, 130, 385)
+
+
+_WINDOWS = 60 if native_runner.COMMAND else 8
+
+
+def marked(cases, step):
+    """All but every `step`-th case are long."""
+    return [pytest.param(x, marks=[pytest.mark.long] * bool(i % step)) for i, x in enumerate(cases)]
 
 
 def _has(isa):
@@ -84,7 +93,7 @@ def test_products_of_packed_and_plain_matrices_in_ragged_batches(isa, seed):
     w, xs = floats(k, n), [floats(m, k, seed=i) for i, m in enumerate(rows)]
     stored = np.ascontiguousarray(w.T) if transposed else w
     if packed:
-        form = packing.Form(k, n, transposed)
+        form = packing.Form(k, n, stored.shape, (1, 0) if transposed else (0, 1))
         plain, stored = stored, packing.pack(stored, form)
         np.testing.assert_array_equal(packing.unpack(stored, form), plain)
     plans, most = [product_plan(k, n, transposed, packed)], max(rows)
@@ -232,6 +241,39 @@ def test_random_groups(isa, seed):
     fuzz_kernels.check_groups(seed)
 
 
+@pytest.mark.parametrize("name", marked(CODINGS, 6))
+def test_narrow_weights_plain_and_packed(isa, name):
+    fn, params, calls = coded(name)
+    call, params = in_kernels(fn, (None, [0]), 64), jax.device_put(params)
+    for (x,), expected in zip(calls, _expected(name), strict=True):
+        for given in (jax.tree.map(np.asarray, params), params, params):
+            assert_same(call(given, x), expected)
+
+
+@functools.cache
+def _expected(name):
+    fn, params, calls = coded(name)
+    return [jax.jit(fn)(params, x) for (x,) in calls]
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_each_narrow_float_is_read_and_rounded_as_numpy_does(isa, dtype):
+    every = np.arange(2**16, dtype=np.uint16).view(dtype)
+    with np.errstate(all="ignore"):
+        wide = every.astype(np.float32)
+        ties = wide / 2 + np.roll(wide, 1) / 2
+        between = np.stack([ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), wide * 1.001])
+        call = in_kernels(lambda x, y: (-x.astype("f"), y.astype(dtype)), ("n", "4, n"), 2**16)
+        read, rounded = call(every, between)
+        np.testing.assert_array_equal(read, -wide)
+        np.testing.assert_array_equal(np.float32(rounded), np.float32(between.astype(dtype)))
+
+
+@pytest.mark.parametrize("seed", marked(range(0, 2 * _WINDOWS, 2), 4))
+def test_random_windows(isa, seed):
+    assert not fuzz_windows.check_windows(seed)
+
+
 GOOD = product_plan(4, 16)
 X, W = floats(3, 4), floats(4, 16)
 
@@ -242,6 +284,19 @@ def with_view(i, **changes):
     )
 
 
+PICK = with_view(0, moves=[(0, 1), (-1, 0), (-1, 0)])._replace(stage=Stage.PICK)
+# Four taps down the first column of X, with a scale for each.
+WINDOWED = GOOD._replace(
+    axes=[*GOOD.axes, (Role.WINDOW, "m")],
+    views=[
+        BufferView(0, (0, 0), [(-1, 0)] * 3 + [(0, 1)]),
+        *(view._replace(moves=[*view.moves, (-1, 0)]) for view in GOOD.views[1:]),
+        BufferView(0, (0, 0), [(-1, 0), (-1, 0), (1, 1), (-1, 0)]),
+    ],
+    steps=[("mul", 3)],
+    windows=[Window(1, 1, [1, 0, 1, 0])],
+)
+
 # A plan, the true sizes, the inputs, and what the error says.
 INVALID = {
     "too many rows": (GOOD, [4], [X, W], "past the end"),
@@ -250,19 +305,35 @@ INVALID = {
     "a small operand": (GOOD, [3], [X, W[:3]], "past the end"),
     "a wrong rank": (GOOD, [3], [X, W[0]], "wrong rank"),
     "too few lanes": (GOOD, [[3], [3]], [X[None], W], "wrong rank"),
-    "truth values": (GOOD, [3], [X > 0, W], "needs float32"),
     "a late start": (with_view(1, starts=(1, 0)), [3], [X, W], "past the end"),
     "a long step": (with_view(0, moves=[(0, 2**31 - 1), (-1, 0), (1, 1)]), [3], [X, W], "past"),
     "no such buffer": (with_view(0, buffer=3), [3], [X, W], "malformed"),
     "an input is written": (with_view(2, buffer=1), [3], [X, W], "writes to an input"),
     "an axis is misused": (with_view(0, moves=[(0, 1), (1, 1), (1, 1)]), [3], [X, W], "misuses"),
     "half a product": (GOOD._replace(left=-1), [3], [X, W], "half a product"),
-    "a sparse packed matrix": (
-        with_view(1, is_packed=True),
+    "a packed matrix that is not all there": (
+        with_view(1, is_packed=True, moves=[(-1, 0), (1, 1), (-1, 0)]),
         [3],
-        [X, floats(4, 20)],
+        [X, W[:3]],
         "not a whole matrix",
     ),
+    "a register of another width": (
+        GOOD._replace(program=[RowInstruction("neg", False, 0, 0)]),
+        [3],
+        [X, W],
+        "misuses a register",
+    ),
+    "indices that are floats": (PICK, [3], [X, W], "not int32"),
+    "a window with no axis": (
+        GOOD._replace(windows=[Window(0, 1, [1] * 3)]),
+        [3],
+        [X, W],
+        "misuses",
+    ),
+    "a window past its array": (WINDOWED, [4], [X, W], "past the end"),
+    "a step that reads rows": (GOOD._replace(steps=[("mul", 0)]), [3], [X, W], "misuses"),
+    "a step with no operand": (GOOD._replace(steps=[("mul", -1)]), [3], [X, W], "malformed"),
+    "no ticket": (plan.write([GOOD], Kept([], [], True))[0], [3], [X, W], "ticket is missing"),
     "no such register": (
         GOOD._replace(program=[RowInstruction("add", True, 0, 0, 5)]),
         [3],
@@ -270,7 +341,7 @@ INVALID = {
         "malformed",
     ),
     "cut short": (plan.write([GOOD])[0][:-4], [3], [X, W], "malformed"),
-    "a later version": ("2" + plan.write([GOOD])[0][1:], [3], [X, W], "another release"),
+    "a later version": ("3" + plan.write([GOOD])[0][1:], [3], [X, W], "another release"),
 }
 
 
@@ -289,12 +360,17 @@ def test_a_damaged_plan_is_refused_or_stays_in_bounds(monkeypatch):
     if native_runner.COMMAND:
         monkeypatch.setattr(calls, "call", functools.partial(native_runner.call, "portable"))
     rng, outcomes = np.random.default_rng(0), set()
-    for _ in range(120):
-        numbers = plan.write([product_plan(4, 16, packed=rng.random() < 0.5)])[0].split()
+    pooling = WINDOWED._replace(stage=Stage.MAX)
+    plans = [GOOD, product_plan(4, 16, packed=True), WINDOWED, pooling, PICK]
+    for turn in range(2000 if native_runner.COMMAND else 120):
+        made = plans[turn % len(plans)]
+        x = X.astype(np.int32 if made is PICK else np.float32)
+        w = W.astype(plan.TYPES[turn % len(plan.TYPES)])
+        numbers = plan.write([made])[0].split()
         for i in rng.integers(1, len(numbers), rng.integers(1, 3)):
             numbers[i] = str(rng.choice([-2, -1, 0, 1, 2, 3, 4, 17]))
         try:
-            outcomes.add(run(" ".join(numbers), [3], [X, W], (3, 16)).shape)
+            outcomes.add(run(" ".join(numbers), [3], [x, w], (3, 16)).shape)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             assert "kernel cannot run" in str(error)
             outcomes.add("refused")
@@ -303,6 +379,7 @@ def test_a_damaged_plan_is_refused_or_stays_in_bounds(monkeypatch):
 
 def test_the_two_lists_of_instructions_agree():
     header = (ROOT / "polyshape/kernels/native/ops.h").read_text()
+    header = header[header.index("enum class Op") :]
     spelled = [op.replace("select_n", "select").replace("_", "") for op in plan.OPS]
     assert [name.lower() for name in re.findall(r"^  k(\w+),", header, re.M)] == [*spelled, "count"]
 

@@ -11,6 +11,7 @@ from jax import lax
 import polyshape as ps
 from polyshape.kernels.grouping.schedule import Call
 from tests.harness import check, floats
+from tests.kernels.schedules import has_all_products
 from tests.kernels.test_kernels import schedules, steps_of, weight
 from tests.programs import fuzz_kernels
 
@@ -31,7 +32,7 @@ def test_a_mixture_keeps_its_two_best_experts():
     calls = [(floats(57, 256),)]
     for model in (ps.jit(fn, dynamic_axes=AXES), ps.export(fn, *calls[0], dynamic_axes=AXES)):
         check(model, fn, calls, compiles=1)
-        assert model.explain().kernel_share == 1
+        assert has_all_products(model)
 
 
 def largest(y):
@@ -80,7 +81,7 @@ def test_a_value_equals_itself(name):
     jitted = ps.jit(fn, dynamic_axes=AXES)
     calls = [(floats(57, 1024, seed=seed),) for seed in range(12)]  # A scalar may agree by luck.
     check(jitted, fn, calls, compiles=1)
-    assert jitted.explain().kernel_share == 1 and jitted(*calls[0]).any()
+    assert has_all_products(jitted) and jitted(*calls[0]).any()
 
 
 def test_what_is_written_twice_is_computed_once():
@@ -117,7 +118,7 @@ def test_an_effect_that_is_written_twice_happens_twice():
     jitted = ps.jit(fn, dynamic_axes=AXES)
     jitted(floats(5, 1024))
     jax.effects_barrier()
-    assert len(seen) == 2 and jitted.explain().kernel_share == 1
+    assert len(seen) == 2 and has_all_products(jitted)
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,7 @@ def _for_jax() -> Iterator[Change]:
         ([], "dimension_as_value", twins.dimension_as_value),
         ([], "int_dtype_for_shape", twins.int_dtype_for_shape),
         ([], "int_dtype_for_dim", twins.int_dtype_for_dim),
+        ([], "_normalize_index", twins.normalize_index),
         ([], "next_code", twins.next_code),
         ([], "eval_dynamic_shape", arithmetic.shape_values),
         ([], "rewriting_take", indexing.take),

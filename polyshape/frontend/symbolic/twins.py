@@ -317,6 +317,14 @@ def int_dtype_for_shape(original: Original, shape: Any, **options: Any) -> DType
     return original([INT32_MAX if is_symbolic(dim) else dim for dim in shape], **options)
 
 
+def normalize_index(original: Original, index: Array, axis_size: Extent) -> Array:
+    """JAX widens a narrow index for a symbolic size, but for an int only where it has to."""
+    is_narrow = isinstance(index, jax.Array) and index.dtype in (jnp.int8, jnp.int16)
+    if is_narrow and stands_in("normalize_index", axis_size):
+        index = index.astype(np.int32)
+    return original(index, axis_size)
+
+
 def next_code(original: Original) -> int:
     """`checkify` numbers its checks from a global counter, so no two runs would be alike."""
     watching = observer.current.get()

@@ -45,6 +45,7 @@ _PICKING = (view_rules.RULES.keys() - {"reduce_sum"}) | frozenset(
 _COMMUTATIVE = ("add", "mul", "dot_general")
 # Constants that begin with this many equal elements are of one class.
 _SAMPLE = 64
+_NUMBERS = (*programs.FLOATS, *programs.BYTES)
 _SCALAR = jax.core.ShapedArray((), np.float32)
 
 
@@ -133,8 +134,8 @@ class _Finder:
         return op.result
 
     def _constant(self, value: Array, aval: Aval) -> int:
-        is_known = aval.dtype == np.float32 and not isinstance(value, survey.Hole | jax.core.Tracer)
-        sample = np.asarray(value, np.float32).flat[:_SAMPLE].tobytes() if is_known else None
+        is_known = aval.dtype in _NUMBERS and not isinstance(value, survey.Hole | jax.core.Tracer)
+        sample = np.asarray(value, aval.dtype).flat[:_SAMPLE].tobytes() if is_known else None
         return self._add(_Op("constant", (aval.dtype, aval.shape, sample), (), self.new()), aval)
 
     def _literal(self, atom: Var) -> int:
@@ -197,6 +198,10 @@ class _Finder:
             name, operands = "mul", operands * 2
         elif name == "add_any":
             name = "add"
+        elif name == "convert_element_type" and programs.widens(
+            *map(_dtype, (*eqn.invars, *eqn.outvars))
+        ):
+            return operands
         results = []
         for var in eqn.outvars:
             dtype = _dtype(var)
@@ -204,13 +209,18 @@ class _Finder:
             if is_picking and (sources := [x for x, v in pairs if _dtype(v) == dtype]):
                 results.append(self._any_of(sources))
             else:
-                rounded = var if dtype == np.float32 and programs.is_rounded(name) else None
+                rounded = var if programs.is_rounded(name) and dtype in programs.FLOATS else None
                 op = _Op(name, (dtype, terms), operands, self.new(), rounded)
                 results.append(self._add(op, var.aval))
         return results
 
     def _terms(self, eqn: Equation) -> Size | None:
         """How many terms a sum or a product adds up for each element."""
+        if eqn.primitive.name == "reduce_window_sum":
+            return product(self._capacities.shape(eqn.params["window_dimensions"]))
+        if eqn.primitive.name == "conv_general_dilated":
+            kernel = self._capacities.shape(eqn.invars[1].aval.shape)
+            return product(kernel[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[1:])
         if eqn.primitive.name == "reduce_sum":
             axes = eqn.params["axes"]
         elif eqn.primitive.name == "dot_general":

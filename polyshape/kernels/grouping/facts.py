@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
+import jax
 import numpy as np
 
+from polyshape.bucketing import survey
 from polyshape.bucketing.extents import Capacities
 from polyshape.bucketing.rules.reshape import matching_runs
 from polyshape.kernels.grouping.flatten import Flat, FlatLiteral
+from polyshape.kernels.grouping.views import AxisPart, Decoded, StridedView, repeated
+from polyshape.kernels.plan import TYPES
 from polyshape.lowering.dims import Shape, Size, names, product
 from polyshape.lowering.types import Array, Aval, Equation, Var
 
+_MAX_RANK = 12
 _MAX_INDICES = 4096
 _INDEX_OPS: dict[str, Callable[..., Array]] = {
     "add": lambda _, a, b: a + b,
@@ -26,12 +31,22 @@ _INDEX_OPS: dict[str, Callable[..., Array]] = {
 
 
 class ArrayFacts:
-    """`replaced` has the ids of the literals whose values are given only at run time."""
+    """`replaced` has the ids of the literals whose values are given only at run time.
+
+    Attributes:
+        views: The variables that are views.
+        decoded: Those that are narrow weights after some steps.
+        innermost: For a convolution's result and what follows from it, the axis of the base that
+            lies innermost in memory: the channels, even where they come first.
+    """
 
     def __init__(self, flat: Flat, capacities: Capacities, replaced: Collection[int]) -> None:
         self.flat = flat
         self.capacities = capacities
         self.makers = {v: eqn for eqn in flat.eqns for v in eqn.outvars}
+        self.views: dict[Var, StridedView] = {}
+        self.decoded: dict[Var, Decoded] = {}
+        self.innermost: dict[Var, int] = {}
         self._replaced = replaced
         self._shapes: dict[Aval, Shape] = {}
         self._merged: dict[Size, Shape] = {}
@@ -51,6 +66,57 @@ class ArrayFacts:
     def dims(self, atom: Var) -> Shape:
         """The shape of an array as the base of a view."""
         return tuple(size for sizes in self.factors(atom) for size in sizes)
+
+    def view(self, atom: Var) -> StridedView:
+        return self.views.get(atom) or StridedView.whole(atom, self.factors(atom))
+
+    def broadcast_view(self, atom: Var, result: Var) -> StridedView:
+        """That of an elementwise op's operand, in the shape of its result."""
+        view, others = self.view(atom), repeated(self.factors(result))
+        pairs = zip(view.axes or [()] * len(others), others, strict=True)
+        return view.with_axes(parts or other for parts, other in pairs)
+
+    def base(self, atom: Var) -> Var:
+        return self.views[atom].base if atom in self.views else atom
+
+    def as_weights(self, atom: Var) -> Decoded:
+        """How to read it as the right operand of a product."""
+        return self.decoded.get(atom) or Decoded(self.view(atom))
+
+    def innermost_axis(self, view: StridedView) -> int | None:
+        """Which axis of a view is all of its base's `innermost`."""
+        if (axis := self.innermost.get(view.base)) is None:
+            return None
+        whole = (AxisPart(self.dims(view.base)[axis], axis, 1),)
+        return view.axes.index(whole) if whole in view.axes else None
+
+    def is_usable(self, atom: Var) -> bool:
+        """Whether the kernel could hold it, or a view of it."""
+        aval = atom.aval
+        if not isinstance(aval, jax.core.ShapedArray) or aval.dtype not in (*TYPES, np.int16):
+            return False
+        shape = self.shape(atom)
+        is_known = self.capacities.computed.keys().isdisjoint(names(*shape))
+        return is_known and 0 not in shape and len(shape) <= _MAX_RANK and aval.sharding.mesh.empty
+
+    def maker(self, view: StridedView, user: Var) -> Equation | None:
+        """The op that computes a view's base, unless the view repeats or converts its elements."""
+        is_direct = not view.repeats and view.base.aval.dtype == user.aval.dtype
+        return self.makers.get(view.base) if is_direct else None
+
+    def is_mask(self, view: StridedView, user: Var) -> bool:
+        """XLA converts before it broadcasts, and a broadcast mask is a plain factor to it."""
+        maker = self.maker(view, user)
+        return bool(maker and survey.makes_mask(maker) and not self.view(maker.invars[0]).repeats)
+
+    def scalar(self, atom: Var) -> Array | None:
+        """`literal`, also after conversions."""
+        eqn = self.makers.get(atom)
+        if eqn is None or eqn.primitive.name != "convert_element_type":
+            return self.literal(atom)
+        value = self.scalar(eqn.invars[0])
+        is_plain = value is not None and (value == 0 or value.dtype == atom.aval.dtype)
+        return np.asarray(value, atom.aval.dtype) if is_plain else None
 
     def static_size(self, base: Var) -> int:
         """The number of elements if the shape is static, as that of weights is. Otherwise 0."""

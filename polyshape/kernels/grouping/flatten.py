@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.extend.source_info_util import SourceInfo
@@ -47,12 +48,15 @@ def flatten(closed: Jaxpr, matters: Callable[[Equation], bool]) -> Flat:
     flat = Flat(invars, {}, [], ())
     by_id: dict[int, Var] = {}
     known: dict[Hashable, list[Var]] = {}
+    narrow_products: dict[Var, Equation] = {}
 
     def add(eqn: Equation, operands: list[Var], source: SourceInfo) -> list[Var]:
         key = _identity(eqn, operands)
         if key not in known:
             known[key] = [core.Var(v.aval) for v in eqn.outvars]
             flat.eqns.append(eqn.replace(invars=operands, outvars=known[key], source_info=source))
+            if eqn.primitive.name in survey.PRODUCTS and known[key][0].aval.dtype == jnp.bfloat16:
+                narrow_products[known[key][0]] = flat.eqns[-1]
         return known[key]
 
     def inline(closed: Jaxpr, arguments: Sequence[Var], caller: SourceInfo | None) -> list[Var]:
@@ -73,12 +77,21 @@ def flatten(closed: Jaxpr, matters: Callable[[Equation], bool]) -> Flat:
                 results = inline(survey.subjaxprs(eqn)[0], operands, source)
             elif (kept := rewrites.unchanged_operand(eqn, eqn.invars)) is not None:
                 results = [operands[kept]]
+            elif _widens(eqn) and (product := narrow_products.get(operands[0])):
+                params = product.params | {"preferred_element_type": np.dtype(np.float32)}
+                wide = product.replace(params=params, outvars=eqn.outvars)
+                results = add(wide, product.invars, product.source_info)
             else:
                 results = add(eqn, operands, source)
             env.update(zip(eqn.outvars, results, strict=True))
         return [*map(read, jaxpr.outvars)]
 
     return flat._replace(outvars=inline(closed, invars, None))
+
+
+def _widens(eqn: Equation) -> bool:
+    """XLA does not round a product to bfloat16 only to widen it again, as is done to logits."""
+    return eqn.primitive.name == "convert_element_type" and eqn.params["new_dtype"] == np.float32
 
 
 def _identity(eqn: Equation, operands: Sequence[Var]) -> Hashable:

@@ -13,8 +13,9 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from polyshape.kernels.grouping.graph import Graph, KernelNode, Kind
-from polyshape.kernels.grouping.views import Parts, StridedView, cut, quotient
+from polyshape.kernels.grouping.graph import Graph
+from polyshape.kernels.grouping.nodes import KernelNode, Kind, Spelled
+from polyshape.kernels.grouping.views import Decoded, Parts, StridedView, cut, quotient
 from polyshape.lowering.dims import Shape, Size, product
 from polyshape.lowering.types import Var
 
@@ -38,11 +39,19 @@ class Read(NamedTuple):
 
 
 class Member(NamedTuple):
-    """A node in a group, with the labels of each factor of its result."""
+    """A node in a group, with the labels of each factor of its result.
+
+    Attributes:
+        reads: A first product's are its left operand, its right, and those of its `steps`.
+        steps: The ops that decode its right operand, and whether each has an operand.
+        positions: Those of its windows.
+    """
 
     node: KernelNode
     labels: Sequence[Labels]
     reads: Sequence[Read]
+    steps: Sequence[tuple[str, bool]] = ()
+    positions: Sequence[Read] = ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -100,7 +109,7 @@ def find_groups(graph: Graph, starts_group: Callable[[Graph, KernelNode], bool])
     for position, eqn in reversed(list(enumerate(eqns))):
         var = eqn.outvars[0] if eqn.outvars else None
         node = graph.nodes.get(var)
-        if var in graph.view_eqns or (node is not None and not uses[var]):
+        if var in graph.view_eqns or ((node or var in graph.skipped) and not uses[var]):
             continue
         group = node and _join(graph, node, uses[var])
         may_start = node and not group and starts_group(graph, node)
@@ -180,7 +189,11 @@ def _add(graph: Graph, group: Group, node: KernelNode, labels: Sequence[Labels])
     shaped = node.eqn.invars[0] if node.kind is Kind.JOIN else node.var
     axes = _by_axis(graph.factors(shaped), labels)
     if node.kind is Kind.PRODUCT:
-        return None if missing else _add_first_product(graph, group, node, labels, axes)
+        if missing or group.first_product:
+            return None
+        if node.spelled:
+            return _add_spelled(group, node, node.spelled, labels, axes)
+        return _add_first_product(graph, group, node, labels, axes)
     changes: dict[str, Any] = {}
     if missing or node.kind is Kind.REDUCTION:  # It has one value for each row.
         if Kind.REDUCTION not in node.follows or (group.first_product and not group.second_product):
@@ -236,7 +249,7 @@ def _member(
 
 def _commit(group: Group, member: Member, **changes: Any) -> Group | None:
     cuts = dict(group.cuts)
-    for label, parts in flat(read.parts.items() for read in member.reads):
+    for label, parts in flat(read.parts.items() for read in (*member.reads, *member.positions)):
         inner = {product(part.size for part in parts[i:]) for i in range(1, len(parts))}
         points = [size for size in inner if isinstance(size, int)]
         cuts[label] = cuts.get(label, frozenset()).union(points)
@@ -257,8 +270,8 @@ class _Sides(NamedTuple):
 
 def _sides(graph: Graph, node: KernelNode, result: Sequence[Labels]) -> _Sides:
     summed, batch = node.numbers
-    factors = graph.factors(node.eqn.invars[0])
-    shared = [_new_labels(factors[axis]) for axis in summed[0]]
+    factors = graph.factors(node.eqn.invars[-1])
+    shared = [_new_labels(factors[axis]) for axis in summed[1]]
     rest, sides = iter(result[len(batch[0]) :]), _Sides([], [], flat(shared))
     for i, view in enumerate(node.operands):
         known = dict(zip((*summed[i], *batch[i]), (*shared, *result), strict=False))
@@ -271,7 +284,7 @@ def _sides(graph: Graph, node: KernelNode, result: Sequence[Labels]) -> _Sides:
 def _add_first_product(
     graph: Graph, group: Group, node: KernelNode, labels: Sequence[Labels], axes: Sequence[Labels]
 ) -> Group | None:
-    if group.first_product or (group.columns and not group.second_product):
+    if group.columns and not group.second_product:
         return None
     sides = _sides(graph, node, axes)
     if group.second_product:
@@ -286,18 +299,50 @@ def _add_first_product(
     if not choices:
         return None
     right = choices[-1]
-    member = _member(node, labels, [(node.operands[i], sides.axes[i]) for i in (1 - right, right)])
+    left = node.operands[1 - right], sides.axes[1 - right]
+    member = _first_member(node, labels, left, node.weights[right], sides.axes[right])
     columns = group.columns or sides.free[right]
     return member and _commit(
         group, member, first_product=member, columns=columns, depth=sides.summed
     )
 
 
+def _first_member(
+    node: KernelNode,
+    labels: Sequence[Labels],
+    left: tuple[StridedView, Sequence[Labels]],
+    right: Decoded | None,
+    axes: Sequence[Labels],
+) -> Member | None:
+    views = [right.view, *(view for _, view in right.steps if view)] if right else []
+    member = _member(node, labels, [left, *((view, axes) for view in views)])
+    steps = [(op, view is not None) for op, view in right.steps] if right else []
+    return member and member._replace(steps=steps)
+
+
+def _add_spelled(
+    group: Group, node: KernelNode, spelled: Spelled, labels: Sequence[Labels], axes: list[Labels]
+) -> Group | None:
+    if group.columns or group.second_product:
+        return None
+    summed = [*map(_new_labels, spelled.summed)]
+    every = axes + summed
+    member = _first_member(node, labels, (spelled.left, every), spelled.right, every)
+    positions = _member(node, labels, [(window.position, every) for window in spelled.windows])
+    if member is None or positions is None:
+        return None
+    member = member._replace(positions=positions.reads)
+    changes = {"columns": axes[spelled.columns], "depth": flat(summed)}
+    return _commit(group, member, first_product=member, **changes)
+
+
 def _scores(graph: Graph, node: KernelNode) -> int | None:
     """Which operand of a product is attention's weights: rows that are best kept in the cache."""
+    if node.eqn.primitive.name != "dot_general":
+        return None
     summed, batch = node.numbers
     for i, view in enumerate(node.operands):
-        source = graph.nodes.get(view.base) if node.eqn.primitive.name == "dot_general" else None
+        source = graph.nodes.get(view.base)
         if source is None or source.kind is not Kind.ELEMENTWISE or len(summed[i]) != 1:
             continue
         parts, dims = view.axes[summed[i][0]], graph.dims(view.base)
@@ -307,7 +352,7 @@ def _scores(graph: Graph, node: KernelNode) -> int | None:
             and is_along_rows
             and Kind.PRODUCT in source.follows
             and (batch[i] or graph.capacities.is_padded(parts[0].size))
-            and not graph.is_given(node.operands[1 - i].base)
+            and not graph.is_given(node.weights[1 - i].view.base)
         ):
             return i
     return None

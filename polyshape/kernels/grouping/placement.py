@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 
 from polyshape.kernels.grouping.duplicates import find_duplicates
-from polyshape.kernels.grouping.graph import Graph, KernelNode, Kind
+from polyshape.kernels.grouping.graph import Graph
 from polyshape.kernels.grouping.groups import Grouping, find_groups
+from polyshape.kernels.grouping.nodes import KernelNode, Kind
 from polyshape.lowering.types import Var
 
 
@@ -58,5 +59,5 @@ def _outcome(groupings: Mapping[Graph, Grouping]) -> tuple[dict[Var, Kind], set[
     for graph, (groups, plain) in groupings.items():
         kinds |= {each.node.var: each.node.kind for group in groups for each in group.members}
         left = {var for position in plain for var in graph.flat.eqns[position].outvars}
-        unused |= graph.nodes.keys() - kinds.keys() - left
+        unused |= (graph.nodes.keys() | graph.skipped) - kinds.keys() - left
     return kinds, unused

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from polyshape.kernels import plan
 from polyshape.kernels.grouping import programs
-from polyshape.kernels.grouping.graph import Graph, Kind
+from polyshape.kernels.grouping.graph import Graph
 from polyshape.kernels.grouping.groups import Group, Label, Member, Read, flat
+from polyshape.kernels.grouping.nodes import Kind
 from polyshape.kernels.grouping.programs import Builder, RowValue
-from polyshape.kernels.grouping.views import AxisPart, Parts, StridedView, cut
+from polyshape.kernels.grouping.views import AxisPart, Parts, StridedView, cut, joined_parts
 from polyshape.kernels.packing import PANEL, Form
-from polyshape.kernels.plan import KernelPlan, Role
+from polyshape.kernels.plan import KernelPlan, Role, Stage
 from polyshape.lowering.dims import Shape, Size
 from polyshape.lowering.types import Var
 
@@ -41,7 +42,14 @@ def write(graph: Graph, group: Group) -> Written:
 class _Writer:
     def __init__(self, graph: Graph, group: Group) -> None:
         self._graph, self._group = graph, group
-        self._columns = group.columns or group.labels[-1:]
+        self._columns = group.columns
+        if not group.columns and not group.first_product:
+            last = group.members[0]
+            is_joined = last.node.kind is Kind.JOIN
+            inner = graph.innermost.get(last.node.eqn.invars[0] if is_joined else last.node.var)
+            self._columns = group.labels[-1:] if inner is None else last.labels[inner]
+        self._spelled = group.first_product and group.first_product.node.spelled
+        self._windows = self._spelled.windows if self._spelled else ()
         rows = (label for label in group.labels if label not in self._columns)
         labels = (*rows, *self._columns, *group.depth, *group.width)
         self._sizes = {label: self._divided(label) for label in labels}
@@ -57,7 +65,7 @@ class _Writer:
 
     def write(self) -> Written:
         group = self._group
-        views: dict[str, int] = {}
+        fields: dict[str, Any] = {}
         first = scores = None
         for member in reversed(group.members):
             var, reads = member.node.var, member.reads
@@ -66,31 +74,62 @@ class _Writer:
                     self._store(self._read(read, True), self._piece(member, i))
             elif group.second_product and var is group.second_product.node.var:
                 scores = self._read(reads[0], True)
-                views |= {"values": self._view(reads[1]), "mixed": self._result(member)}
+                fields |= {"values": self._view(reads[1]), "mixed": self._result(member)}
             else:
                 if member.node.kind is Kind.PRODUCT:
-                    views |= {"left": self._view(reads[0]), "right": self._view(reads[1])}
-                    first = self._values[var] = self._builder.add("product", True)
+                    fields |= self._first_stage(member)
+                    value = first = self._builder.add("product", True)
                 else:
-                    self._values[var] = self._compute(member)
+                    value = self._compute(member)
+                self._values[var] = programs.rounded(self._builder, value, member.node.eqn)
                 if var in group.outputs:
                     self._store(self._values[var], self._result(member))
-        matrices = [self._views[views[name]] for name in ("right", "values") if name in views]
-        made = KernelPlan(
-            self._axes(matrices), self._views, self._builder.instructions(first, scores), **views
+        made = KernelPlan((), self._views, (), **fields)
+        axes, finish = self._axes(made), None
+
+        def walks_rows(view: int) -> bool:
+            pairs = zip(axes, self._views[view].moves, strict=True)
+            return any(role is Role.ROW and axis >= 0 for (role, _), (axis, _) in pairs)
+
+        if first is not None and scores is None:
+            first, finish = self._builder.take_finish(first, walks_rows)
+        made = made._replace(
+            axes=axes, program=self._builder.instructions(first, scores), finish=finish
         )
         return Written(made, self._bases, self._orders, self._form(made))
 
-    def _axes(self, matrices: Sequence[plan.BufferView]) -> list[tuple[Role, Size]]:
+    def _first_stage(self, member: Member) -> dict[str, Any]:
+        left = self._view(member.reads[0], [window.extent for window in self._windows])
+        right, *operands = [*map(self._view, member.reads[1:])] or [-1]
+        steps = [(op, operands.pop(0) if has_operand else -1) for op, has_operand in member.steps]
+        fields = {"left": left, "right": right, "steps": steps}
+        if not self._spelled:
+            return fields
+        windows = [
+            plan.Window(window.low, window.spread, [step for _, step in self._moves(position)])
+            for window, position in zip(self._windows, member.positions, strict=True)
+        ]
+        spelled = self._spelled
+        return fields | {"windows": windows, "stage": spelled.stage, "fill": spelled.fill}
+
+    def _axes(self, made: KernelPlan) -> list[tuple[Role, Size]]:
         roles = dict.fromkeys(self._columns, Role.COLUMN)
         roles |= dict.fromkeys(self._group.depth, Role.DEPTH)
         roles |= dict.fromkeys(self._group.width, Role.WIDTH)
         axes: list[tuple[Role, Size]] = []
+
+        def is_walked(*views: int) -> bool:
+            return any(i >= 0 and made.views[i].moves[len(axes)][0] >= 0 for i in views)
+
         for label, sizes in self._sizes.items():
             for size in sizes:
-                is_batch = any(view.moves[len(axes)][0] >= 0 for view in matrices)
-                axes.append((roles.get(label, Role.BATCH if is_batch else Role.ROW), size))
-        return axes
+                role = roles.get(
+                    label, Role.BATCH if is_walked(made.right, made.values) else Role.ROW
+                )
+                if role is Role.COLUMN and made.stage is Stage.PRODUCT and is_walked(made.left):
+                    role = Role.BATCH  # The groups of a convolution.
+                axes.append((role, size))
+        return axes + [(Role.WINDOW, window.extent.size) for window in self._windows]
 
     def _compute(self, member: Member) -> RowValue:
         eqn = member.node.eqn
@@ -114,13 +153,17 @@ class _Writer:
     def _store(self, value: RowValue, view: int) -> None:
         self._builder.add("store", value.is_wide, value, number=view)
 
-    def _view(self, read: Read) -> int:
-        moves = []
+    def _moves(self, read: Read, extents: Sequence[AxisPart] = ()) -> list[tuple[int, int]]:
+        parts: list[AxisPart] = []
         for label, sizes in self._sizes.items():
             dealt = cut(read.parts.get(label, (AxisPart(label.size),)), sizes)
             assert dealt is not None
-            moves += [(-1 if part.axis is None else part.axis, part.step) for (part,) in dealt]
-        view = plan.BufferView(0, read.view.starts, moves)
+            parts += (part for (part,) in dealt)
+        parts += extents or [AxisPart(1)] * len(self._windows)
+        return [(-1 if part.axis is None else part.axis, part.step) for part in parts]
+
+    def _view(self, read: Read, extents: Sequence[AxisPart] = ()) -> int:
+        view = plan.BufferView(0, read.view.starts, self._moves(read, extents))
         for i, (known, base) in enumerate(zip(self._views, self._bases, strict=True)):
             if base is read.view.base and known == view:
                 return i
@@ -157,7 +200,7 @@ class _Writer:
         along = group.width if is_second else self._columns
         inner = list(dict.fromkeys(parts[label][0].axis for label in along if label in parts))
         order = self._graph.orders.get(var, range(len(starts)))
-        if group.first_product or is_second:
+        if group.first_product or is_second or self._columns != group.labels[-len(along) :]:
             order = [*(axis for axis in order if axis not in inner), *inner]  # type: ignore[list-item]
         else:
             order = range(len(starts))
@@ -165,25 +208,28 @@ class _Writer:
         return self._view(Read(StridedView(var, starts, ()), parts))
 
     def _form(self, made: KernelPlan) -> Form | None:
-        """The right operand must be whole matrices of an array, each dense."""
-        if made.right < 0 or not self._graph.is_given(self._bases[made.right]):
+        """The right operand must be whole matrices of an array, each in a stretch of its own."""
+        if made.stage > Stage.PICK or made.right < 0:
             return None
-        view = made.views[made.right]
-        dims: Any = self._graph.dims(self._bases[made.right])
+        view, base = made.views[made.right], self._bases[made.right]
+        if not self._graph.is_given(base):
+            return None
+        dims: Any = self._graph.dims(base)
         strides = [math.prod(dims[axis + 1 :]) for axis in range(len(dims))]
-        along: dict[Role, list[AxisPart]] = {role: [] for role in Role}
+        along: dict[Role, list[Any]] = {role: [] for role in Role}
         for (role, size), (axis, step) in zip(made.axes, view.moves, strict=True):
             along[role].append(AxisPart(size, 0, step * strides[axis] if axis >= 0 else 0))  # type: ignore[arg-type]
-        depth, columns = (math.prod(p.size for p in along[r]) for r in (Role.DEPTH, Role.COLUMN))
+        down, across = along[Role.DEPTH], along[Role.COLUMN]
+        if made.stage is Stage.PICK:  # It takes the table as a product with its transpose does.
+            down, across = across, down
+        depth, columns = (math.prod(part.size for part in parts) for parts in (down, across))
         if not isinstance(depth, int) or not isinstance(columns, int) or columns < PANEL:
             return None
         start = sum(map(math.prod, zip(view.starts, strides, strict=True)))  # type: ignore[arg-type]
         offsets = (start, math.prod(dims), *(part.step for part in along[Role.BATCH]))
-        if any(offset % (depth * columns) for offset in offsets):
+        read = joined_parts(down + across)
+        stored: list[Any] = sorted(read, key=lambda part: -part.step)
+        is_dense = joined_parts(stored) == [AxisPart(depth * columns, 0, 1)]
+        if not is_dense or any(offset % (depth * columns) for offset in offsets):
             return None
-        orders = {False: (Role.DEPTH, Role.COLUMN), True: (Role.COLUMN, Role.DEPTH)}
-        for is_transposed, (outer, inner) in orders.items():
-            dense = [(AxisPart(depth * columns, 0, 1),)]
-            if cut(along[outer] + along[inner], (depth * columns,)) == dense:
-                return Form(depth, columns, is_transposed)
-        return None
+        return Form(depth, columns, tuple(p.size for p in stored), tuple(map(stored.index, read)))

@@ -11,8 +11,10 @@ import itertools
 
 from jax.extend import core
 
+from polyshape.bucketing import survey
 from polyshape.kernels.grouping.flatten import Flat
-from polyshape.kernels.grouping.graph import Graph, Kind
+from polyshape.kernels.grouping.graph import Graph
+from polyshape.kernels.grouping.nodes import Kind
 from polyshape.lowering.types import Equation, Var
 
 # A chain of this many elementwise ops takes less time than a trip through memory.
@@ -23,7 +25,7 @@ def with_recomputation(graph: Graph) -> Flat | None:
     """The jaxpr with such copies of ops, or None if it needs none."""
     eqns = graph.flat.eqns
     # Products end groups, so they mark the time: an op's epoch is how many come before it.
-    epochs = [0, *itertools.accumulate(eqn.primitive.name == "dot_general" for eqn in eqns)]
+    epochs = [0, *itertools.accumulate(eqn.primitive.name in survey.PRODUCTS for eqn in eqns)]
     made: dict[Var, int] = {}
     needed: dict[Var, int] = {}
     for eqn, epoch in zip(eqns, epochs, strict=False):

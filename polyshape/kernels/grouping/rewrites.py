@@ -10,10 +10,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
 from jax.extend import core
 
 from polyshape.bucketing.survey import Hole
+from polyshape.kernels.grouping.programs import FLOATS
 from polyshape.lowering.types import Equation, Var
 
 _POWERS = ("square", "integer_pow", "pow")
@@ -63,9 +63,9 @@ def is_rewritten(eqn: Equation, makers: Sequence[Equation], follows_rewrite: boo
 
 
 def _number(atom: Var) -> float | None:
-    """The value of a float32 literal."""
+    """The value of a literal that is a float."""
     is_known = not isinstance(atom, core.Var) and not isinstance(atom.val, Hole)
-    is_number = is_known and atom.aval.dtype == np.float32 and not atom.aval.shape
+    is_number = is_known and atom.aval.dtype in FLOATS and not atom.aval.shape
     return float(atom.val) if is_number else None
 
 

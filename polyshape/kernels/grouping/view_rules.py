@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from polyshape.kernels.grouping.facts import ArrayFacts
+from polyshape.kernels.grouping.programs import widens
 from polyshape.kernels.grouping.views import AxisPart, StridedView
 from polyshape.lowering.dims import Shape, Size
 from polyshape.lowering.types import Equation
@@ -15,7 +16,7 @@ Views = Sequence[StridedView | None]
 
 
 def _same(_: ArrayFacts, eqn: Equation, x: StridedView) -> Views:
-    return [x if eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype else None]
+    return [x if widens(x.base.aval.dtype, eqn.outvars[0].aval.dtype) else None]
 
 
 def _transpose(_: ArrayFacts, eqn: Equation, x: StridedView) -> Views:

@@ -1,11 +1,12 @@
 """Views: arrays that are another array, read in another order. The kernel reads them in place.
 
-A transpose, a reshape, a broadcast and a slice at a fixed start each make a view of a view.
+A transpose, a reshape, a broadcast, a slice at a fixed start and a conversion to a wider type each
+make a view of a view.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from polyshape.lowering.dims import Shape, Size
@@ -68,6 +69,28 @@ class StridedView(NamedTuple):
         )
 
 
+class Decoded(NamedTuple):
+    """Narrow weights, and the kernel's ops that make an array of them, as in `(q - zero) * scale`.
+
+    All views have the array's shape. An op that only rounds has none.
+    """
+
+    view: StridedView
+    steps: tuple[tuple[str, StridedView | None], ...] = ()
+
+    def viewed(self, change: Callable[[StridedView], StridedView | None]) -> Decoded | None:
+        """With the same change to each view, unless it gives None for one."""
+        view = change(self.view)
+        steps = tuple((op, x and change(x)) for op, x in self.steps)
+        is_whole = all(bool(a) == bool(b) for (_, a), (_, b) in zip(steps, self.steps, strict=True))
+        return Decoded(view, steps) if view and is_whole else None
+
+
+def repeated(factors: Iterable[Shape]) -> list[Parts]:
+    """Axes along which all elements are one."""
+    return [tuple(map(AxisPart, sizes)) for sizes in factors]
+
+
 def quotient(a: Size, b: Size) -> Size | None:
     """`a / b`, if it leaves no remainder at any sizes."""
     result = a // b
@@ -76,7 +99,7 @@ def quotient(a: Size, b: Size) -> Size | None:
 
 def cut(parts: Sequence[AxisPart], sizes: Shape) -> list[Parts] | None:
     """Deals consecutive parts out to axes of these sizes, dividing a part where that is needed."""
-    rest, axes = _joined(parts), []
+    rest, axes = joined_parts(parts), []
     for size in reversed(sizes):
         taken: list[AxisPart] = []
         while size != 1:
@@ -96,7 +119,7 @@ def cut(parts: Sequence[AxisPart], sizes: Shape) -> list[Parts] | None:
     return None if rest else axes[::-1]
 
 
-def _joined(parts: Sequence[AxisPart]) -> list[AxisPart]:
+def joined_parts(parts: Sequence[AxisPart]) -> list[AxisPart]:
     """The same elements in as few parts as possible. Only static sizes are joined."""
     joined: list[AxisPart] = []
     for part in parts:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import dataclasses
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from polyshape.bucketing import survey
 from polyshape.bucketing.extents import Capacities
 from polyshape.kernels.grouping import view_rules
-from polyshape.kernels.grouping.graph import Graph, KernelNode, Kind
+from polyshape.kernels.grouping.graph import Graph
+from polyshape.kernels.grouping.nodes import KernelNode, Kind
 from polyshape.kernels.grouping.schedule import Call, PlainStep, Schedule, make_schedule
+from polyshape.kernels.plan import Stage
 from polyshape.lowering.dims import Shape, Size, evaluate
-from polyshape.lowering.types import Jaxpr
+from polyshape.lowering.types import Equation, Jaxpr, Var
 
 # A dynamic size counts as this where no call says better.
 TYPICAL_SIZE = 32
@@ -24,7 +27,7 @@ LEAST_IN_ALL = 2_000_000
 LEAST_PRODUCT = 16_384
 LEAST_ELEMENTS = 2_048
 LEAST_WIDTH = 8
-# With less of the multiply-adds, as beside convolutions, kernels would only cut XLA's fusions.
+# With less of the multiply-adds, kernels would only cut XLA's fusions.
 LEAST_SHARE = 0.5
 
 # How many times as long as a simple op some take for each element, roughly.
@@ -39,12 +42,12 @@ class Tally(collections.Counter[tuple[Shape, Shape]]):
         """A loop stops at its true length, even where `sizes` are capacities."""
         total = 0
         for (lengths, shape), count in self.items():
-            times = math.prod(_value(length, true_sizes or sizes) for length in lengths)
-            total += count * times * math.prod(_value(size, sizes) for size in shape)
+            times = math.prod(value_at(length, true_sizes or sizes) for length in lengths)
+            total += count * times * math.prod(value_at(size, sizes) for size in shape)
         return total
 
 
-def _value(size: Size, sizes: Mapping[str, int]) -> int:
+def value_at(size: Size, sizes: Mapping[str, int]) -> int:
     try:
         return max(evaluate(size, sizes), 0)
     except ZeroDivisionError:
@@ -59,12 +62,14 @@ class Work:
         in_kernels: The multiply-adds at true size.
         products: Those that stay with XLA.
         elements: The results of XLA's other ops, where their shape is dynamic.
+        workspace: The bytes that the kernels hold between their calls.
         ops: How many ops XLA compiles.
     """
 
     in_kernels: Tally = dataclasses.field(default_factory=Tally)
     products: Tally = dataclasses.field(default_factory=Tally)
     elements: Tally = dataclasses.field(default_factory=Tally)
+    workspace: Tally = dataclasses.field(default_factory=Tally)
     ops: int = 0
 
     def share(self, sizes: Mapping[str, int]) -> float:
@@ -79,33 +84,70 @@ class Work:
         return self.products.at(sizes, true_sizes) + ELEMENT_COST * elements
 
 
-def count(body: Jaxpr | Schedule, capacities: Capacities) -> Work:
-    """The work of a jaxpr or a schedule."""
+def steps(
+    body: Jaxpr | Schedule, capacities: Capacities, lengths: Shape = ()
+) -> Iterator[tuple[Call | PlainStep, Shape]]:
+    """Each step at any depth, with the lengths of the loops around it."""
+    for step in body.steps if isinstance(body, Schedule) else map(PlainStep, body.eqns):
+        yield step, lengths
+        if isinstance(step, PlainStep):
+            is_scan = step.eqn.primitive.name == "scan"
+            inner = (*lengths, capacities.size(step.eqn.params["length"])) if is_scan else lengths
+            for each in step.bodies or survey.subjaxprs(step.eqn):
+                yield from steps(each, capacities, inner)
+
+
+def elements(eqn: Equation, capacities: Capacities) -> tuple[Shape, int]:
+    """The shape that XLA goes through for an op that is no product, and how many times."""
+    name = eqn.primitive.name
+    is_conversion = (
+        name == "convert_element_type" and eqn.invars[0].aval.dtype != eqn.outvars[0].aval.dtype
+    )
+    atoms = eqn.invars if name.startswith("reduce") else eqn.outvars
+    if (name in _FREE and not is_conversion) or not atoms or survey.subjaxprs(eqn):
+        return (), 0
+    return capacities.shape(getattr(atoms[0].aval, "shape", ())), _SLOWER.get(name, 1)
+
+
+def count(body: Jaxpr | Schedule, capacities: Capacities, sizes: Mapping[str, int]) -> Work:
+    """The work of a jaxpr or a schedule. Its workspace is laid out as it is at these sizes."""
     work, ops = Work(), 0
-
-    def visit(body: Jaxpr | Schedule, times: Shape) -> None:
-        nonlocal ops
-        for step in body.steps if isinstance(body, Schedule) else map(PlainStep, body.eqns):
-            ops += 1
-            if isinstance(step, Call):
-                for eqn in step.eqns:
-                    work.in_kernels[times, (survey.multiply_adds(eqn),)] += 1
-                continue
-            eqn, bodies = step.eqn, step.bodies or survey.subjaxprs(step.eqn)
-            for each in bodies:
-                is_scan = eqn.primitive.name == "scan"
-                visit(each, (*times, capacities.size(eqn.params["length"])) if is_scan else times)
-            if (adds := survey.multiply_adds(eqn)) != 0:
-                work.products[times, (adds,)] += 1
-            elif not bodies and eqn.primitive.name not in _FREE:
-                is_reduction = eqn.primitive.name.startswith("reduce")
-                for var in (eqn.invars if is_reduction else eqn.outvars)[:1]:
-                    shape = capacities.shape(getattr(var.aval, "shape", ()))
-                    if capacities.is_padded(*shape):
-                        work.elements[times, shape] += _SLOWER.get(eqn.primitive.name, 1)
-
-    visit(body, ())
+    schedules = [body]
+    for step, lengths in steps(body, capacities):
+        ops += 1
+        if isinstance(step, Call):
+            for eqn in step.eqns:
+                work.in_kernels[lengths, (survey.multiply_adds(eqn),)] += 1
+            continue
+        schedules += step.bodies
+        shape, times = elements(step.eqn, capacities)
+        if (adds := survey.multiply_adds(step.eqn)) != 0:
+            work.products[lengths, (adds,)] += 1
+        elif capacities.is_padded(*shape):
+            work.elements[lengths, shape] += times
+    for each in schedules:
+        if isinstance(each, Schedule):
+            work.workspace.update(((), shape) for shape in _blocks(each, sizes))
     return dataclasses.replace(work, ops=ops)
+
+
+def _blocks(schedule: Schedule, sizes: Mapping[str, int]) -> list[Shape]:
+    """The bytes of each block of memory that native/workspace.cc ends up with."""
+
+    def size(shape: Shape) -> int:
+        return math.prod(value_at(n, sizes) for n in shape)
+
+    free: list[Shape] = []
+    held: dict[Var, Shape] = {}
+    last_uses = schedule.last_uses()
+    for call in (step for step in schedule.steps if isinstance(step, Call)):
+        for var in (var for var in call.outputs if var in last_uses):
+            needed = (var.aval.dtype.itemsize, *call.dims[var])
+            free.sort(key=size)
+            best = min(bisect.bisect_left(free, size(needed), key=size), len(free) - 1)
+            held[var] = max(free.pop(best), needed, key=size) if free else needed
+        free += (held.pop(var) for var in call.dims if last_uses.get(var) is call)
+    return free
 
 
 def worthwhile_schedule(
@@ -118,17 +160,20 @@ def worthwhile_schedule(
     """A schedule, if at these typical sizes the kernel would do most of the arithmetic."""
 
     def is_worthwhile(graph: Graph, node: KernelNode) -> bool:
-        if node.eqn.primitive.name == "dot_general":
-            return _value(survey.multiply_adds(node.eqn), sizes) >= LEAST_PRODUCT
-        dims = graph.dims(node.var if node.kind is Kind.ELEMENTWISE else node.eqn.invars[0])
-        values = [_value(size, sizes) for size in dims]
+        if node.spelled and node.spelled.stage is Stage.PICK:
+            return True
+        if node.eqn.primitive.name in survey.PRODUCTS:
+            return value_at(survey.multiply_adds(node.eqn), sizes) >= LEAST_PRODUCT
+        shaped = node.var if node.kind is Kind.ELEMENTWISE or node.spelled else node.eqn.invars[0]
+        dims = graph.dims(shaped)
+        values = [value_at(size, sizes) for size in dims]
         is_large = lanes * math.prod(values) >= LEAST_ELEMENTS
         has_padding = lanes > 1 or capacities.is_padded(*dims)  # Any lane may be idle.
-        return has_padding and is_large and values[-1] >= LEAST_WIDTH
+        return has_padding and is_large and values[graph.innermost.get(shaped, -1)] >= LEAST_WIDTH
 
-    if count(jaxpr, capacities).products.at(sizes) < LEAST_IN_ALL:
+    if count(jaxpr, capacities, sizes).products.at(sizes) < LEAST_IN_ALL:
         return None
     schedule = make_schedule(jaxpr, capacities, replaced, is_worthwhile)
-    if schedule is None or count(schedule, capacities).share(sizes) < LEAST_SHARE:
+    if schedule is None or count(schedule, capacities, sizes).share(sizes) < LEAST_SHARE:
         return None
     return schedule

@@ -1,7 +1,9 @@
 // What the library exports: the kernel as a handler of XLA's FFI, and a few functions for ctypes.
+#include <algorithm>
 #include <string>
 
 #include "kernel.h"
+#include "workspace.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace polyshape {
@@ -9,11 +11,19 @@ namespace {
 
 namespace ffi = xla::ffi;
 
+Type TypeOf(ffi::DataType type) {
+  // In the order of Type.
+  constexpr ffi::DataType kTypes[] = {ffi::F32, ffi::PRED, ffi::BF16, ffi::F16,
+                                      ffi::S8,  ffi::U8,   ffi::S32};
+  const auto found = std::find(std::begin(kTypes), std::end(kTypes), type);
+  Require(found != std::end(kTypes), "an operand has a type that it does not take");
+  return static_cast<Type>(found - kTypes);
+}
+
 Buffer BufferOf(const ffi::AnyBuffer& buffer) {
-  const bool is_bool = buffer.element_type() == ffi::PRED;
-  Require(is_bool || buffer.element_type() == ffi::F32, "an operand is neither float32 nor bool");
   const auto dims = buffer.dimensions();
-  return {buffer.untyped_data(), is_bool, dims.begin(), static_cast<int64_t>(dims.size())};
+  return {buffer.untyped_data(), TypeOf(buffer.element_type()), dims.begin(),
+          static_cast<int64_t>(dims.size())};
 }
 
 Sizes SizesOf(const ffi::Buffer<ffi::S32>& vector) {
@@ -38,7 +48,7 @@ ffi::Error Handle(ffi::ThreadPool threads, std::string_view plans, ffi::Buffer<f
     }
     const Pool pool{threads.num_threads(),
                     [&](std::function<void()> work) { threads.Schedule(std::move(work)); }};
-    RunKernel(plans, buffers, inputs.size(), SizesOf(sizes), pool);
+    RunKernel(plans, std::move(buffers), inputs.size(), SizesOf(sizes), pool);
   } catch (const Invalid& error) {
     return ffi::Error::InvalidArgument(std::string("A polyshape kernel cannot run: ") +
                                        error.what() + ".");
@@ -69,4 +79,5 @@ EXPORTED XLA_FFI_Error* polyshape_kernel(XLA_FFI_CallFrame* frame) {
 EXPORTED int polyshape_ffi_version() { return XLA_FFI_API_MAJOR * 1000 + XLA_FFI_API_MINOR; }
 EXPORTED const char* polyshape_isa() { return polyshape::CurrentIsa().name; }
 EXPORTED int polyshape_select_isa(const char* name) { return polyshape::SelectIsa(name); }
+EXPORTED void polyshape_trim() { polyshape::Workspace::Trim(); }
 EXPORTED int64_t polyshape_spin(int64_t rounds) { return polyshape::CurrentIsa().spin(rounds); }

@@ -8,6 +8,10 @@
 #include <cstring>
 #include <vector>
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #define POLYSHAPE_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
 #define BEGIN_TARGET(features) \
@@ -25,19 +29,32 @@ namespace {
 // Each has kLanes floats in a vector. A product's tile of kTileRows x kTilePanels fills most of
 // its registers.
 #ifdef __x86_64__
-BEGIN_TARGET("avx512f,avx512dq,avx512vl,avx512bw,avx2,fma,prfchw")
+BEGIN_TARGET("avx512f,avx512dq,avx512vl,avx512bw,avx2,fma,f16c,prfchw")
 namespace avx512 {
 constexpr char kName[] = "avx512";
 constexpr int kLanes = 16, kTileRows = 6, kTilePanels = 4;
+// The masked forms, as GCC 12 warns of the undefined value that the plain ones start from.
+#define X86(name, x) _mm512_maskz_##name(0xffff, x)
+#define X86_BYTES(from) LoadAs<__m128i>(from)
+#define X86_HALVES(from) LoadAs<__m256i>(from)
 #include "vector_code.h"
+#undef X86
+#undef X86_BYTES
+#undef X86_HALVES
 }  // namespace avx512
 END_TARGET
 
-BEGIN_TARGET("avx2,fma")
+BEGIN_TARGET("avx2,fma,f16c")  // No processor has the first two without the third.
 namespace avx2 {
 constexpr char kName[] = "avx2";
 constexpr int kLanes = 8, kTileRows = 6, kTilePanels = 1;
+#define X86(name, x) _mm256_##name(x)
+#define X86_BYTES(from) _mm_loadl_epi64(static_cast<const __m128i*>(from))
+#define X86_HALVES(from) LoadAs<__m128i>(from)
 #include "vector_code.h"
+#undef X86
+#undef X86_BYTES
+#undef X86_HALVES
 }  // namespace avx2
 END_TARGET
 #endif

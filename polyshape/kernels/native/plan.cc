@@ -4,11 +4,12 @@
 #include <algorithm>
 #include <charconv>
 #include <initializer_list>
+#include <optional>
 
 namespace polyshape {
 namespace {
 
-constexpr int64_t kVersion = 1;
+constexpr int64_t kVersion = 2;
 constexpr int64_t kMaxCount = 1 << 16;
 
 class Reader {
@@ -24,6 +25,10 @@ class Reader {
   }
 
   Number NextNumber() { return Next(-kMaxCount, INT32_MAX); }
+  template <typename Enum>
+  Enum NextOf(Enum count) {
+    return static_cast<Enum>(Next(0, static_cast<int>(count) - 1));
+  }
   bool AtEnd() const { return at_ == end_; }
 
  private:
@@ -33,7 +38,7 @@ class Reader {
 View ReadView(Reader& reader, size_t axes, int64_t buffers) {
   View view;
   view.buffer = reader.Next(0, buffers - 1);
-  view.is_packed = reader.Next(0, 1);
+  view.is_packed = reader.Next(-kMaxCount, 1);
   const int64_t rank = reader.Next(0, kMaxAxes);
   view.starts.resize(rank);
   for (Number& start : view.starts) start = reader.NextNumber();
@@ -44,7 +49,7 @@ View ReadView(Reader& reader, size_t axes, int64_t buffers) {
 
 Instruction ReadInstruction(Reader& reader, const Plan& plan) {
   Instruction in;
-  in.op = static_cast<Op>(reader.Next(0, static_cast<int>(Op::kCount) - 1));
+  in.op = reader.NextOf(Op::kCount);
   in.is_wide = reader.Next(0, 1);
   in.result = reader.Next(0, plan.registers - 1);
   if (in.op == Op::kConstant) {
@@ -59,6 +64,30 @@ Instruction ReadInstruction(Reader& reader, const Plan& plan) {
   return in;
 }
 
+void ReadStage(Reader& reader, Plan& plan) {
+  plan.stage = reader.NextOf(Stage::kCount);
+  plan.fill = reader.Next(-1, UINT32_MAX);
+  plan.steps.resize(reader.Next(0, kMaxSteps));
+  for (Step& step : plan.steps) {
+    step = {reader.NextOf(Op::kCount), reader.Next(-1, plan.views.size() - 1)};
+    Require(step.op >= Op::kCopy && Arity(step.op) == 1 + (step.view >= 0),
+            "its plan is malformed");
+  }
+  plan.windows.resize(reader.Next(0, kMaxWindows));
+  for (Window& window : plan.windows) {
+    window.low = reader.NextNumber();
+    window.spread = reader.Next(1, INT32_MAX);
+    for (const Axis& axis : plan.axes) {
+      window.steps.push_back(reader.Next(axis.role == kDepth ? -INT32_MAX : 0, INT32_MAX));
+    }
+  }
+  plan.finishes = reader.Next(0, plan.left >= 0);
+  if (!plan.finishes) return;
+  for (int64_t& view : plan.finish) view = reader.Next(-1, plan.views.size() - 1);
+  plan.low = reader.Next(0, UINT32_MAX);
+  plan.high = reader.Next(0, UINT32_MAX);
+}
+
 // A view is checked against its buffer along the axes that it walks, so each use must follow
 // all of them. And only outputs are written.
 void CheckUses(const Plan& plan, int64_t inputs) {
@@ -67,49 +96,57 @@ void CheckUses(const Plan& plan, int64_t inputs) {
     Require((plan.views[view].buffer >= inputs) == is_written, "its plan writes to an input");
     for (Role role : unused) Require(!plan.Walks(view, role), "its plan misuses an axis");
   };
-  if (plan.left >= 0 || plan.right >= 0) {
+  auto is_window = [](const Axis& axis) { return axis.role == kWindow; };
+  const size_t windows = std::count_if(plan.axes.begin(), plan.axes.end(), is_window);
+  Require(windows == plan.windows.size(), "its plan misuses an axis");
+  if (plan.Slides()) {
+    check(plan.left, false, {kDepth, kWidth});
+  } else if (plan.stage == Stage::kPick) {
+    check(plan.left, false, {kColumn, kDepth, kWidth, kWindow});
+  } else if (plan.left >= 0 || plan.right >= 0 || windows) {
     check(plan.left, false, {kColumn, kWidth});
-    check(plan.right, false, {kRow, kWidth});
+  }
+  if (plan.right >= 0 || !plan.steps.empty() || (plan.left >= 0 && !plan.Slides())) {
+    check(plan.right, false, {kRow, kWidth, kWindow});
+  }
+  for (const Step& step : plan.steps) {
+    if (step.view >= 0) check(step.view, false, {kRow, kWidth, kWindow});
   }
   if (plan.values >= 0 || plan.mixed >= 0) {
-    check(plan.values, false, {kRow, kDepth});
-    check(plan.mixed, true, {kColumn, kDepth});
+    check(plan.values, false, {kRow, kDepth, kWindow});
+    check(plan.mixed, true, {kColumn, kDepth, kWindow});
+  }
+  for (int i = 0; plan.finishes && i < kFinishViews; ++i) {
+    if (plan.finish[i] < 0) continue;
+    check(plan.finish[i], false, {kDepth, kWidth, kWindow, i < kFinishRows ? kRow : kDepth});
   }
   for (const Instruction& in : plan.program) {
     if (in.op != Op::kLoad && in.op != Op::kStore) continue;
-    check(in.a, in.op == Op::kStore, {kDepth, kWidth, in.is_wide ? kDepth : kColumn});
+    check(in.a, in.op == Op::kStore, {kDepth, kWidth, kWindow, in.is_wide ? kDepth : kColumn});
   }
 }
 
-// Calls `visit(instruction, i, constant)` wherever operand `i` is a constant.
-template <typename Visit>
-void ForEachUseOfAConstant(Plan& plan, Visit visit) {
-  std::vector<Instruction*> held(plan.registers);
-  for (Instruction& in : plan.program) {
+// A register may stand for a part of a buffer, so it must be read at the width that it has.
+void CheckWidths(const Plan& plan) {
+  std::vector<std::optional<bool>> is_wide(plan.registers);
+  if (plan.left >= 0) is_wide[0] = true;
+  for (const Instruction& in : plan.program) {
     const int64_t operands[] = {in.op == Op::kStore ? in.result : in.a, in.b, in.c};
+    const bool changes = in.op >= Op::kSpread && in.op < Op::kCopy;
+    Require(!changes || in.is_wide == (in.op == Op::kSpread), "its plan misuses a register");
     for (int i = 0; i < Arity(in.op); ++i) {
-      if (held[operands[i]]) visit(in, i, *held[operands[i]]);
+      Require(is_wide[operands[i]] == (in.is_wide != changes), "its plan misuses a register");
     }
-    if (in.op != Op::kStore) held[in.result] = in.op == Op::kConstant ? &in : nullptr;
+    is_wide[in.result] = in.is_wide;
   }
+  Require(plan.values < 0 || is_wide[0] == true, "its plan misuses a register");
 }
 
-// A constant is brief if only elementwise ops read it, and they write elsewhere.
-void FindBriefConstants(Plan& plan) {
-  for (Instruction& in : plan.program) in.is_brief = in.op == Op::kConstant && in.result != 0;
-  ForEachUseOfAConstant(plan, [](Instruction& in, int, Instruction& constant) {
-    if (in.op < Op::kCopy || in.result == constant.result) constant.is_brief = false;
-  });
-  ForEachUseOfAConstant(plan, [](Instruction& in, int i, Instruction& constant) {
-    if (constant.is_brief) in.brief_operands |= 1u << i;
-  });
-}
-
-Plan ReadPlan(Reader& reader, int64_t inputs, int64_t outputs) {
+Plan ReadPlan(Reader& reader, int64_t version, int64_t inputs, int64_t outputs) {
   Plan plan;
   plan.axes.resize(reader.Next(0, kMaxAxes));
   for (Axis& axis : plan.axes) {
-    axis = {static_cast<Role>(reader.Next(0, kRoles - 1)), reader.NextNumber()};
+    axis = {reader.NextOf(kRoles), reader.NextNumber()};
   }
   const int64_t views = reader.Next(0, kMaxCount);
   for (int64_t i = 0; i < views; ++i) {
@@ -121,9 +158,22 @@ Plan ReadPlan(Reader& reader, int64_t inputs, int64_t outputs) {
   plan.registers = reader.Next(1, kMaxCount);
   plan.program.resize(reader.Next(0, kMaxCount));
   for (Instruction& in : plan.program) in = ReadInstruction(reader, plan);
+  if (version > 1) ReadStage(reader, plan);
   CheckUses(plan, inputs);
-  FindBriefConstants(plan);
+  CheckWidths(plan);
   return plan;
+}
+
+void ReadWorkspace(Reader& reader, Call& call) {
+  call.is_last = reader.Next(0, 1);
+  call.taken.resize(reader.Next(0, kMaxCount));
+  for (Taken& taken : call.taken) taken = {reader.Next(0, INT32_MAX), reader.Next(0, 1) != 0};
+  call.made.resize(reader.Next(0, kMaxCount));
+  for (Made& made : call.made) {
+    made = {reader.Next(0, INT32_MAX), reader.NextOf(Type::kCount), {}};
+    made.dims.resize(reader.Next(0, kMaxAxes));
+    for (Number& size : made.dims) size = reader.NextNumber();
+  }
 }
 
 }  // namespace
@@ -140,12 +190,17 @@ bool Plan::NeedsWholeRows() const {
   return values >= 0 || std::any_of(program.begin(), program.end(), is_narrow);
 }
 
-std::vector<Plan> ParsePlans(std::string_view text, int64_t inputs, int64_t outputs) {
+Call ParseCall(std::string_view text, int64_t inputs, int64_t outputs) {
   Reader reader(text);
-  Require(reader.Next(0, INT32_MAX) == kVersion, "its plan is for another release of polyshape");
-  std::vector<Plan> plans;
-  while (!reader.AtEnd()) plans.push_back(ReadPlan(reader, inputs, outputs));
-  return plans;
+  const int64_t version = reader.Next(1, INT32_MAX);
+  Require(version <= kVersion, "its plan is for another release of polyshape");
+  Call call;
+  call.uses_workspace = version > 1 && reader.Next(0, 1);
+  if (call.uses_workspace) ReadWorkspace(reader, call);
+  inputs += call.taken.size();
+  outputs += call.made.size();
+  while (!reader.AtEnd()) call.plans.push_back(ReadPlan(reader, version, inputs, outputs));
+  return call;
 }
 
 }  // namespace polyshape

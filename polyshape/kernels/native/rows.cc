@@ -1,9 +1,9 @@
 // A register holds a whole tile, so one instruction is one long loop. A narrow register holds one
-// value for each row, and that of a brief constant one panel.
+// value for each row. Nothing is copied that can be read where it lies, or from one row or panel.
 #include "rows.h"
 
 #include <algorithm>
-#include <cstring>
+#include <cmath>
 
 namespace polyshape {
 namespace {
@@ -11,118 +11,203 @@ namespace {
 // Registers of this many floats stay in the first cache together.
 constexpr int64_t kRegisterFloats = 1024;
 
-bool IsDense(const BoundView& view, Role across, Tile tile) {
-  return !view.is_bool && view.along[across].stride == 1 && tile.columns.size() > 1;
-}
-
-// The rows of a dense tile. The next tile is likely to be the rows that follow.
-Rows RowsOf(const BoundView& view, Tile tile) {
-  const Offsets& down = view.along[kRow];
-  float* first = view.floats() + view.along[kBatch][tile.batch] + tile.columns.start;
-  const auto [start, stop] = tile.rows;
-  if (down.stride != Offsets::kUneven) {
-    return {first + down[start], down.stride, nullptr, down[stop] - down[start]};
+// The program, on a few rows.
+class Run {
+ public:
+  Run(const Binding& binding, Tile whole, Scratch& scratch)
+      : isa_(CurrentIsa()),
+        binding_(binding),
+        stride_(RoundUp(std::max<int64_t>(whole.columns.size(), 1), kPanel)),
+        step_(std::clamp<int64_t>(kRegisterFloats / stride_, 1, kMaxRows)),
+        // The odd line keeps the registers out of each other's cache sets.
+        room_(step_ * stride_ + (std::max(stride_, step_ * kPanel) | kPanel)),
+        own_(scratch.registers.Reserve(binding.plan->registers * room_)) {
+    scratch.contents.resize(binding.plan->registers);
+    contents_ = scratch.contents.data();
   }
-  const bool has_next = stop < static_cast<int64_t>(down.table.size());
-  return {first, 0, &down.table[start], has_next ? down[stop] - down[start] : 0};
-}
 
-int64_t RowOffset(const BoundView& view, Tile tile, int64_t i) {
-  return view.along[kBatch][tile.batch] + view.along[kRow][tile.rows.start + i];
-}
+  int64_t stride() const { return stride_; }
+  int64_t step() const { return step_; }
 
-void LoadTile(const BoundView& view, Tile tile, float* to, int64_t stride) {
-  const Offsets& across = view.along[kColumn];
-  const int64_t rows = tile.rows.size(), width = tile.columns.size();
-  if (IsDense(view, kColumn, tile)) {
-    return CurrentIsa().copy({to, stride, nullptr, 0}, RowsOf(view, tile), rows, width);
+  void operator()(Tile tile, float* product) {
+    tile_ = tile;
+    first_ = product ? product : own_;
+    contents_[0] = {first_, stride_, kPanel};
+    const std::vector<Instruction>& program = binding_.plan->program;
+    for (const Instruction* in = program.data(), *end = in + program.size(); in != end; ++in) {
+      const Instruction* next = in + 1;
+      const bool is_stored = next != end && next->op == Op::kStore && next->result == in->result;
+      if (in->op < Op::kCopy) {
+        Other(*in);
+      } else if (const Operand place = is_stored && in->is_wide ? InPlace(next->a) : Operand{};
+                 place.data) {
+        Apply(*in++, place);
+      } else {
+        Apply(*in, Whole(in->result));
+      }
+    }
+    if (binding_.plan->values >= 0 && contents_[0].data != first_) Expand(0, true);
   }
-  if (!view.is_bool && across.stride == 0 && width > 1) {
-    float values[kMaxRows];
-    for (int64_t i = 0; i < rows; ++i) values[i] = view.floats()[RowOffset(view, tile, i)];
-    return CurrentIsa().spread(to, values, rows, stride);
+
+ private:
+  // Where a register's own tile is, and the room for one row, or for one panel of each row.
+  Operand Whole(int64_t number) const {
+    return {number == 0 ? first_ : own_ + number * room_, stride_, kPanel};
   }
-  for (int64_t i = 0; i < rows; ++i, to += stride) {
-    const int64_t row = RowOffset(view, tile, i), start = tile.columns.start;
-    if (view.is_bool && across.stride == 1) {
-      const uint8_t* from = view.bytes() + row + start;
-      for (int64_t j = 0; j < width; ++j) to[j] = from[j] != 0;
-    } else if (view.is_bool) {
-      for (int64_t j = 0; j < width; ++j) to[j] = view.bytes()[row + across[start + j]] != 0;
+  float* Small(int64_t number) const { return own_ + number * room_ + step_ * stride_; }
+  static float* Writable(const Operand& x) { return const_cast<float*>(x.data); }
+
+  // The tile in a buffer, if it is laid out as a register. Otherwise, no data.
+  Operand InPlace(int64_t number) const {
+    const BoundView& view = binding_.views[number];
+    if (!view.HasFloatRows()) return {};
+    const int64_t row_step = view.along[kRow].StrideIn(tile_.rows);
+    if (tile_.columns.size() != stride_ || row_step == Offsets::kUneven) return {};
+    const int64_t row = view.along[kBatch][tile_.batch] + view.along[kRow][tile_.rows.start];
+    return {view.floats(row + tile_.columns.start), row_step, kPanel};
+  }
+
+  Operand Load(const Instruction& in) const {
+    const BoundView& view = binding_.views[in.a];
+    const Operand whole = Whole(in.result);
+    float* small = Small(in.result);
+    const int64_t batch = view.along[kBatch][tile_.batch];
+    if (!in.is_wide) {
+      LoadLine(view, batch, view.along[kRow], tile_.rows, Writable(whole));
+      return whole;
+    }
+    if (const Operand place = InPlace(in.a); place.data) return place;
+    if (view.along[kColumn].stride == 0 && tile_.columns.size() > 0) {
+      LoadLine(view, batch, view.along[kRow], tile_.rows, Writable(whole));
+      isa_.spread(small, whole.data, tile_.rows.size());
+      return {small, kPanel, 0};
+    }
+    if (view.along[kRow].stride == 0) {
+      LoadLine(view, batch, view.along[kColumn], tile_.columns, small);
+      return {small, 0, kPanel};
+    }
+    LoadTile(view, kColumn, tile_, Writable(whole), stride_);
+    return whole;
+  }
+
+  void Apply(Instruction in, Operand result) {
+    const int arity = Arity(in.op);
+    Operand operands[] = {contents_[in.a], contents_[arity > 1 ? in.b : in.a],
+                          contents_[arity > 2 ? in.c : in.a]};
+    if (in.op == Op::kMax || in.op == Op::kMin) {
+      if (IsPlainConstant(operands[0])) std::swap(operands[0], operands[1]);
+      if (IsPlainConstant(operands[1])) in.op = in.op == Op::kMax ? Op::kAtLeast : Op::kAtMost;
+    }
+    int64_t rows = tile_.rows.size(), panels = stride_ / kPanel;
+    auto is_one_line = [&](const Operand& x) { return x.row_step == x.panel_step * panels; };
+    if (!in.is_wide) {
+      panels = DivideUp(rows, kPanel);
+      rows = 1;
+    } else if (is_one_line(result) && std::all_of(operands, operands + 3, is_one_line)) {
+      panels *= rows;
+      rows = 1;
+    }
+    isa_.apply(in.op, Writable(result), result.row_step, operands, rows, panels);
+    contents_[in.result] = result;
+  }
+
+  static bool IsPlainConstant(const Operand& x) {
+    const bool is_constant = x.row_step == 0 && x.panel_step == 0;
+    return is_constant && (std::abs(*x.data) > 0 || (*x.data == 0 && !std::signbit(*x.data)));
+  }
+
+  // Copies a register into its own tile.
+  const Operand& Expand(int64_t number, bool is_wide) {
+    Apply({Op::kCopy, is_wide, number, number, 0, 0}, Whole(number));
+    return contents_[number];
+  }
+
+  // A register with all its columns.
+  const Operand& Read(int64_t number, bool is_wide) {
+    return contents_[number].panel_step ? contents_[number] : Expand(number, is_wide);
+  }
+
+  void Other(const Instruction& in) {
+    const int64_t rows = tile_.rows.size();
+    float* small = Small(in.result);
+    if (in.op == Op::kLoad) {
+      contents_[in.result] = Load(in);
+    } else if (in.op == Op::kStore) {
+      const BoundView& view = binding_.views[in.a];
+      const Operand& x = Read(in.result, in.is_wide);
+      if (in.is_wide) return StoreTile(view, kColumn, tile_, x.data, x.row_step);
+      StoreLine(view, view.along[kBatch][tile_.batch], view.along[kRow], tile_.rows, x.data);
+    } else if (in.op == Op::kConstant) {
+      const float value = FloatOf(in.a);
+      isa_.spread(small, &value, 1);
+      contents_[in.result] = {small, 0, 0};
+    } else if (in.op == Op::kSpread) {
+      isa_.spread(small, Read(in.a, false).data, rows);
+      contents_[in.result] = {small, kPanel, 0};
     } else {
-      for (int64_t j = 0; j < width; ++j) to[j] = view.floats()[row + across[start + j]];
+      const Operand x = Read(in.a, true), result = Whole(in.result);
+      isa_.reduce(in.op, Writable(result), x.data, rows, tile_.columns.size(), x.row_step);
+      contents_[in.result] = result;
     }
   }
+
+  const Isa& isa_;
+  const Binding& binding_;
+  const int64_t stride_, step_, room_;
+  float* const own_;
+  Operand* contents_;
+  float* first_ = nullptr;
+  Tile tile_{};
+};
+
+// Returns whether it has also stored the result, and so has done all that the program would.
+bool RunFinish(const Binding& binding, Tile tile, float* product, Room& room) {
+  const Plan& plan = *binding.plan;
+  const int64_t width = tile.columns.size(), stride = RoundUp(width, kPanel),
+                rows = tile.rows.size();
+  const Instruction* only = plan.program.size() == 1 ? &plan.program[0] : nullptr;
+  const bool stores = only && only->op == Op::kStore && plan.values < 0 && width >= kPanel &&
+                      binding.views[only->a].HasFloatRows();
+  Finish finish{
+      product,           stride, rows, stores ? width : stride, {}, {}, {}, FloatOf(plan.low),
+      FloatOf(plan.high)};
+  finish.to = stores ? RowsOf(binding.views[only->a], tile)
+                     : Rows{product, Type::kFloat32, stride, nullptr, 0};
+  float* spare = room.Reserve((kFinishRows + rows) * stride);
+  auto is_ready = [&](const BoundView& view) {
+    return finish.count == width && view.HasFloatRows();
+  };
+  constexpr float kNeutral[] = {-0.0f, 0.0f, 1.0f, -0.0f};
+  for (int i = 0; i < kFinishRows; ++i, spare += stride) {
+    finish.steps[i] = spare;
+    if (plan.finish[i] < 0) {
+      std::fill_n(spare, stride, kNeutral[i]);
+    } else if (const BoundView& view = binding.views[plan.finish[i]]; is_ready(view)) {
+      finish.steps[i] = view.floats(view.along[kBatch][tile.batch] + tile.columns.start);
+    } else {
+      LoadLine(view, view.along[kBatch][tile.batch], view.along[kColumn], tile.columns, spare);
+    }
+  }
+  if (plan.finish[kFinishRows] >= 0) {
+    const BoundView& view = binding.views[plan.finish[kFinishRows]];
+    finish.added =
+        is_ready(view) ? RowsOf(view, tile) : Rows{spare, Type::kFloat32, stride, nullptr, 0};
+    if (!is_ready(view)) LoadTile(view, kColumn, tile, spare, stride);
+  }
+  CurrentIsa().finish(finish);
+  return stores;
 }
 
 }  // namespace
 
-void StoreTile(const BoundView& view, Role role, Tile tile, float* from, int64_t stride) {
-  const Offsets& across = view.along[role];
-  const int64_t rows = tile.rows.size(), width = tile.columns.size();
-  if (IsDense(view, role, tile)) {
-    return CurrentIsa().copy(RowsOf(view, tile), {from, stride, nullptr, 0}, rows, width);
-  }
-  for (int64_t i = 0; i < rows; ++i, from += stride) {
-    const int64_t row = RowOffset(view, tile, i), start = tile.columns.start;
-    if (view.is_bool && across.stride == 1) {
-      uint8_t* to = view.bytes() + row + start;
-      for (int64_t j = 0; j < width; ++j) to[j] = from[j] != 0;
-    } else if (view.is_bool) {
-      for (int64_t j = 0; j < width; ++j) view.bytes()[row + across[start + j]] = from[j] != 0;
-    } else {
-      for (int64_t j = 0; j < width; ++j) view.floats()[row + across[start + j]] = from[j];
-    }
-  }
-}
-
-void RunProgram(const Binding& binding, Tile whole, float* product, Room& registers) {
-  const Isa& isa = CurrentIsa();
-  const Plan& plan = *binding.plan;
-  const int64_t width = whole.columns.size();
-  const int64_t stride = RoundUp(std::max<int64_t>(width, 1), kPanel);
-  const int64_t step = std::clamp<int64_t>(kRegisterFloats / stride, 1, kMaxRows);
-  // The extra line keeps the registers out of each other's cache sets.
-  const int64_t room = step * stride + kPanel;
-  float* const own = registers.Reserve(plan.registers * room);
-
-  for (int64_t row = whole.rows.start; row < whole.rows.stop; row += step) {
-    const Tile wide{whole.batch, {row, std::min(row + step, whole.rows.stop)}, whole.columns};
-    const Tile narrow{wide.batch, wide.rows, {0, 1}};
-    const int64_t rows = wide.rows.size();
-    float* const first = product ? product + (row - whole.rows.start) * stride : own;
-    auto at = [&](int64_t number) { return number == 0 ? first : own + number * room; };
-
-    for (const Instruction& in : plan.program) {
-      float* result = at(in.result);
-      const int64_t count = in.is_wide ? rows * stride : RoundUp(rows, kPanel);
-      const Tile tile = in.is_wide ? wide : narrow;
-      switch (in.op) {
-        case Op::kLoad:
-          LoadTile(binding.views[in.a], tile, result, in.is_wide ? stride : 1);
-          break;
-        case Op::kStore:
-          StoreTile(binding.views[in.a], kColumn, tile, result, in.is_wide ? stride : 1);
-          break;
-        case Op::kConstant: {
-          const uint32_t bits = in.a;
-          float value;
-          std::memcpy(&value, &bits, sizeof value);
-          isa.spread(result, &value, 1, in.is_brief ? kPanel : count);
-          break;
-        }
-        case Op::kSpread:
-          isa.spread(result, at(in.a), rows, stride);
-          break;
-        case Op::kReduceSum:
-        case Op::kReduceMax:
-        case Op::kReduceMin:
-          isa.reduce(in.op, result, at(in.a), rows, width, stride);
-          break;
-        default:
-          isa.apply(in.op, result, {at(in.a), at(in.b), at(in.c), in.brief_operands}, count);
-      }
-    }
+void RunProgram(const Binding& binding, Tile whole, float* product, Scratch& scratch) {
+  const bool finishes = binding.plan->finishes && whole.columns.size() > 0;
+  if (finishes && RunFinish(binding, whole, product, scratch.registers)) return;
+  Run run(binding, whole, scratch);
+  for (int64_t row = whole.rows.start; row < whole.rows.stop; row += run.step()) {
+    const Range rows{row, std::min(row + run.step(), whole.rows.stop)};
+    run({whole.batch, rows, whole.columns},
+        product ? product + (row - whole.rows.start) * run.stride() : nullptr);
   }
 }
 

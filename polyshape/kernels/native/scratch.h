@@ -1,7 +1,9 @@
 // One thread's working memory.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <tuple>
 #include <vector>
 
 #include "isa.h"
@@ -32,22 +34,28 @@ class Room {
 
 // A part of a matrix as panels. The next task often needs the same part.
 struct Panels {
-  Room room;
-  const void* view = nullptr;
-  int64_t batch = 0, column = 0, depth = 0;
+  // The view, the batch, and the ends of the rows and of the columns.
+  using Part = std::tuple<const void*, int64_t, std::array<int64_t, 4>>;
+  Room room, zero, scale;
+  Part part;
 };
 
 struct Scratch {
-  Room product, mixed, registers;
+  Room left, product, mixed, registers;
   Panels right, values;
+  std::vector<Operand> contents;
+  std::vector<const float*> lines;
+  std::vector<uint8_t> live;
 
   // Buffers change between calls. And a thread should not keep what one large call needed.
   void Release() {
     constexpr size_t kKept = 4 << 20;
-    right.view = values.view = nullptr;
-    for (Room* room : {&product, &mixed, &registers, &right.room, &values.room}) {
+    right.part = values.part = {};
+    for (Room* room : {&left, &product, &mixed, &registers, &right.room, &right.zero, &right.scale,
+                       &values.room}) {
       if (room->bytes() > kKept) *room = Room();
     }
+    if (lines.capacity() * sizeof(float*) > kKept) lines = std::vector<const float*>();
   }
 };
 

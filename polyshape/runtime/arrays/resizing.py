@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from polyshape.bucketing import arrays, host
 from polyshape.lowering import compat
@@ -21,6 +23,8 @@ from polyshape.tables import Table
 # that all processes of a mesh change over at the same call.
 TRIP_COST = 1 << 20
 COMPILE_COST = 256 << 20
+# Sizes that come from the data give one shape of call many shapes of result.
+_MAX_ROUTES = 16
 
 
 def is_remote(x: Array) -> bool:
@@ -46,22 +50,69 @@ def resized(x: jax.Array, shape: Sequence[int], fill: Array = None) -> Array:
         return _resizer(sharding)(x, tuple(shape), fill)
 
 
+class _Route(NamedTuple):
+    """How arrays of one type are resized in a CPU's memory, while they are placed alike."""
+
+    sharding: Sharding
+    committed: bool
+    resize: Callable[[jax.Array], Array]
+
+
+def _route(x: jax.Array, shape: tuple[int, ...], is_argument: bool) -> _Route:
+    put, dtype = compat.putting(shape, x.dtype, x.weak_type, x), x.dtype
+    is_plain = not (x.committed or x.weak_type)  # Then an executable takes a NumPy array as well.
+    corner = host.short_corner(*((x.shape, shape) if is_argument else (shape, x.shape)))
+
+    def pad(x: jax.Array) -> Array:
+        padded = host.blank(shape, dtype)
+        padded[corner] = x
+        return padded if is_plain else put(padded)
+
+    def crop(x: jax.Array) -> Array:
+        return put(np.asarray(x)[corner])
+
+    return _Route(x.sharding, x.committed, pad if is_argument else crop)
+
+
 class Resizer:
-    """Without `may_compile`, all arrays go through the host."""
+    """The arrays of one shape of call. Without `may_compile`, all go through the host."""
 
     def __init__(self, may_compile: bool) -> None:
         self._may_compile = may_compile
         self._spent: Table[Hashable, int] = Table()
+        self._routes: dict[Hashable, _Route] = {}
 
-    def pad(self, x: Array, shape: Sequence[int], dtype: DType, fill: Array) -> Array:
+    def pad(self, x: Array, shape: tuple[int, ...], dtype: DType, fill: Array) -> Array:
+        if fill is None and (route := self._on_cpu(x, shape, True)):
+            return route.resize(x)
         if self._stays(x, shape):
             return resized(x, shape, fill)
         return host.pad(x, shape, dtype, fill)
 
-    def crop(self, x: Array, shape: Sequence[int]) -> Array:
+    def crop(self, x: Array, shape: tuple[int, ...]) -> Array:
+        if route := self._on_cpu(x, shape, False):
+            return route.resize(x)
         if x.shape != shape and self._stays(x, shape):
             return resized(x, shape)
         return host.crop(x, shape, True)
+
+    def _on_cpu(self, x: Array, shape: tuple[int, ...], is_argument: bool) -> _Route | None:
+        """Tiny calls spend their time here, so all that follows from a type is worked out once."""
+        if type(x) is not compat.ArrayImpl:
+            return None
+        key, sharding = (x.aval, shape, is_argument), x.sharding
+        route = self._routes.get(key)
+        if route is not None and route.sharding == sharding and route.committed == x.committed:
+            return route
+        is_here = (
+            sharding.num_devices == 1 and sharding.memory_kind == "device" and not is_remote(x)
+        )
+        if not is_here or x.shape == shape or x.dtype == jax.dtypes.float0:
+            return None
+        route = _route(x, shape, is_argument)
+        if len(self._routes) < _MAX_ROUTES:
+            self._routes[key] = route
+        return route
 
     def _stays(self, x: Array, shape: Sequence[int]) -> bool:
         if not (self._may_compile and is_remote(x)):

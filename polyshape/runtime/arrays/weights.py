@@ -28,7 +28,7 @@ class Packed:
         self.form = form
         self.sharding = sharding
         self.array = _placed(
-            packing.pack(np.asarray(host.fetch(plain), np.float32), form), sharding
+            packing.pack(np.asarray(host.fetch(plain), jax.typeof(plain).dtype), form), sharding
         )
 
     def unpacked(self) -> jax.Array:

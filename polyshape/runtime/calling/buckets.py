@@ -36,8 +36,10 @@ from polyshape.tables import Table
 
 Sizes: TypeAlias = Mapping[str, int]
 
-# Past this product of a call's coarse buckets, their memory counts for more than a compile.
+# Past this product of a call's coarse buckets, their memory counts for more than a compile,
 MAX_COARSE = 4096
+# unless XLA holds no more than this many elements, and the rest is in the kernels' workspace.
+_MAX_HELD = 1 << 20
 # A larger bucket stands in for a missing one only if it has at most this many times the elements.
 _MAX_STAND_IN_RATIO = 256
 # Some work is not counted, such as the turns of a `while`. So whatever the count says, this many
@@ -66,6 +68,9 @@ class BucketPlan:
         if placement.platform != "cpu":  # There padding is cheap, and a compile is dear.
             self.fine |= dict.fromkeys(package.defaults - divisors, power_of_two())
         coarse = package.coarse - divisors if self._has_kernels else ()
+        self._has_workspace = all(v.work.workspace and not v.lookup for v in package.variants)
+        if self._has_workspace:
+            self.fine |= dict.fromkeys(coarse, power_of_two())
         self.policies = self.fine | dict.fromkeys(coarse, power_of_four())
         self._shards, self._only_even_shards = shards or {}, shards is not None
         if (partition := package.partition) is not None:
@@ -75,9 +80,9 @@ class BucketPlan:
 
     def buckets(self, sizes: Sizes) -> dict[str, int]:
         """The bucket of each dimension. Raises `NoBucket`."""
-        package, dims = self._package, self._package.signature.dims
+        package = self._package
         chosen = choose(self.policies, self._highs, sizes)
-        if math.prod(n // dims[name].multiple_of for name, n in chosen.items()) > MAX_COARSE:
+        if self.policies != self.fine and self._is_too_large(chosen):
             chosen = choose(self.fine, self._highs, sizes)
         for name in sizes.keys() - package.built_in:
             count, high = self._shards.get(name, 1), self._highs[name]
@@ -87,6 +92,20 @@ class BucketPlan:
                 last = high - high % count if self._only_even_shards else high
                 chosen[name] = max(min(chosen[name] + -chosen[name] % count, last), sizes[name])
         return chosen
+
+    def _is_too_large(self, coarse: Sizes) -> bool:
+        package, dims = self._package, self._package.signature.dims
+        if math.prod(n // dims[name].multiple_of for name, n in coarse.items()) <= MAX_COARSE:
+            return False
+        if not self._has_workspace:
+            return True
+        for variant in package.variants:
+            values = variant.largest({n: v.at(coarse[v.dim]) for n, v in variant.variables.items()})
+            specs = (*variant.main.layout.arguments, *variant.main.layout.outputs)
+            held = sum(math.prod(spec.at(values)) for spec in specs if names(*spec.shape))
+            if held + variant.work.elements.at(values) > _MAX_HELD:
+                return True
+        return False
 
     def is_free(self, name: str) -> bool:
         """Whether a dimension's bucket may be chosen without regard to the others."""
@@ -155,7 +174,8 @@ class BucketPlan:
         """
         if not held:
             return {}
-        sizes = (in_dimensions(n, variant.variables) for s in variant.outputs for n in s.shape)
+        distinct = {size for spec in variant.outputs for size in spec.shape}
+        sizes = (in_dimensions(size, variant.variables) for size in distinct)
         longer = names(*(size for size in sizes if str(size) not in held))
         return {
             n: size for n, size in held.items() if n not in longer and self.alone(n, size) == size

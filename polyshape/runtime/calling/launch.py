@@ -20,6 +20,9 @@ from polyshape.runtime.arrays.resizing import Resizer
 from polyshape.runtime.calling.accounts import Bucket
 from polyshape.runtime.executables.instance import Instance
 
+# The kernels never read the padding of an argument this large, so clearing it would be a waste.
+_LARGE = 1 << 15
+
 
 class Launch:
     """Calls of one exact shape, in one bucket. Its answers never change.
@@ -69,7 +72,8 @@ class Launch:
             if target != shapes[i]:
                 fill = self._vouched.fills[i] if self._vouched.fills else None
                 corner = host.short_corner(shapes[i], target)
-                self._pads.append((i, target, spec.dtype, fill, corner))
+                is_large = instance.uses_kernels and math.prod(target) >= _LARGE
+                self._pads.append((i, target, spec.dtype, fill, corner, is_large))
             elif names(*spec.shape):
                 self._full.append(i)
 
@@ -92,10 +96,10 @@ class Launch:
 
     def pad(self, arrays: list[Array], on_device: bool) -> tuple[list[Array], list[Array]]:
         """Pads the list in place, and returns the inputs before the weights and after the list."""
-        for i, target, dtype, fill, corner in self._pads:
+        for i, target, dtype, fill, corner, is_large in self._pads:
             x = arrays[i]
             if type(x) is np.ndarray and fill is None:
-                arrays[i] = buffer = host.blank(target, dtype)
+                arrays[i] = buffer = (host.aligned if is_large else host.blank)(target, dtype)
                 buffer[corner] = x
             elif x.shape != target:
                 arrays[i] = self._resizer.pad(x, target, dtype, fill)

@@ -35,16 +35,18 @@ class Executable(NamedTuple):
     Attributes:
         call: From the inputs of a layout to its outputs.
         compiled: JAX's object behind it.
+        workspace: The bytes that the kernels hold beside XLA's, if the true sizes fill the bucket.
     """
 
     call: Callable[..., list[Array]]
     compiled: Any = None
+    workspace: int = 0
 
     def peak_bytes(self) -> int:
-        """XLA's count of one device's arguments, weights, results and scratch space."""
+        """One device's arguments, weights, results and scratch space."""
         m = self.compiled.memory_analysis()
         held = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes
-        return int(held + m.temp_size_in_bytes)
+        return int(held + m.temp_size_in_bytes + self.workspace)
 
 
 class Instance(abc.ABC):
@@ -148,7 +150,7 @@ class ModuleInstance(Instance):
 
     def compile(self) -> Executable:
         log_compile(self._package.name, f"first use of {self}")
-        return _executable(self._compile("polyshape"))
+        return self._executable(self._compile("polyshape"))
 
     def _run(self, inputs: Sequence[Array], shapes: Sequence[Sequence[int]]) -> list[Array]:
         """What is compiled. A mesh has even shards, so `shapes` may be more than the capacities."""
@@ -189,8 +191,9 @@ class ModuleInstance(Instance):
     def deserialize(self, data: bytes) -> Executable:
         """Raises `storage.Unusable`."""
         with backend.precision(self._package.x64):
-            return _executable(storage.deserialize(data, self.placement, *self._types))
+            return self._executable(storage.deserialize(data, self.placement, *self._types))
 
-
-def _executable(compiled: jax.stages.Compiled) -> Executable:
-    return Executable(compat.dispatcher_of(compiled), compiled)
+    def _executable(self, compiled: jax.stages.Compiled) -> Executable:
+        variant, lanes = self.variant, self.capacities.get(str(self.program.layout.lanes), 1)
+        workspace = variant.work.workspace.at(variant.largest(self.capacities)) * self.uses_kernels
+        return Executable(compat.dispatcher_of(compiled), compiled, workspace * lanes)

@@ -17,6 +17,7 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 
 from polyshape.inputs.options import Options
+from polyshape.kernels import library
 from polyshape.lowering import compat
 from polyshape.lowering.errors import Error, FallbackWarning, ShapeError, Suggestion
 from polyshape.runtime.executables import storage
@@ -114,6 +115,7 @@ class Store:
         self._hits = self._real = self._padded = 0
         self._making: MutableMapping[Hashable, threading.RLock] = weakref.WeakValueDictionary()
         self._counts: dict[str, int] = collections.defaultdict(int)
+        weakref.finalize(self, library.trim_workspace).atexit = False
 
     @property
     def stats(self) -> Stats:
