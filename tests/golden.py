@@ -17,12 +17,14 @@ import polyshape as ps
 from polyshape.artifact import codec, schema
 from polyshape.artifact.container import FORMAT
 from tests.generation import decoders
-from tests.harness import floats, kernels_for_anything
+from tests.harness import floats, ids, kernels_for_anything
+from tests.kernels.schedules import whole
 
 WEIGHTS = {"w": floats(3, 2), "b": floats(2)}
 TABLE = floats(400, 3)
 LAYERS = [floats(3, 3, seed=i) for i in range(4)]
 MATRICES = {"in": floats(3, 21), "out": floats(18, 7)}
+NARROW = {"table": whole(50, 16, dtype="int8"), "taps": whole(16, 16, 3, dtype=jnp.bfloat16)}
 GAIN = 2.0
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -58,6 +60,19 @@ def attention(params, x):
 def export_attention():
     with kernels_for_anything():
         return ps.export(attention, floats(2, 3), dynamic_axes=([0],), params=MATRICES)
+
+
+def windows(params, x):
+    """Narrow weights, a tied table, a convolution and a pooling, with a workspace between them."""
+    table, taps = jnp.asarray(params["table"]) * 0.5, jnp.asarray(params["taps"]).astype("f")
+    y = jax.lax.conv(table[x].T[None], taps, (2,), "SAME")
+    y = jax.lax.reduce_window(jax.nn.relu(y), -jnp.inf, jax.lax.max, (1, 1, 2), (1, 1, 1), "SAME")
+    return y[0].T @ table.T
+
+
+def export_windows():
+    with kernels_for_anything():
+        return ps.export(windows, ids(3), dynamic_axes=([0],), params=NARROW)
 
 
 def scaled(pair, mode, bias=None):
@@ -132,6 +147,7 @@ MODELS = {
     ),
     "rolled": (lambda x: stack(LAYERS, x), lambda: ps.load(path_of("rolled", 2)), _rows(5, 7), 1),
     "kernels": (lambda x: attention(MATRICES, x), export_attention, _rows(5, 7), 1),
+    "windows": (lambda x: windows(NARROW, x), export_windows, [(ids(5),), (ids(8),)], 1),
     "structured": (
         scaled,
         lambda: ps.export(
@@ -162,6 +178,7 @@ MODELS = {
 }
 
 FIRST_FORMAT = dict.fromkeys(MODELS, 1) | {"kernels": 3, "checked": 4, "heads": 4, "activated": 4}
+FIRST_FORMAT["windows"] = 5
 
 
 def fields():

@@ -91,7 +91,8 @@ def flatten(closed: Jaxpr, matters: Callable[[Equation], bool]) -> Flat:
 
 def _widens(eqn: Equation) -> bool:
     """XLA does not round a product to bfloat16 only to widen it again, as is done to logits."""
-    return eqn.primitive.name == "convert_element_type" and eqn.params["new_dtype"] == np.float32
+    is_conversion = eqn.primitive.name == "convert_element_type"
+    return bool(is_conversion and eqn.params["new_dtype"] == np.float32)
 
 
 def _identity(eqn: Equation, operands: Sequence[Var]) -> Hashable:
