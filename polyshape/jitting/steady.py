@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,15 @@ from polyshape.lowering import compat
 from polyshape.lowering.types import Array
 from polyshape.runtime.arrays.weights import Packed
 
+
+class _Copy(NamedTuple):
+    packed: Packed
+    sample: bytes
+
+
 # By the id of an array and a form. None for one that has come once.
-_seen: dict[tuple[int, Form], Packed | None] = {}
+_seen: dict[tuple[int, Form], _Copy | None] = {}
+_SAMPLED = 16
 
 
 class WithSteadyWeights:
@@ -44,10 +51,18 @@ def _packed(x: Array, form: Form) -> Packed | None:
     if type(x) is not compat.ArrayImpl:  # A NumPy array may be changed in place.
         return None
     key = id(x), form
-    if key not in _seen or x.is_deleted():
-        if key not in _seen:
-            weakref.finalize(x, _seen.pop, key, None)
+    if key not in _seen:
         _seen[key] = None
-    elif _seen[key] is None:
-        _seen[key] = Packed(x, x.sharding if x.committed else None, form)
-    return _seen[key]
+        weakref.finalize(x, _seen.pop, key, None)
+        return None
+    found, sample = _seen[key], None if x.is_deleted() else _sample(x)
+    if sample is None or (found is not None and found.sample != sample):
+        found = _seen[key] = None
+    elif found is None:
+        found = _seen[key] = _Copy(Packed(x, x.sharding if x.committed else None, form), sample)
+    return found.packed if found else None
+
+
+def _sample(x: Array) -> bytes:
+    """JAX forbids changing an array, but one that shares the memory of NumPy or PyTorch may be."""
+    return np.asarray(x).reshape(-1)[:: x.size // _SAMPLED | 1].tobytes()

@@ -84,8 +84,9 @@ def _lower_offer(
     ).results
 
 
-def _if_needed(used: Sequence[bool], eqn: Equation) -> tuple[list[bool], Equation | None]:
+def _if_needed(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Equation | None]:
     """An effect would keep it too, but would take each call of the program through Python."""
+    eqn = rest[-1]  # Newer versions of JAX pass more before it.
     is_needed = any(used) or eqn.params["must_run"]
     return [is_needed] * len(eqn.invars), eqn if is_needed else None
 

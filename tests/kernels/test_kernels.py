@@ -445,6 +445,27 @@ def test_jit_packs_the_weights_that_come_again_and_only_those():
         jitted(params, x)
 
 
+def test_jit_notices_an_update_of_weights_that_share_numpys_memory():
+    room = np.empty(256 * 1024 + 16, "f")
+    shared = room[-room.ctypes.data % 64 // 4 :][: 256 * 1024].reshape(256, 1024)
+    shared[...], x = PARAMS["up"], floats(3, 256)
+    w, jitted = jnp.from_dlpack(shared, copy=False), ps.jit(jnp.matmul, dynamic_axes=([0], None))
+    check(jitted, jnp.matmul, [(x, w)] * 3, compiles=1)
+    shared *= 2
+    assert w[0, 0] == 2 * PARAMS["up"][0, 0]
+    check(jitted, jnp.matmul, [(x, w)] * 3, compiles=0)
+
+
+def test_a_guard_that_makes_a_merged_axis_equal_to_one_of_its_parts():
+    def fn(x):
+        rows = x.reshape(-1) if x.size == H else x.reshape(-1, H)
+        return rows @ LLAMA["q"]
+
+    with kernels_for_anything():
+        model = ps.export(fn, *CALLS[1], **AXES)
+    check(model, fn, CALLS, compiles=2)
+
+
 def test_arrays_between_kernels_take_no_room_in_xla_but_count_as_memory():
     def fn(x):
         return jnp.tanh(x @ PARAMS["up"]) @ PARAMS["down"]

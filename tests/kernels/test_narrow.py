@@ -92,6 +92,15 @@ def test_a_tied_embedding_is_held_once(name, reloaded):
     assert "plain" not in vars(method_of(model).weights.params[0])
 
 
+def test_a_row_that_is_looked_up_equals_that_row_of_the_table():
+    def fn(params, tokens):
+        table = params[0].astype("f") / 127 * params[1]
+        return (table[tokens][:, None] == table).all(-1).sum(1), jnp.tanh(table[tokens] @ table.T)
+
+    params = jax.device_put([whole(50, 64, dtype=np.int8, most=127), floats(50, 1) / 9])
+    check(exported(fn, ids(3), params)[0], functools.partial(fn, params), [(ids(9),)], compiles=1)
+
+
 def test_a_lookup_of_bytes_before_their_scales():
     def fn(params, tokens):
         q, s = params

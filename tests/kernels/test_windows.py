@@ -48,6 +48,11 @@ def depthwise(p, x):
     return conv(conv(x, p[0]), p[1][:, :, :1], (2, 2), feature_group_count=24)
 
 
+def upsampled(p, x):
+    y = jnp.repeat(jnp.repeat(conv(x, p[0]), 2, 1), 3, 2)
+    return conv(y, p[1], (3, 2))
+
+
 def input_gradient(p, x):
     return jax.grad(lambda x: jnp.abs(conv(conv(x, p[0], (2, 2)), p[1])).sum())(x)
 
@@ -60,6 +65,7 @@ MODELS = {
     "padded with ones": (padded_with_ones, {"pad"}, 1),
     "transposed": (transposed, set(), 2),
     "depthwise": (depthwise, set(), 1),
+    "upsampled": (upsampled, set(), 2),
     "the input's gradient": (input_gradient, set(), 0),
 }
 PARAMS = [whole(3, 3, 3, 24, most=1), whole(3, 2, 24, 24, most=1), whole(24)]

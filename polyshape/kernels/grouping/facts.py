@@ -159,5 +159,9 @@ class ArrayFacts:
         have, want = (tuple(size for size in shape if size != 1) for shape in shapes)
         for run in matching_runs(have, want) if 0 not in have else ():
             whole, parts = sorted(run, key=len)
-            if len(whole) == 1 and self.capacities.is_padded(*parts[1:]):
+            if len(whole) != 1 or not self.capacities.is_padded(*parts[1:]):
+                continue
+            # Under a guard such as `b * s == 1`, the whole may be a number, or one of its parts.
+            is_own_part = any(whole[0] in (part, *self._factors(part)) for part in parts)
+            if self.capacities.is_padded(*whole) and not is_own_part:
                 self._merged.setdefault(whole[0], parts)

@@ -15,7 +15,6 @@ from polyshape.kernels.grouping.facts import ArrayFacts
 from polyshape.kernels.grouping.flatten import Flat, FlatLiteral
 from polyshape.kernels.grouping.nodes import KernelNode, Kind, Spelled
 from polyshape.kernels.grouping.views import Decoded, StridedView, cut, repeated
-from polyshape.kernels.plan import Stage
 from polyshape.lowering.dims import product
 from polyshape.lowering.types import Equation, Var
 
@@ -52,6 +51,8 @@ class Graph(ArrayFacts):
         data = eqn.invars[:1] if rule else eqn.invars
         if not data or not all(map(self.is_usable, (*data, *eqn.outvars))):
             return
+        if eqn.primitive.name in windows.SLIDING:
+            self._copy_if_scattered(data[0])
         is_stored = self.base(data[0]).aval.dtype in _STORED
         views = rule(self, eqn, self.view(data[0])) if rule and is_stored else [None]
         if all(v and self._keeps_factors(v, x) for v, x in zip(views, eqn.outvars, strict=False)):
@@ -70,6 +71,17 @@ class Graph(ArrayFacts):
                 self._add_node(eqn, kind)
         self.decoded |= (decoded := decoded_results(self, eqn))
         self.skipped.update(decoded)
+
+    def _copy_if_scattered(self, x: Var) -> None:
+        """A window cannot slide along an axis of several parts, as upsampling makes them."""
+        view = self.view(x)
+        if all(len(a) <= len(b) for a, b in zip(view.axes, self.factors(x), strict=True)):
+            return
+        eqn = self.view_eqns[x]
+        if len(eqn.invars) == len(eqn.outvars) == 1 and x.aval.dtype in programs.DTYPES:
+            del self.views[x], self.view_eqns[x]
+            self.nodes[x] = KernelNode(eqn, Kind.ELEMENTWISE, [view])
+            self._note_innermost(x, self.innermost_axis(view))
 
     def _spelled(self, eqn: Equation) -> Spelled | None:
         name, dtype = eqn.primitive.name, eqn.outvars[0].aval.dtype
@@ -95,7 +107,7 @@ class Graph(ArrayFacts):
         """It fuses a lookup with what follows, which is better unless a product packs the table."""
         multiplied = {x.view.base for node in self.nodes.values() for x in node.weights}
         for var, node in list(self.nodes.items()):
-            table = node.spelled and node.spelled.stage is Stage.PICK and node.spelled.right
+            table = node.spelled.right if node.spelled and node.is_pick else None
             if table and not table.steps and table.view.base not in multiplied:
                 del self.nodes[var]
 

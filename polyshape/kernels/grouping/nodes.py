@@ -73,3 +73,7 @@ class KernelNode:
     @property
     def var(self) -> Var:
         return self.eqn.outvars[0]
+
+    @property
+    def is_pick(self) -> bool:
+        return self.spelled is not None and self.spelled.stage is Stage.PICK

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 
+from polyshape.kernels.grouping import programs
 from polyshape.kernels.grouping.duplicates import find_duplicates
 from polyshape.kernels.grouping.graph import Graph
 from polyshape.kernels.grouping.groups import Grouping, find_groups
@@ -23,6 +24,8 @@ def place(
     Each round moves some set on, from free to the kernel or from there to XLA, so it does end.
     """
     graphs, duplicates = list(_graphs(outermost)), find_duplicates(outermost)
+    for graph in graphs:
+        _add_picks(graph, duplicates)
     owners = {var: graph for graph in graphs for var in graph.nodes}
     wanted: set[Var] = set()
 
@@ -45,6 +48,19 @@ def place(
                 del owners.pop(var).nodes[var]
 
 
+def _add_picks(graph: Graph, duplicates: list[list[Var]]) -> None:
+    """A lookup in a table with scales is a duplicate of each op that makes the table."""
+    for node in (node for node in graph.nodes.values() if node.is_pick):
+        atom = node.eqn.invars[0]
+        while atom in graph.decoded:
+            eqn = graph.makers[atom]
+            if programs.is_rounded(eqn.primitive.name) and atom.aval.dtype in programs.FLOATS:
+                if not any(atom in results for results in duplicates):
+                    duplicates.append([atom])
+                next(results for results in duplicates if atom in results).append(node.var)
+            atom = next((x for x in eqn.invars if x in graph.decoded), None)
+
+
 def _graphs(graph: Graph) -> Iterator[Graph]:
     yield graph
     for bodies in graph.bodies.values():
@@ -57,7 +73,8 @@ def _outcome(groupings: Mapping[Graph, Grouping]) -> tuple[dict[Var, Kind], set[
     kinds: dict[Var, Kind] = {}
     unused: set[Var] = set()
     for graph, (groups, plain) in groupings.items():
-        kinds |= {each.node.var: each.node.kind for group in groups for each in group.members}
+        nodes = (each.node for group in groups for each in group.members)
+        kinds |= {node.var: Kind.ELEMENTWISE if node.is_pick else node.kind for node in nodes}
         left = {var for position in plain for var in graph.flat.eqns[position].outvars}
         unused |= (graph.nodes.keys() | graph.skipped) - kinds.keys() - left
     return kinds, unused

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from polyshape.kernels import plan
-from polyshape.kernels.grouping import programs
+from polyshape.kernels.grouping import programs, view_rules
 from polyshape.kernels.grouping.graph import Graph
 from polyshape.kernels.grouping.groups import Group, Label, Member, Read, flat
 from polyshape.kernels.grouping.nodes import Kind
@@ -137,6 +137,8 @@ class _Writer:
             return self._builder.add(eqn.primitive.name, False, self._read(member.reads[0], True))
         is_wide = set(self._columns) <= set(flat(member.labels))
         operands = [self._read(read, is_wide) for read in member.reads]
+        if eqn.primitive.name in view_rules.RULES.keys() - {"convert_element_type"}:
+            return operands[0]  # It copies a view.
         if (mask := member.node.mask) is not None:
             return self._builder.op("select_n", operands[mask], 0, operands[1 - mask])
         return programs.elementwise(self._builder, eqn, operands)

@@ -25,6 +25,7 @@ POOLINGS = {
     "reduce_window_max": (Stage.MAX, -np.inf),
     "reduce_window_min": (Stage.MIN, np.inf),
 }
+SLIDING = ("conv_general_dilated", "pad", *POOLINGS)
 # As in native/plan.h.
 _MAX_WINDOWS = 8
 

@@ -14,7 +14,6 @@ from polyshape.kernels.grouping import view_rules
 from polyshape.kernels.grouping.graph import Graph
 from polyshape.kernels.grouping.nodes import KernelNode, Kind
 from polyshape.kernels.grouping.schedule import Call, PlainStep, Schedule, make_schedule
-from polyshape.kernels.plan import Stage
 from polyshape.lowering.dims import Shape, Size, evaluate
 from polyshape.lowering.types import Equation, Jaxpr, Var
 
@@ -160,7 +159,7 @@ def worthwhile_schedule(
     """A schedule, if at these typical sizes the kernel would do most of the arithmetic."""
 
     def is_worthwhile(graph: Graph, node: KernelNode) -> bool:
-        if node.spelled and node.spelled.stage is Stage.PICK:
+        if node.is_pick:
             return True
         if node.eqn.primitive.name in survey.PRODUCTS:
             return value_at(survey.multiply_adds(node.eqn), sizes) >= LEAST_PRODUCT
