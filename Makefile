@@ -26,9 +26,10 @@ test-quick: $(VENV)/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m quick
 
 test-long: $(VENV)/has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'long and not large'
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'long and not large' \
+		-k 'not test_padded_equals_jit'
 
-# The part of the op table that `test` leaves to `test-long`.
+# The part of the op table that `test` leaves out.
 test-ops: $(VENV)/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m long -k test_padded_equals_jit
 

@@ -25,7 +25,7 @@ def every(step, mark, others=()):
 
 
 def tier(i, case):
-    if case.long or i % 3:
+    if case.long or i % 4:
         return pytest.mark.long
     return () if i % 12 else pytest.mark.quick
 

@@ -180,6 +180,7 @@ HANDED_OVER = {
 
 
 @pytest.mark.parametrize("name", HANDED_OVER)
+@pytest.mark.long
 def test_the_rest_is_noticed(name, reloaded):
     fn = HANDED_OVER[name]
     with pytest.raises(ps.ExportError, match="concrete size for n") as caught:
@@ -274,6 +275,7 @@ DATA_DEPENDENT = {
 
 
 @pytest.mark.parametrize("name", DATA_DEPENDENT)
+@pytest.mark.long
 def test_sizes_that_depend_on_data(name, reloaded):
     fn, calls = DATA_DEPENDENT[name], [jnp.asarray(floats(n, 3)) for n in (5, 7, 8)]
     exported = ps.export(fn, calls[0], dynamic_axes=("n, 3",))

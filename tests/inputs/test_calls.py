@@ -229,6 +229,7 @@ def per_call_jit(call):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.long
 def test_one_change_to_a_call_gives_jits_answer_or_an_error(seed, reloaded):
     rng = np.random.default_rng(seed)
     base = {name: values[rng.integers(len(values))] for name, values in CHOICES.items()}

@@ -84,13 +84,14 @@ def test_fit_evaluate_and_predict(keras):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("layers", [classifier, recurrent])
+@pytest.mark.parametrize("layers", [classifier, pytest.param(recurrent, marks=pytest.mark.large)])
 def test_batches_of_any_shape(keras, layers):
     shapes = [(4, 9), (3, 12), (7, 16), (2, 5), (16, 7)]
     assert both(keras, layers, shapes) == ([5, 5, 5], [2, 2, 2])
 
 
 @pytest.mark.long
+@pytest.mark.large
 def test_several_steps_per_execution(keras):
     shapes = [(4, n) for n in (9, 9, 12, 12, 16, 16, 5, 5)]
     assert both(keras, classifier, shapes, steps_per_execution=2) == ([4, 4, 4], [2, 2, 2])

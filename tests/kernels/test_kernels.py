@@ -22,7 +22,7 @@ from polyshape.kernels.grouping.schedule import Call
 from polyshape.kernels.packing import Form
 from polyshape.runtime.arrays.weights import Packed
 from tests.harness import assert_same, check, floats, ids, kernels_for_anything
-from tests.kernels.schedules import has_all_products, schedules, steps_of, variant_of
+from tests.kernels.schedules import has_all_products, schedules, steps_of, variant_of, whole
 from tests.lowering.test_refinement import assert_static
 from tests.programs import fuzz, fuzz_kernels
 
@@ -466,6 +466,18 @@ def test_a_guard_that_makes_a_merged_axis_equal_to_one_of_its_parts():
     check(model, fn, CALLS, compiles=2)
 
 
+def test_lanes_keep_their_own_scales_and_offsets():
+    def fn(q, x):
+        a, b = x[0], x[-1]
+        return jnp.maximum((x @ LLAMA["q"] + a - b) * a + b, 0), x @ (q * b)
+
+    q, calls = whole(H, H, dtype=np.int8, most=1), [(floats(n, H) / 4,) for n in (3, 8, 1, 5)]
+    with kernels_for_anything():
+        model = ps.export(fn, *calls[0], dynamic_axes=([0],), params=q, buckets=[8])
+    assert_same(model.map(calls), [jax.jit(fn)(q, *call) for call in calls])
+    assert model.stats.compiles == 1 and has_all_products(model)
+
+
 def test_arrays_between_kernels_take_no_room_in_xla_but_count_as_memory():
     def fn(x):
         return jnp.tanh(x @ PARAMS["up"]) @ PARAMS["down"]
@@ -548,7 +560,9 @@ def test_the_option_is_a_flag_and_a_function_may_have_an_argument_of_its_name():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.large] * (n % 2)) for n in range(16)]
+)
 def test_random_programs(seed):
     fuzz_kernels.check_groups(2 * seed)
     if seed < 8:

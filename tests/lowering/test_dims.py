@@ -106,6 +106,7 @@ def layered(rng):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(i, marks=pytest.mark.long) for i in (1, 2, 3))])
+@pytest.mark.long
 def test_bounds_and_simpler_forms_hold_wherever_the_facts_do(seed):
     rng = random.Random(seed)
     for gap, gaps in expressions(500 + seed, 12):

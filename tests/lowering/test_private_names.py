@@ -40,9 +40,9 @@ PLACES = """
     lax.slicing:_gather_shape_rule lax.slicing:_scatter_shape_rule lax.utils:int_dtype_for_dim
     lax.utils:int_dtype_for_shape mesh:get_concrete_mesh monitoring:get_event_duration_listeners
     nn.functions:_get_window_mask numpy.einsum:_poly_einsum_handlers numpy.einsum:opt_einsum
-    numpy.fft:operator numpy.indexing:IndexingStrategy numpy.indexing:_parse_indices
-    numpy.indexing:rewriting_take numpy.lax_numpy:_arange numpy.lax_numpy:_conv
-    numpy.lax_numpy:_interp numpy.lax_numpy:_pad_wrap numpy.lax_numpy:_split
+    numpy.fft:operator numpy.indexing:IndexingStrategy numpy.indexing:_normalize_index
+    numpy.indexing:_parse_indices numpy.indexing:rewriting_take numpy.lax_numpy:_arange
+    numpy.lax_numpy:_conv numpy.lax_numpy:_interp numpy.lax_numpy:_pad_wrap numpy.lax_numpy:_split
     numpy.lax_numpy:diag_indices numpy.lax_numpy:digitize numpy.lax_numpy:histogram
     numpy.lax_numpy:nonzero numpy.lax_numpy:roll numpy.lax_numpy:searchsorted
     numpy.polynomial:polyfit numpy.setops:_unique numpy.setops:_unique_sorted_mask

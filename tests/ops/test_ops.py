@@ -55,6 +55,7 @@ TWINS = {
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=pytest.mark.long if i % 2 else ()) for i, n in enumerate(TWINS)]
 )
+@pytest.mark.long
 def test_twins(name, reloaded):
     module, use = TWINS[name]
     calls = [(floats(n), floats(m, seed=1)) for n, m in [(1, 1), (2, 7), (8, 3), (5, 5)]]

@@ -46,8 +46,10 @@ def options_of(case, bounded=False):
 @pytest.mark.parametrize(
     "name",
     [
-        name if name in QUICK else pytest.param(name, marks=pytest.mark.long)
-        for name in CASES
+        name
+        if name in QUICK
+        else pytest.param(name, marks=pytest.mark.large if i % 2 else pytest.mark.long)
+        for i, name in enumerate(CASES)
         if name not in BRANCHING
     ],
 )

@@ -56,6 +56,7 @@ def edited(fn, old, new):
 
 
 @pytest.mark.parametrize("name", sorted(REFUSED) + [n for n, case in CASES.items() if case.eager])
+@pytest.mark.long
 def test_the_suggested_fix_works(name, reloaded):
     case, calls = CASES[name], calls_of(CASES[name])
     fn, options, fixes = case.fn, {"dynamic_axes": case.axes}, 0

@@ -34,10 +34,6 @@ void Scatter(const BoundView& view, int64_t offset, const Offsets& along, Range 
 
 Rows OneRow(void* first, Type type) { return {first, type, 0, nullptr, 0}; }
 
-int64_t RowOffset(const BoundView& view, Tile tile, int64_t i) {
-  return view.along[kBatch][tile.batch] + view.along[kRow][tile.rows.start + i];
-}
-
 }  // namespace
 
 Rows RowsOf(const BoundView& view, Tile tile) {

@@ -13,6 +13,10 @@ struct Tile {
   Range rows, columns;
 };
 
+inline int64_t RowOffset(const BoundView& view, Tile tile, int64_t i) {
+  return view.along[kBatch][tile.batch] + view.along[kRow][tile.rows.start + i];
+}
+
 // The rows of a tile whose columns are contiguous. The next tile is likely the rows that follow.
 Rows RowsOf(const BoundView& view, Tile tile);
 

@@ -160,8 +160,9 @@ class Run {
   Tile tile_{};
 };
 
-// Returns whether it has also stored the result, and so has done all that the program would.
-bool RunFinish(const Binding& binding, Tile tile, float* product, Room& room) {
+// The steps are those of the tile's first row. Returns whether it has also stored the result, and
+// so has done all that the program would.
+bool FinishAlike(const Binding& binding, Tile tile, float* product, Room& room) {
   const Plan& plan = *binding.plan;
   const int64_t width = tile.columns.size(), stride = RoundUp(width, kPanel),
                 rows = tile.rows.size();
@@ -183,9 +184,9 @@ bool RunFinish(const Binding& binding, Tile tile, float* product, Room& room) {
     if (plan.finish[i] < 0) {
       std::fill_n(spare, stride, kNeutral[i]);
     } else if (const BoundView& view = binding.views[plan.finish[i]]; is_ready(view)) {
-      finish.steps[i] = view.floats(view.along[kBatch][tile.batch] + tile.columns.start);
+      finish.steps[i] = view.floats(RowOffset(view, tile, 0) + tile.columns.start);
     } else {
-      LoadLine(view, view.along[kBatch][tile.batch], view.along[kColumn], tile.columns, spare);
+      LoadLine(view, RowOffset(view, tile, 0), view.along[kColumn], tile.columns, spare);
     }
   }
   if (plan.finish[kFinishRows] >= 0) {
@@ -196,6 +197,22 @@ bool RunFinish(const Binding& binding, Tile tile, float* product, Room& room) {
   }
   CurrentIsa().finish(finish);
   return stores;
+}
+
+// Where the rows are lanes, a step may differ between them after all.
+bool RunFinish(const Binding& binding, Tile tile, float* product, Room& room) {
+  const int64_t* steps = binding.plan->finish;
+  auto differs = [&](int64_t view) {
+    return view >= 0 && binding.views[view].along[kRow].stride != 0;
+  };
+  if (std::none_of(steps, steps + kFinishRows, differs))
+    return FinishAlike(binding, tile, product, room);
+  bool is_stored = false;
+  for (int64_t row = tile.rows.start; row < tile.rows.stop; ++row) {
+    is_stored = FinishAlike(binding, {tile.batch, {row, row + 1}, tile.columns}, product, room);
+    product += RoundUp(tile.columns.size(), kPanel);
+  }
+  return is_stored;
 }
 
 }  // namespace
