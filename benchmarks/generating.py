@@ -68,11 +68,13 @@ def batched(generator: ps.Generator, requests: Sequence[Any], count: int) -> lis
     return generator.generate([(ids,) for ids in requests], max_tokens=count)
 
 
-def rates(peers: dict[str, Peer], requests: Sequence[Any], rounds: int) -> dict[str, float]:
+def rates(
+    peers: dict[str, Peer], requests: Sequence[Any], rounds: int, count: int = NEW_TOKENS
+) -> dict[str, float]:
     """Tokens a second, with the time for the prompts."""
-    runs = [functools.partial(peer, requests, NEW_TOKENS) for peer in peers.values()]
+    runs = [functools.partial(peer, requests, count) for peer in peers.values()]
     times = medians(*runs, rounds=rounds)
-    return {name: len(requests) * NEW_TOKENS / t for name, t in zip(peers, times, strict=True)}
+    return {name: len(requests) * count / t for name, t in zip(peers, times, strict=True)}
 
 
 def report(peers: dict[str, Peer]) -> None:

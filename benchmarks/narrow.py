@@ -24,7 +24,7 @@ from benchmarks.generating import CAPACITY, SEQUENCES
 from benchmarks.timing import medians
 
 KINDS = ("float32", "bfloat16", "int8", "int8 blocks")
-PROMPTS = (40, 256)
+PROMPTS, NEW_TOKENS = (40, 256), 24
 # The peak of a process that loads the file and generates. Linux resets this figure at `exec`.
 _PEAK = """
 import re, sys, numpy as np, polyshape as ps
@@ -68,8 +68,8 @@ def compare_types(paths: dict[str, pathlib.Path], pairs: dict[str, Any]) -> None
 
 def compare_rates(peers: dict[str, generating.Peer]) -> None:
     requests = generating.prompts()
-    alone = generating.rates(peers, [sorted(requests, key=np.size)[SEQUENCES // 2]], rounds=3)
-    together = generating.rates(peers, requests, rounds=1)
+    alone = generating.rates(peers, [sorted(requests, key=np.size)[SEQUENCES // 2]], 2, NEW_TOKENS)
+    together = generating.rates(peers, requests, 1, NEW_TOKENS)
     print(f"\n| tokens a second | alone | {SEQUENCES} at once |\n|---|---|---|")
     for name in peers:
         print(f"| {name} | {alone[name]:.1f} | {together[name]:.0f} |")
