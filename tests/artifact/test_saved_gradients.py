@@ -114,6 +114,7 @@ LONG = pytest.mark.long
         pytest.param(checkpointed, [(0,), (1,), (1, 2)], marks=LONG),
     ],
 )
+@pytest.mark.long
 def test_any_subset_of_the_results(fn, chosen, tmp_path):
     model = saved(fn, tmp_path / "m")
     assert strategies(model) == {"n": "padded"}

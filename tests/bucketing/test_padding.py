@@ -25,9 +25,9 @@ def every(step, mark, others=()):
 
 
 def tier(i, case):
-    if case.long or i % 4:
+    if case.long or i % 8:
         return pytest.mark.long
-    return () if i % 12 else pytest.mark.quick
+    return () if i % 16 else pytest.mark.quick
 
 
 @pytest.mark.parametrize(

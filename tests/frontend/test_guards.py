@@ -40,6 +40,7 @@ SIZES = [(1, 1), (1, 9), (3, 3), (7, 2), (8, 8), (8, 16), (16, 3), (128, 5), (12
 
 
 @pytest.mark.parametrize("name", QUESTIONS)
+@pytest.mark.long
 def test_branches(name, reloaded):
     fn, calls = branching(QUESTIONS[name]), [(floats(n), floats(m, seed=1)) for n, m in SIZES]
     options = {"dynamic_axes": ("n", "m"), "buckets": [256], "strict": True}

@@ -81,6 +81,7 @@ IDIOMS = {
 
 
 @pytest.mark.parametrize("name", IDIOMS)
+@pytest.mark.long
 def test_one_compile_per_bucket(name, reloaded):
     fn = IDIOMS[name]
     saved = reloaded(ps.export(fn, *CALLS[0], dynamic_axes=([N],)))

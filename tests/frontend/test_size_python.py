@@ -146,6 +146,7 @@ _scale = jax.jit(lambda x, k: x * k, static_argnums=1)
 
 
 @pytest.mark.parametrize("name", SYMBOLIC)
+@pytest.mark.long
 def test_common_code_exports_with_no_bounds(name, reloaded):
     fn, most = SYMBOLIC[name]
     expected = [jax.jit(fn)(*call) for call in CALLS]

@@ -136,6 +136,7 @@ def with_static(x, s):
 
 
 @pytest.mark.parametrize(("first", "second"), STATICS)
+@pytest.mark.long
 def test_static_values_that_differ_are_told_apart(export, first, second):
     x = np.arange(1, 4, dtype=np.int32)
     model = export(with_static, x, first, static_argnames="s")

@@ -146,7 +146,7 @@ def test_a_model_that_is_narrow_throughout_is_as_accurate_as_under_jit(dtype):
     assert errors[0].mean() < 1.1 * errors[1].mean() and errors[0].max() < 2 * errors[1].max()
 
 
-def test_logits_in_float32_are_not_rounded_to_bfloat16_on_the_way():
+def test_logits_that_are_widened_are_rounded_as_under_jit():
     def fn(w, x):
         return (x @ w).astype("f")
 

@@ -39,6 +39,7 @@ def test_jit(name):
 @pytest.mark.parametrize(
     "name", [n for n, case in CASES.items() if not case.eager and n not in REFUSED]
 )
+@pytest.mark.long
 def test_export(name, reloaded):
     case, calls = CASES[name], calls_of(CASES[name])
     model = reloaded(

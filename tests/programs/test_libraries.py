@@ -218,6 +218,7 @@ def equinox_step(module, x):
     return eqx.apply_updates(module, jax.tree.map(lambda g: -0.1 * g, grads)), value
 
 
+@pytest.mark.long
 def test_equinox_modules_with_function_leaves(reloaded):
     module = eqx.nn.MLP(3, 2, 4, 1, jax.nn.gelu, key=KEY), eqx.nn.Dropout(0.3)
     options = {"dynamic_axes": {"x": [0]}}

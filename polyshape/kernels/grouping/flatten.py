@@ -90,8 +90,8 @@ def flatten(closed: Jaxpr, matters: Callable[[Equation], bool]) -> Flat:
 
 
 def _widens(eqn: Equation) -> bool:
-    """XLA does not round a product to bfloat16 only to widen it again, as is done to logits."""
-    is_conversion = eqn.primitive.name == "convert_element_type"
+    """Under JAX 0.10, XLA does not round a product to bfloat16 only to widen it, as for logits."""
+    is_conversion = eqn.primitive.name == "convert_element_type" and jax.__version_info__ < (0, 11)
     return bool(is_conversion and eqn.params["new_dtype"] == np.float32)
 
 
