@@ -28,7 +28,7 @@ from polyshape.lowering.types import Array, Equation, Extent, Jaxpr
 # The code for an op, by the name of a platform or "default".
 Functions: TypeAlias = dict[str, Callable[..., Any]]
 # These get other code for symbolic sizes than for ints.
-BY_SIZES = ("fft", "qr")
+BY_SIZES = ("fft", "qr", "polyshape_vmap")
 
 
 def expanded(jaxpr: Jaxpr, leaving: Collection[str] = ()) -> Jaxpr:

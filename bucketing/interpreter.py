@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -28,9 +28,9 @@ from polyshape.lowering.types import Array, Aval, Equation, Jaxpr, Var
 Env: TypeAlias = MutableMapping[Var, Operand]
 
 
-def _gives_mask(eqn: Equation, operands: list[Operand]) -> bool:
+def gives_mask(eqn: Equation, operands: Sequence[Any]) -> bool:
     if eqn.primitive.name in ("reshape", "squeeze", "transpose"):
-        return operands[0].is_mask
+        return bool(operands[0].is_mask)
     return makes_mask(eqn)
 
 
@@ -149,7 +149,7 @@ class Interpreter:
         results = results if isinstance(results, list | tuple) else [results]
         entries = zip(results, site.avals, site.shapes, strict=True)
         finished = [self.finish(*entry) for entry in entries]
-        if _gives_mask(eqn, operands):
+        if gives_mask(eqn, operands):
             finished[0].is_mask = True
         return finished
 

@@ -121,6 +121,13 @@ class Rows:
         except _Entangled:
             return False
 
+    def are_kept_by(self, eqn: Equation) -> bool:
+        """Whether the proof holds for one op that has no jaxpr to call."""
+        try:
+            return eqn.primitive.name not in _CALLS and self._keeps_rows(eqn)
+        except _Entangled:
+            return False
+
     def _axis(self, aval: Aval) -> int | None:
         sizes = [self._size(dim) for dim in getattr(aval, "shape", ())]
         found = [i for i, size in enumerate(sizes) if self._name in names(size)]

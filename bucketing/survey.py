@@ -142,23 +142,26 @@ def sizes_after_windows(jaxpr: Jaxpr) -> set[Size]:
 
 
 def changes_under_vmap(jaxpr: Jaxpr) -> bool:
-    """Whether `vmap` of the masked function could differ from running each lane by itself.
+    return any(map(differs_in_lanes, jaxpr.eqns))
+
+
+def differs_in_lanes(eqn: Equation) -> bool:
+    """Whether `vmap` of the masked equation could differ from running each lane by itself.
 
     Lanes run both sides of a branch, and run on past the end of their own loops, where a nested
     `while` might never stop. And the `rbg` generators draw all lanes' numbers from the first key.
     What a user's own batching rule does is not known.
     """
-    for eqn in equations(jaxpr):
-        if eqn.primitive.name in ("cond", "while", "scan") and any(
-            inner.primitive.name in _UNBOUNDED for sub in subjaxprs(eqn) for inner in equations(sub)
-        ):
-            return True
-        dtypes = (getattr(v.aval, "dtype", np.dtype(bool)) for v in eqn.invars)
-        if any("rbg" in compat.generator_name(dtype) for dtype in dtypes if is_key(dtype)):
-            return True
-        if eqn.primitive.name in ("rng_bit_generator", "custom_vmap_call", "ffi_call"):
-            return True
-    return False
+    inner = [each for jaxpr in subjaxprs(eqn) for each in jaxpr.eqns]
+    if eqn.primitive.name in ("cond", "while", "scan") and any(
+        runs_any(each, _UNBOUNDED) for each in inner
+    ):
+        return True
+    dtypes = (getattr(v.aval, "dtype", np.dtype(bool)) for v in eqn.invars)
+    if any("rbg" in compat.generator_name(dtype) for dtype in dtypes if is_key(dtype)):
+        return True
+    is_custom = eqn.primitive.name in ("rng_bit_generator", "custom_vmap_call", "ffi_call")
+    return is_custom or any(map(differs_in_lanes, inner))
 
 
 class Uses(NamedTuple):

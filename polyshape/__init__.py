@@ -14,6 +14,7 @@ from polyshape._save import save
 from polyshape.bucketing.custom import register_padding, with_padding
 from polyshape.bucketing.policies import Policy
 from polyshape.inputs.dim import Dim
+from polyshape.inputs.ragged import Ragged
 from polyshape.lowering.errors import (
     ArtifactError,
     BusyError,
@@ -27,6 +28,8 @@ from polyshape.lowering.errors import (
     Suggestion,
 )
 from polyshape.lowering.rules.custom_calls import register_shape_function
+from polyshape.ragged.mapping import vmap
+from polyshape.ragged.stacking import stack, unstack
 from polyshape.runtime.arrays.padded import Padded
 from polyshape.version import VERSION
 
@@ -44,6 +47,7 @@ __all__ = [
     "Model",
     "Padded",
     "Policy",
+    "Ragged",
     "RefinementError",
     "ShapeError",
     "SpecError",
@@ -59,6 +63,9 @@ __all__ = [
     "register_padding",
     "register_shape_function",
     "save",
+    "stack",
+    "unstack",
     "use_in_keras",
+    "vmap",
     "with_padding",
 ]

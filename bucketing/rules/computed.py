@@ -19,13 +19,13 @@ class _DefinesSize(core.Effect):
     """Keeps the definition alive, though only shapes depend on it."""
 
 
-_EFFECT = _DefinesSize()
+DEFINES_SIZE = _DefinesSize()
 compat.allow_everywhere(_DefinesSize)
 
 # `define_size_p.bind(value, variable=dim)` makes `value` the true size of the variable `dim`.
 define_size_p = core.Primitive("define_size")
 define_size_p.multiple_results = True
-define_size_p.def_effectful_abstract_eval(lambda *_, **__: ((), {_EFFECT}))
+define_size_p.def_effectful_abstract_eval(lambda *_, **__: ((), {DEFINES_SIZE}))
 
 
 def _under_vmap(*_: object, **__: object) -> NoReturn:
@@ -40,10 +40,8 @@ batching.fancy_primitive_batchers[define_size_p] = lambda axis, args, dims, **pa
 )
 
 
-@rule("define_size")
-def define_size(site: Site, value: Operand, **_: object) -> list[Array]:
-    name = str(site.eqn.params["variable"])
-    if name in site.extents.variables and not site.interpreter.recomputing:
+def define(variables: dict[str, Array], name: str, value: Array, may_repeat: bool) -> None:
+    if name in variables and not may_repeat:
         raise ExportError(
             "A function with a data-dependent size is called twice from one cached jax.jit trace, "
             "so the two sizes cannot be told apart.",
@@ -51,5 +49,11 @@ def define_size(site: Site, value: Operand, **_: object) -> list[Array]:
                 "remove jax.jit from the function that calls ps.ops.compress, nonzero or unique."
             ),
         )
-    site.extents.variables.setdefault(name, arrays.as_index(value.data))
+    variables.setdefault(name, arrays.as_index(value))
+
+
+@rule("define_size")
+def define_size(site: Site, value: Operand, **_: object) -> list[Array]:
+    name = str(site.eqn.params["variable"])
+    define(site.extents.variables, name, value.data, site.interpreter.recomputing)
     return []

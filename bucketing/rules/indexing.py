@@ -18,7 +18,7 @@ from polyshape.lowering.types import Array
 
 Mode = lax.GatherScatterMode
 # Out of bounds for any window, with room to add an offset.
-_NOWHERE = np.int32(-(2**30))
+NOWHERE = np.int32(-(2**30))
 
 
 def _last_starts(site: Site, index: Array, lasts: Sequence[Size]) -> Array:
@@ -29,6 +29,12 @@ def _last_starts(site: Site, index: Array, lasts: Sequence[Size]) -> Array:
 
 def _in_bounds(index: Array, last: Array) -> Array:
     return lax.reduce_and((index >= 0) & (index <= last), (index.ndim - 1,))
+
+
+def gather_index(index: Array, mode: lax.GatherScatterMode) -> Array:
+    """In one mode, JAX drops an index's upper half, unless the array's shape is symbolic."""
+    is_cut = mode == Mode.FILL_OR_DROP and index.dtype == np.int64
+    return index.astype(np.int32) if is_cut else index
 
 
 @rule("gather")
@@ -48,9 +54,7 @@ def gather(
     batching = dimension_numbers.operand_batching_dims
     window = tuple(x.shape[i] if i in batching else size for i, size in enumerate(slice_sizes))
     data = room_for(site, x, window, indexed)
-    if mode == Mode.FILL_OR_DROP and indices.dtype == np.int64:
-        # In this mode alone, JAX drops an index's upper half, unless the array's shape is symbolic.
-        indices = indices.like(indices.data.astype(np.int32))
+    indices = indices.like(gather_index(indices.data, mode))
     unknown: dict[str, Any] = {"unique_indices": False, "indices_are_sorted": False}
     if not site.is_padded(
         *(x.shape[i] - window[i] for i in indexed), *(window[i] for i in indexed)
@@ -121,7 +125,7 @@ def scatter(
         index = arrays.where((index <= last) & indices.real(), index, INT32_MAX)
     else:
         inside = lax.broadcast_in_dim(_in_bounds(index, last), index.shape, range(index.ndim - 1))
-        index = arrays.where(inside & indices.real(), index, _NOWHERE)
+        index = arrays.where(inside & indices.real(), index, NOWHERE)
 
     # A partial window becomes one more axis of the indices, whose padding is dropped.
     for axis in partial:
@@ -134,7 +138,7 @@ def scatter(
         component = lax.broadcasted_iota(np.int32, grid, rank) == indexed.index(axis)
         index = lax.broadcast_in_dim(index, grid, (*range(rank - 1), rank))
         index = index + arrays.where(component, offset, 0)
-        index = arrays.where(offset < site.value(window[axis]), index, _NOWHERE)
+        index = arrays.where(offset < site.value(window[axis]), index, NOWHERE)
     values = updates.data
     if partial:
         kept = [sources[i] for i in spanned if i not in partial]

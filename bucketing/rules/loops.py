@@ -24,7 +24,7 @@ from polyshape.lowering.types import Array, Equation
 State: TypeAlias = tuple[list[Array], list[Array]]
 
 # On garbage, these might never end, fail, or be seen from outside.
-_NEED_REAL_DATA = {
+NEED_REAL_DATA = {
     *"while random_gamma random_poisson eig eigh schur svd with_padding polyshape_model".split(),
     *ITERATIVE,
     *survey.CALLBACKS,
@@ -38,7 +38,7 @@ def _can_run_on(scan: Equation, carry: int) -> bool:
     for eqn in survey.equations(body):
         name = eqn.primitive.name
         has_rule = name in RULES or name == "platform_index"
-        if name in _NEED_REAL_DATA or not has_rule or custom.rule_for(eqn):
+        if name in NEED_REAL_DATA or not has_rule or custom.rule_for(eqn):
             return False
         is_update = name.startswith(("scatter", "dynamic_update_slice"))
         if is_update and eqn.outvars[0].aval.shape in carried:  # In place, unless it is kept.

@@ -6,6 +6,7 @@ row-major position. The padded draw hashes each element's position in the true s
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from polyshape.bucketing.operand import Operand, flat_positions
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Shape
-from polyshape.lowering.types import Array
+from polyshape.lowering.types import Array, DType
 
 _LIMIT = "generators other than partitionable threefry"
 
@@ -33,16 +34,29 @@ def _check_generator(site: Site, key: Operand, shape: Shape = ()) -> None:
         )
 
 
+def hashes_positions(key: Array) -> bool:
+    is_partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+    return bool(is_partitionable) and str(jax.random.key_impl(key)) == "threefry2x32"
+
+
+def hashed(words: Sequence[Array], positions: Array) -> list[Array]:
+    """The two halves of each element's hash. A position past int32 is refused before the call."""
+    return list(threefry2x32_p.bind(*words, lax.full(positions.shape, 0, np.uint32), positions))
+
+
+def bits_of(high: Array, low: Array, bit_width: int, dtype: DType) -> Array:
+    if bit_width == 64:
+        return (high.astype(dtype) << 32) | low.astype(dtype)
+    return (high ^ low).astype(dtype)
+
+
 def _hashed_positions(site: Site, key: Operand, shape: Shape) -> list[Array]:
     grid = site.extents.shape(key.shape + shape)
     words = jnp.unstack(jax.random.key_data(key.data), axis=-1)
-    low = flat_positions(site.extents, shape, np.uint32)
-    return list(
-        threefry2x32_p.bind(
-            *(lax.broadcast_in_dim(word, grid, range(key.ndim)) for word in words),
-            lax.full(grid, 0, np.uint32),  # A position past int32 is refused before the call.
-            lax.broadcast_in_dim(low, grid, range(key.ndim, len(grid))),
-        )
+    positions = flat_positions(site.extents, shape, np.uint32)
+    return hashed(
+        [lax.broadcast_in_dim(word, grid, range(key.ndim)) for word in words],
+        lax.broadcast_in_dim(positions, grid, range(key.ndim, len(grid))),
     )
 
 
@@ -57,9 +71,7 @@ def random_bits(site: Site, key: Operand, *, bit_width: int, shape: Shape, **_: 
         return [high.astype(dtype), low.astype(dtype)]
     if len(site.avals) > 1:
         site.refuse("draws more streams than one hash gives", *shape[1:])
-    if bit_width == 64:
-        return (high.astype(dtype) << 32) | low.astype(dtype)
-    return (high ^ low).astype(dtype)
+    return bits_of(high, low, bit_width, dtype)
 
 
 @rule("random_split", limit=_LIMIT)

@@ -55,6 +55,7 @@ from polyshape.lowering.compat.lowerings import (
 from polyshape.lowering.compat.names import JAXLIB_VERSION, Feature, MissingName, lacking
 from polyshape.lowering.compat.scopes import Scope, size_of
 from polyshape.lowering.compat.settings import (
+    check_vma,
     current_meshes,
     default_generator,
     guards_transfers,

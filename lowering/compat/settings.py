@@ -54,6 +54,7 @@ _disable_jit = _option("disable_jit")
 _hlo_source_file_canonicalization_regex = _option("hlo_source_file_canonicalization_regex")
 _traceback_in_locations_limit = _option("traceback_in_locations_limit")
 _persistent_cache_min_compile_time_secs = _option("persistent_cache_min_compile_time_secs")
+check_vma = _option("_check_vma")
 _PUBLIC = {x.name: x for x in vars(jax).values() if type(x) is type(x64_mode)}
 _options = private("config:config._value_holders", otherwise=_PUBLIC, needed_for=Feature.PADDED_JIT)
 _trace_context_names = private(

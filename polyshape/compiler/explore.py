@@ -18,21 +18,19 @@ from polyshape.compiler.job import CannotLower, Job, NeedsEachSize
 from polyshape.compiler.retracing import Sorter
 from polyshape.frontend import advice, frames
 from polyshape.frontend.check.checker import Checker
+from polyshape.frontend.cover import MAX_VARIANTS, TooManyPaths, cover
 from polyshape.frontend.function import Function, function_name
-from polyshape.frontend.search import uncovered
 from polyshape.frontend.symbolic.tracing import Failure, fewest
 from polyshape.inputs.dim import Dim
 from polyshape.inputs.options import Options
 from polyshape.ir.lookup import Lookup
-from polyshape.ir.sizes import BY_REQUEST, Report, retraced
+from polyshape.ir.sizes import BY_REQUEST, Guard, Report, retraced
 from polyshape.ir.trace import Trace
 from polyshape.ir.variant import Refusal, Variant
 from polyshape.logs import ProgressBar
 from polyshape.lowering.compat import own_lines
 from polyshape.lowering.errors import ExportError, SpecError, Suggestion
 
-# The outcomes of branching on symbolic sizes, for each choice of the concrete ones.
-MAX_VARIANTS = 64
 MAX_TRACES = 16_384
 MAX_TABLE_BYTES = 2**30
 # Programs for concrete sizes: if `Dim` lists these, and if it only bounds them.
@@ -236,39 +234,26 @@ class Explorer:
         """The traces for all sizes of the symbolic dimensions, at these of the others."""
         signature = self.function.signature
         dims = {**signature.dims, **{name: Dim(name, sizes=[size]) for name, size in fixed.items()}}
-        covered = [[constraint.negated()] for constraint in signature.constraints]
-        traces: list[Trace] = []
-        example: dict[str, int] | None = dict(self.example)
-        if any(self.example[name] != size for name, size in fixed.items()):
-            example = None
-        while True:
-            point = uncovered(dims, covered)
-            if point is None and example is not None:  # It may broadcast where others cannot.
-                if not any(all(g.condition.holds(example) for g in t.guards) for t in traces):
-                    point = example
-                example = None
-            if point is None:
-                return
-            if max(len(traces), len(covered) // 5) >= MAX_VARIANTS:
-                self._too_many(traces)
-            try:
-                trace, cause = self.checker.trace_at(point, self.fixed)
-            except Failure as failure:
-                # What it would do at the other sizes of a suspect is not known.
-                if failure.suspects and not self._unbounded(failure.suspects):
-                    self._fix_all(sorted(failure.suspects), failure)
-                failures[-1:] = [f.without_frames() for f in failures[-1:]]
-                failures.append(failure)
-                covered.append([guard.condition for guard in failure.guards])
-                continue
-            if cause is not None:
-                self._fix_all([name for name in trace.fixed if name not in self.fixed], cause)
-            traces.append(trace)
-            covered.append([guard.condition for guard in trace.guards])
-            yield with_checks(trace, self.options.strip_debug)
+        is_example = all(self.example[name] == size for name, size in fixed.items())
+        example = self.example if is_example else None
+        try:
+            for trace, failure in cover(
+                self.checker, dims, signature.constraints, example, self.fixed
+            ):
+                if trace is not None and failure is not None:
+                    self._fix_all([name for name in trace.fixed if name not in self.fixed], failure)
+                if trace is not None:
+                    yield with_checks(trace, self.options.strip_debug)
+                elif failure is not None:
+                    # What it would do at the other sizes of a suspect is not known.
+                    if failure.suspects and not self._unbounded(failure.suspects):
+                        self._fix_all(sorted(failure.suspects), failure)
+                    failures[-1:] = [f.without_frames() for f in failures[-1:]]
+                    failures.append(failure)
+        except TooManyPaths as error:
+            self._too_many(error.guards)
 
-    def _too_many(self, traces: list[Trace]) -> None:
-        guards = traces[-1].guards if traces else ()
+    def _too_many(self, guards: Sequence[Guard]) -> None:
         reason = f"The code branches on sizes in more than {MAX_VARIANTS} ways"
         location = next((g.location for g in reversed(guards) if g.location), None)
         asked = {name for guard in guards for name in guard.condition.names} - self.fixed.keys()

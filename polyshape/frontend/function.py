@@ -90,6 +90,7 @@ class Function:
         stand_in: If its symbolic traces do more than those at real ints, one whose traces do not.
         earlier: Set if it takes up where the runs of another function left off.
         origin: The function that a transformation has made it from, if one has.
+        is_inner: Whether it runs inside another JAX trace, and may close over that one's values.
         codes: The numbers that `checkify` has given its checks, for each run to use again.
     """
 
@@ -104,6 +105,7 @@ class Function:
     stand_in: Function | None = None
     earlier: Earlier | None = None
     origin: Function | None = None
+    is_inner: bool = False
     codes: list[int] = dataclasses.field(default_factory=list)
 
     @property

@@ -95,6 +95,17 @@ class _Untyped(Replay):
         return super().parameter(value)
 
 
+def untyped(jaxpr: Jaxpr) -> Jaxpr:
+    """The jaxpr with its explicit axes left to XLA; itself, if it has none."""
+    made = (v.aval for eqn in jaxpr.eqns for v in eqn.outvars)
+    found = (a.sharding.mesh for a in (*jaxpr.in_avals, *made) if hasattr(a, "sharding"))
+    mesh = next(filter(is_explicit, found), None)
+    if mesh is None:
+        return jaxpr
+    with jax.sharding.use_abstract_mesh(automatic(mesh)):
+        return _Untyped(mesh).parameter(jaxpr)
+
+
 def _check(jaxpr: Jaxpr) -> None:
     for eqn in survey.equations(jaxpr):
         for out in eqn.outvars:
@@ -180,13 +191,13 @@ def typed(fn: Callable[..., list[Array]], mesh: Any, specs: Sequence[jax.P]) -> 
         shape[: len(counts)] += -shape[: len(counts)] % np.array(counts, int)
         return arrays.fit(x, shape.tolist())
 
-    def untyped(*inputs: Array) -> Any:
+    def evened(*inputs: Array) -> Any:
         outputs = fn(*inputs)
         return [*map(even, outputs, specs)], outputs[len(specs) :]
 
     def explicit(*inputs: Array) -> list[Array]:
         with jax.sharding.use_abstract_mesh(mesh):
-            call = jax.sharding.auto_axes(untyped, out_sharding=([*specs], jax.P()))
+            call = jax.sharding.auto_axes(evened, out_sharding=([*specs], jax.P()))
             results, rest = call(*inputs)
         return [*results, *rest]
 

@@ -46,6 +46,27 @@ def evaluate(
     return [*map(read, jaxpr.outvars)]
 
 
+def hoisted(closed: Jaxpr) -> tuple[Jaxpr, list[Array]]:
+    """A jaxpr that takes the constants of this one before its arguments, and those constants."""
+    jaxpr, consts = compat.open_jaxpr(closed)
+
+    def taking(given: Sequence[Array], args: Sequence[Array]) -> list[Array]:
+        by_id = dict(zip(map(id, consts), given, strict=True))
+        return evaluate(closed, args, as_written, lambda x: by_id.get(id(x), x))
+
+    types = ([v.aval for v in listed] for listed in (jaxpr.constvars, jaxpr.invars))
+    return jax.make_jaxpr(taking)(*types) if consts else closed, list(consts)
+
+
+def without_high_level_ops(closed: Jaxpr) -> Jaxpr:
+    """As `compat.plain_jaxpr`, for a jaxpr whose constants may be tracers."""
+    if not closed.is_high:
+        return closed
+    taking, consts = hoisted(closed)
+    plain = compat.plain_jaxpr(jax.jit(core.jaxpr_as_fun(taking)).trace(*taking.in_avals))
+    return jax.make_jaxpr(lambda *args: core.jaxpr_as_fun(plain)(*consts, *args))(*closed.in_avals)
+
+
 class Replay:
     """Traces inner jaxprs again too. A subclass overrides `step`, `parameter` or `constant`."""
 
@@ -71,6 +92,10 @@ class Replay:
 def bind(eqn: Equation, operands: Sequence[Array], params: Parameters) -> Sequence[Array]:
     results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
     return results if eqn.primitive.multiple_results else [results]  # type: ignore[no-any-return]
+
+
+def as_written(eqn: Equation, operands: Sequence[Array]) -> Sequence[Array]:
+    return bind(eqn, operands, eqn.params)
 
 
 def called(eqn: Equation, operands: Sequence[T]) -> tuple[Jaxpr, Sequence[T]]:

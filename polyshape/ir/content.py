@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
@@ -23,6 +24,14 @@ _FUNCTIONS = {
 def computing_params(eqn: Equation) -> list[tuple[str, object]]:
     ignored = _FUNCTIONS.get(eqn.primitive.name, ())
     return [item for item in sorted(eqn.params.items()) if item[0] not in ignored]
+
+
+class Composed(abc.ABC):
+    """A parameter of polyshape's own, which holds a jaxpr with symbolic sizes of its own."""
+
+    @abc.abstractmethod
+    def parts(self) -> tuple[object, ...]:
+        """All that decides what it computes."""
 
 
 class _Itself:
@@ -67,6 +76,8 @@ class Keys:
             return type(x), *map(self.of, x)
         if isinstance(x, dict):
             return dict, *map(self.of, x.items())
+        if isinstance(x, Composed):
+            return self.of(x.parts())
         if isinstance(x, core.Literal):
             return self.of(x.aval), self.of(x.val)
         if isinstance(x, jax.core.ShapedArray):

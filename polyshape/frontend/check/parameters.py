@@ -20,6 +20,7 @@ from polyshape.bucketing.arrays import is_key
 from polyshape.inputs.digest import attributes
 from polyshape.inputs.fingerprint import closure
 from polyshape.inputs.statics import hash_of
+from polyshape.ir.content import Composed, Keys
 from polyshape.lowering import compat
 from polyshape.lowering.types import Array, Extent, Jaxpr
 
@@ -43,7 +44,7 @@ def array_checksum(x: Array) -> int:
 
 def key_of(
     x: Any,
-    size: Callable[[Extent], int],
+    size: Callable[[Extent], Hashable],
     jaxpr: Callable[[Jaxpr], Hashable],
     depth: int = _MAX_DEPTH,
 ) -> Hashable:
@@ -64,6 +65,8 @@ def key_of(
         return each(x)
     if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
         return jaxpr(x)
+    if isinstance(x, Composed):
+        return Keys(lambda part: key_of(part, repr, jaxpr, depth - 1), placed=False).of(x)
     if isinstance(x, jax.core.ShapedArray | jax.ShapeDtypeStruct | jax.core.Tracer):
         return x.dtype, each(x.shape)
     if isinstance(x, np.ndarray | jax.Array):

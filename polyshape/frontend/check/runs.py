@@ -26,6 +26,7 @@ from polyshape.ir.trace import Trace
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes
+from polyshape.lowering.types import Extent
 from polyshape.tables import Table
 
 Sizes: TypeAlias = Mapping[str, int]
@@ -96,7 +97,7 @@ class Runs:
             how = f"a second run raises {frames.summary(failure.error)}"
             raise HasState(how, failure.location) from failure.error
         if self._is_first(sizes):
-            if _has_foreign_size(trace):
+            if foreign_size(trace) is not None:
                 raise HasState(_KEPT_SIZE)
             if found := self._first_truth().difference(trace):
                 raise HasState(f"a second run gives {found.what}", found.location)
@@ -299,11 +300,11 @@ def _take_back(changes: Iterable[Change]) -> list[Change]:
     return taken
 
 
-def _has_foreign_size(trace: Trace) -> bool:
-    """Whether it holds a symbolic size of another trace."""
+def foreign_size(trace: Trace) -> Extent | None:
+    """A symbolic size of another trace, if it holds one."""
     for eqn in survey.equations(trace.written):
-        sizes = (n for v in eqn.outvars for n in getattr(v.aval, "shape", ()))
+        sizes = (n for v in (*eqn.invars, *eqn.outvars) for n in getattr(v.aval, "shape", ()))
         for n in (*eqn.params.values(), *sizes):
             if type(n) is compat.DimExpr and n.scope is not trace.scope:
-                return True
-    return False
+                return n
+    return None

@@ -165,6 +165,18 @@ class Observer:
         finally:
             del _running[id(self.scope)]
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Lets code that is right at all sizes ask JAX about them, with no guard."""
+        running = _running.pop(id(self.scope), None)
+        token = current.set(None)
+        try:
+            yield
+        finally:
+            current.reset(token)
+            if running is not None:
+                _running[id(self.scope)] = running
+
     @property
     def is_running(self) -> bool:
         return id(self.scope) in _running

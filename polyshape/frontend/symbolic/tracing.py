@@ -12,7 +12,7 @@ import jax
 
 from polyshape.bucketing import expansion, survey
 from polyshape.bucketing.extents import from_jax
-from polyshape.frontend import frames
+from polyshape.frontend import frames, replay
 from polyshape.frontend.function import Function
 from polyshape.frontend.symbolic import audit, patches, selection
 from polyshape.frontend.symbolic.observer import Observer, variables_of
@@ -67,7 +67,10 @@ class Failure(Exception):
 
 
 def _run(function: Function, observer: Observer) -> tuple[Any, Any, Tree]:
-    """The jaxpr to compile, the one to compare, and the result's structure."""
+    """The jaxpr to compile, the one to compare, and the result's structure.
+
+    An inner function's jaxpr is still to be differentiated, so it keeps all its ops as they are.
+    """
     sizes = observer.symbols.sizes
     inputs = [
         dataclasses.replace(spec, shape=tuple(substitute(size, sizes) for size in spec.shape))
@@ -97,9 +100,14 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Any, Tree]:
         stack.enter_context(
             selection.own_caches(apart=observer.needs_own_caches or bool(function.codes))
         )
-        written = compat.plain_jaxpr(jax.jit(function.named(traced)).trace(*specs))
+        if function.is_inner:
+            whole = jax.make_jaxpr(function.named(traced))(*specs)
+            written = replay.without_high_level_ops(whole)
+        else:
+            written = compat.plain_jaxpr(jax.jit(function.named(traced)).trace(*specs))
         written = expansion.expanded(written, leaving=expansion.BY_SIZES)
         jaxpr = expansion.expanded(written)
+        jaxpr = whole if function.is_inner else jaxpr
         observer.doubts.after_return(variables_of)
     if jaxpr.effects:
         _check_own_sizes(jaxpr, observer)

@@ -23,6 +23,7 @@ from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.site import Site, rule
 from polyshape.call_op import Callee, Derivative, Extents, Flags, Forward, call_p, chosen
 from polyshape.frontend.meshes import sharded_like
+from polyshape.frontend.raising import checked
 from polyshape.inputs.arguments import type_of
 from polyshape.inputs.trees import Tree
 from polyshape.ir.checks import Check
@@ -37,7 +38,6 @@ from polyshape.runtime.calling.launch import Launch
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.transformed.backward import Backward
 from polyshape.runtime.transformed.binding import bind
-from polyshape.runtime.transformed.raising import checked
 
 _UNUSED_RESULTS_MATTER = Check(
     "The file has no backward program for just the results that are differentiated, and zero "

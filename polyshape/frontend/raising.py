@@ -1,4 +1,4 @@
-"""Raises a model's failed check from inside an outer JAX program, where its code is a tracer."""
+"""Raises a failed check from inside an outer JAX program, where its code is a tracer."""
 
 from __future__ import annotations
 

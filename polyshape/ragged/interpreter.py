@@ -1,0 +1,129 @@
+"""Runs a jaxpr of one example on all examples, and picks the form of each value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from polyshape.bucketing import custom, survey
+from polyshape.bucketing.extents import Extents
+from polyshape.bucketing.interpreter import Interpreter, gives_mask
+from polyshape.bucketing.rules import computed
+from polyshape.bucketing.rules.loops import NEED_REAL_DATA
+from polyshape.bucketing.site import Unpaddable
+from polyshape.frontend import replay
+from polyshape.frontend.raising import checked
+from polyshape.ir.checks import Check
+from polyshape.lowering import compat
+from polyshape.lowering.types import Array, Aval, Equation, Jaxpr, Var
+from polyshape.ragged import control, moving, sums  # noqa: F401  (`moving` registers its rules.)
+from polyshape.ragged.frame import Frame, holds
+from polyshape.ragged.lanes import in_lanes
+from polyshape.ragged.packed import in_rows
+from polyshape.ragged.values import Form, Value
+
+
+class BatchInterpreter:
+    """Args:
+    has_sums: Whether a result is summed over the examples, as a shared array's gradient is.
+    """
+
+    def __init__(self, frame: Frame, has_sums: bool) -> None:
+        self.has_sums = has_sums
+        self._plain = Interpreter(Extents(frame.capacities, frame.dims, {}), {})
+        self._survey = survey.Survey(frozenset(), frozenset())
+        self._known = frozenset(frame.variables)
+        self._recomputing = False
+
+    def run(self, frame: Frame, closed: Jaxpr, operands: Sequence[Value]) -> list[Value]:
+        jaxpr, consts = compat.open_jaxpr(closed)
+        env = dict(zip(jaxpr.invars, operands, strict=True))
+
+        def constant(x: Array, aval: Aval) -> Value:
+            return Value(
+                frame, frame.shape_of(aval), Form.SHARED, self._plain.constant(x, aval).data
+            )
+
+        def read(atom: Var) -> Value:
+            return env[atom] if isinstance(atom, core.Var) else constant(atom.val, atom.aval)
+
+        env |= {v: constant(x, v.aval) for v, x in zip(jaxpr.constvars, consts, strict=True)}
+        for eqn in jaxpr.eqns:
+            try:
+                with self._plain.attributed_to(eqn), eqn.ctx.manager:
+                    results = self._equation(frame, eqn, [*map(read, eqn.invars)])
+            except Unpaddable as error:
+                error.eqns.append(eqn)
+                raise
+            env.update(zip(eqn.outvars, results, strict=True))
+        return [*map(read, jaxpr.outvars)]
+
+    def is_per_example(self, frame: Frame, eqn: Equation) -> bool:
+        """Whether an equation has to run for each example, though its operands are all shared."""
+        if eqn.effects or self._survey.uses(eqn).variables:
+            return True
+        return frame.live is not None and survey.runs_any(eqn, NEED_REAL_DATA)
+
+    def _equation(self, frame: Frame, eqn: Equation, operands: list[Value]) -> Sequence[Value]:
+        name = eqn.primitive.name
+        if not all(isinstance(v.aval, jax.core.ShapedArray) for v in (*eqn.invars, *eqn.outvars)):
+            raise Unpaddable((), f"{name} works on mutable state")
+        if all(x.is_shared for x in operands) and not self.is_per_example(frame, eqn):
+            found = replay.as_written(eqn, [x.data for x in operands])
+            pairs = zip(eqn.outvars, found, strict=True)
+            results = [Value(frame, frame.shape_of(v.aval), Form.SHARED, x) for v, x in pairs]
+        elif name == "define_size":
+            return self._define(frame, str(eqn.params["variable"]), operands[0])
+        elif name in replay.CALLS and not custom.rule_for(eqn):
+            return self._call(frame, eqn, operands)
+        elif name == "cond":
+            return control.cond(self, frame, eqn, operands)
+        elif name == "scan":
+            return control.scan(self, frame, eqn, operands)
+        else:
+            found = in_rows(frame, eqn, operands) or in_lanes(frame, eqn, operands)
+            results = [*map(_typed, found, eqn.outvars)]
+            sums.attach(self.run, eqn, operands, results)
+        if gives_mask(eqn, operands):
+            results[0].is_mask = True
+        return results
+
+    def _call(self, frame: Frame, eqn: Equation, operands: Sequence[Value]) -> list[Value]:
+        jaxpr, given = replay.called(eqn, operands)
+        outer, is_again = self._recomputing, eqn.params.get("differentiated", False)
+        if is_again and eqn.params["prevent_cse"]:  # Else XLA would undo the recomputation.
+            fenced = zip(given, lax.optimization_barrier([x.data for x in given]), strict=True)
+            given = [Value(frame, x.shape, x.form, data, x.layout) for x, data in fenced]
+        self._recomputing = outer or is_again
+        results = self.run(frame, jaxpr, given)
+        self._recomputing = outer
+        return results
+
+    def _define(self, frame: Frame, name: str, value: Value) -> list[Value]:
+        """Gives a data-dependent variable its values, once they meet the guards on them."""
+        may_repeat = self._recomputing or name in self._known
+        computed.define(frame.variables, name, value.held(Form.LANES), may_repeat)
+        sizes = frame.sizes | frame.variables
+        for guard in frame.trace.deferred:
+            if name in guard.condition.names and guard.condition.names <= sizes.keys():
+                fails = ~holds([guard.condition], sizes, frame.examples)
+                fails = fails if frame.live is None else fails & frame.live
+                check = Check(
+                    "In some example, a data-dependent size is one that this line cannot take, "
+                    "such as an empty selection's.",
+                    guard.location,
+                )
+                (frame.variables[name],) = checked(
+                    [check], fails.any().astype(np.int32), [frame.variables[name]]
+                )
+        return []
+
+
+def _typed(x: Value, v: Var) -> Value:
+    return Value(
+        x.frame, x.shape, x.form, compat.with_weak_type(x.data, v.aval.weak_type), x.layout
+    )

@@ -1,0 +1,230 @@
+"""What the op of `op.py` runs: a jaxpr of one example, and the forms of its inputs and outputs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from polyshape.bucketing import arrays, expansion, survey
+from polyshape.bucketing.rules.computed import DEFINES_SIZE
+from polyshape.bucketing.site import Unpaddable
+from polyshape.frontend import frames, meshes, replay
+from polyshape.frontend.symbolic import observer, patches
+from polyshape.frontend.symbolic.observer import Observer
+from polyshape.frontend.symbolic.region import Region
+from polyshape.frontend.symbolic.tracing import resumed
+from polyshape.inputs.dim import Dim
+from polyshape.inputs.ragged import Room, Space
+from polyshape.ir.content import Composed
+from polyshape.ir.trace import Trace
+from polyshape.ir.wording import in_users_words
+from polyshape.lowering import compat
+from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.lowering.types import Array, Aval, Jaxpr
+from polyshape.ragged.frame import Frame, Shapes
+from polyshape.ragged.interpreter import BatchInterpreter
+from polyshape.ragged.values import Form, Value, held_shape
+
+_T = TypeVar("_T")
+ONE_AT_A_TIME = Suggestion("call ps.jit of the function on one example at a time.")
+
+
+def batch_operands(members: Array, sizes: Mapping[str, Array], space: Space) -> list[Array]:
+    """The first operands of the op. Any data-dependent variables that are known follow them."""
+    carriers = (space.rooms[name].carrier(space.block, jnp.zeros) for name in space.dims)
+    return [members, *(sizes[name] for name in space.dims), *carriers]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Program(Composed):
+    """Attributes:
+    trace: It gives the variables of the jaxpr's sizes. Its own jaxprs are not used.
+    outputs: None stands for the form in which an output happens to be made.
+    is_partial: Whether some examples may not be members, since they have another trace.
+    known: The data-dependent variables that it is given, and `defined` those that it returns.
+    mesh: The abstract mesh of the context in which the jaxpr was traced.
+    outer: How many leading axes `jax.vmap` has given to all operands and results.
+    """
+
+    trace: Trace
+    dims: Mapping[str, Dim]
+    jaxpr: Jaxpr
+    inputs: tuple[Form, ...]
+    outputs: tuple[Any, ...]
+    is_partial: bool
+    defined: tuple[str, ...]
+    mesh: Any
+    known: tuple[str, ...] = ()
+    outer: int = 0
+    # By the types of the operands, `jaxpr` on the batch and the forms of its outputs.
+    _lowered: dict[Hashable, tuple[Jaxpr, tuple[Form, ...]]] = dataclasses.field(
+        default_factory=dict
+    )
+
+    def __repr__(self) -> str:
+        return f"{self.jaxpr}"
+
+    def parts(self) -> tuple[object, ...]:
+        trace = self.trace
+        sizes = trace.symbols, trace.computed, trace.aliases, trace.deferred, self.dims
+        forms = self.inputs, self.outputs, self.is_partial, self.defined, self.known, self.outer
+        return self.jaxpr, repr(sizes), repr(forms)
+
+    @property
+    def effects(self) -> frozenset[Any]:
+        return frozenset(self.jaxpr.effects) - {DEFINES_SIZE}
+
+    def split(self, operands: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T]]:
+        """The batch, and the inputs of the jaxpr."""
+        count = len(operands) - len(self.inputs)
+        return operands[:count], operands[count:]
+
+    def frame(self, batch: Sequence[Array]) -> Frame:
+        count = len(self.dims)
+        members, sizes, counts = batch[0], batch[1 : 1 + count], batch[1 + 2 * count :]
+        rooms = dict(zip(self.dims, map(Room.of, batch[1 + count :]), strict=False))
+        space = Space(self.dims, rooms, members.shape[-1])
+        known = dict(zip((*self.dims, *self.known), (*sizes, *counts), strict=True))
+        return Frame(self.trace, space, known, members if self.is_partial else None)
+
+    def result_types(self, operands: Sequence[Aval]) -> list[Aval]:
+        count, members = len(self.dims), operands[0]
+        rooms = dict(zip(self.dims, map(Room.of, operands[1 + count :][:count]), strict=True))
+        shapes = Shapes(self.trace, Space(self.dims, rooms, members.shape[-1]), self.is_partial)
+        types = []
+        for aval, form in zip(self.jaxpr.out_avals, self.outputs, strict=True):
+            shape = (*members.shape[:-1], *held_shape(shapes, shapes.shape_of(aval), form))
+            types.append(jax.core.ShapedArray(shape, aval.dtype, aval.weak_type))
+        return [*types, *[jax.core.ShapedArray(members.shape, np.int32)] * len(self.defined)]
+
+    def resolved(self, operands: Sequence[Aval]) -> Program:
+        """The program with a form for each output."""
+        found = self._on_one_block(operands)
+        made = dataclasses.replace(self, outputs=found[1])
+        made._lowered[made._key(operands)] = found
+        return made
+
+    def __call__(self, *operands: Array) -> list[Array]:
+        """The op in terms of ordinary ones."""
+        jaxpr, _ = self._on_one_block([*map(jax.typeof, operands)])
+        in_turn = self.outer and (jaxpr.effects or any(map(_calls_back, jaxpr.eqns)))
+        with _unwatched():
+            fn = lambda given: core.jaxpr_as_fun(jaxpr)(*given)  # noqa: E731
+            for _ in range(self.outer):
+                fn = functools.partial(lax.map, fn) if in_turn else jax.vmap(fn)  # type: ignore[assignment]
+            return list(fn(operands))
+
+    @contextlib.contextmanager
+    def deriving(self) -> Iterator[None]:
+        """For differentiating the jaxpr. JAX's rules must ask nothing that the trace left open."""
+        watching = Observer.resuming(self.trace)
+        with contextlib.ExitStack() as stack:
+            for context in patches.applied(), patches.for_users(), watching.running():
+                stack.enter_context(context)
+            stack.enter_context(compat.with_meshes(self.mesh, compat.current_meshes()[1]))
+            stack.enter_context(in_users_words(self.trace.variables))
+            yield
+        region = Region(self.dims, self.trace.facts, self.trace.point, ())
+        for fact in watching.facts[len(self.trace.facts) :]:
+            if not region.implies(fact.condition):
+                raise ExportError(
+                    f"The derivative is right only where {fact.condition}, which the function "
+                    "does not ask.",
+                    Suggestion("say so with ps.Dim(min=, max=), or branch on it in the function."),
+                    location=fact.location,
+                )
+        for _, error, location in watching.doubts.listed():
+            raise ExportError(
+                f"The derivative needs a concrete size: {frames.summary(error)}",
+                ONE_AT_A_TIME,
+                location=location,
+            )
+
+    def _key(self, operands: Sequence[Aval]) -> Hashable:
+        types = ((str(a.shape[self.outer :]), a.dtype, a.weak_type) for a in operands)
+        scopes = (n.scope for a in operands for n in a.shape if type(n) is compat.DimExpr)
+        return id(self.jaxpr), self.outputs, *types, *scopes, jax.sharding.get_abstract_mesh()
+
+    def _on_one_block(self, operands: Sequence[Aval]) -> tuple[Jaxpr, tuple[Form, ...]]:
+        key, forms = self._key(operands), []
+        if key in self._lowered:
+            return self._lowered[key]
+        types = [
+            jax.core.ShapedArray(a.shape[self.outer :], a.dtype, a.weak_type) for a in operands
+        ]
+
+        def on_members(batch: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
+            frame = self.frame(batch)
+            taken = zip(body.in_avals, self.inputs, inputs, strict=True)
+            values = [Value(frame, frame.shape_of(aval), form, x) for aval, form, x in taken]
+            results = BatchInterpreter(frame, Form.SUMMED in self.outputs).run(frame, body, values)
+            pairs = [*zip(results, self.outputs, body.out_avals, strict=True)]
+            forms[:] = [form or x.form for x, form, _ in pairs]
+            # What goes to a derivative keeps its garbage. Nothing else may see any.
+            made = (x.held(x.form) if form is None else x.cleaned(form) for x, form, _ in pairs)
+            typed = (
+                compat.with_weak_type(x, a.weak_type)
+                for x, a in zip(made, body.out_avals, strict=True)
+            )
+            return [*typed, *(frame.variables[name] for name in self.defined)]
+
+        try:
+            with _unwatched(), resumed(self.trace), in_users_words(self.trace.variables):
+                body = self._plain()
+                jaxpr = _pruned(jax.make_jaxpr(on_members)(*self.split(types)))
+                if self.is_partial:
+                    jaxpr = jax.make_jaxpr(functools.partial(_if_any_member, jaxpr))(*types)
+        except Unpaddable as error:
+            raise ExportError(
+                f"ps.vmap cannot run the function on a batch: {error.reason}.",
+                ONE_AT_A_TIME,
+                location=frames.equation_location(*error.eqns),
+            ) from None
+        self._lowered[key] = jaxpr, tuple(forms)
+        return self._lowered[key]
+
+    def _plain(self) -> Jaxpr:
+        """The jaxpr in ops that have mask rules, and without shardings in its types."""
+        with compat.with_meshes(self.mesh, compat.current_meshes()[1]):
+            jaxpr = expansion.expanded(replay.without_high_level_ops(self.jaxpr))
+        return meshes.untyped(jaxpr)
+
+
+def _calls_back(eqn: Any) -> bool:
+    return survey.runs_any(eqn, survey.CALLBACKS) or survey.differs_in_lanes(eqn)
+
+
+@contextlib.contextmanager
+def _unwatched() -> Iterator[None]:
+    """The batch's code is right at all capacities, and the same in each shard of a `shard_map`."""
+    outer = observer.current.get()
+    with outer.paused() if outer else contextlib.nullcontext(), compat.check_vma(False):
+        yield
+
+
+def _pruned(closed: Jaxpr) -> Jaxpr:
+    """Without the forms and the sums that nothing has asked for."""
+    jaxpr, consts = compat.open_jaxpr(closed)
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return compat.rebuild_jaxpr(closed, consts, live.eqns, jaxpr.outvars)
+
+
+def _if_any_member(jaxpr: Jaxpr, *operands: Array) -> list[Array]:
+    def blank() -> list[Array]:
+        made = ((arrays.zeros(a.shape, a.dtype), a.weak_type) for a in jaxpr.out_avals)
+        return [compat.with_weak_type(*pair) for pair in made]
+
+    results: list[Array] = lax.cond(
+        operands[0].any(), lambda: core.jaxpr_as_fun(jaxpr)(*operands), blank
+    )
+    return results
