@@ -93,6 +93,11 @@ def as_index(index: Array) -> Array:
     return lax.convert_element_type(index, np.int32)
 
 
+def clamped(index: Array, last: Array) -> Array:
+    """From 0 to `last`. `lax.clamp` cannot be batched where only its upper end has lanes."""
+    return lax.min(lax.max(index, np.int32(0)), last)
+
+
 @functools.cache
 def holds(dtype: DType, value: float) -> bool:
     """Whether a type has this value. Small floats may lack infinities, NaN, or even zero."""

@@ -13,7 +13,7 @@ import jax
 from polyshape import tracebacks
 from polyshape._compare import compare
 from polyshape._model import Model
-from polyshape.bucketing.policies import Policy
+from polyshape.bucketing.policies import Policy, exact
 from polyshape.compiler import backward, pipeline, vouch
 from polyshape.compiler.defaults import default_policy, suits_coarse_buckets
 from polyshape.compiler.explore import Explorer
@@ -236,7 +236,8 @@ class _Export:
         explorer = Explorer(function, policies, self.options, pipeline.EXPORT, example, vouchable)
         package, constants, traces = self._package(explorer)
         package, mesh = partition(function, wrapped, examples, package, traces, options)
-        defaults = options.left_to_us(policies) - package.built_in
+        padded = (name for name, policy in policies.items() if policy.kind != "exact")
+        defaults = options.left_to_us(padded) - package.built_in
         if defaults:
             policies = policies | dict.fromkeys(defaults, default_policy(traces, example))
         is_coarse = all(map(suits_coarse_buckets, traces, package.variants))
@@ -326,9 +327,12 @@ class _Export:
         self, call: Node, avals: Mapping[Path, Aval], sized: frozenset[Path]
     ) -> tuple[Signature, dict[str, Policy]]:
         shapes = {path: aval.shape for path, aval in avals.items()}
-        axes = Axes(self.options.dynamic_axes or {}, call, shapes, integers=sized)
+        axes = Axes(self.options.dynamic_axes or {}, call, shapes, integers=sized, any_bucket=True)
         self.options.check_dimensions(axes.dims)
         policies, dims = self.options.policies(axes.dims)
+        # A batch from `ps.stack` is padded already.
+        policies |= dict.fromkeys(axes.buckets, exact())
+        dims |= {name: axes.dims[name] for name in axes.buckets}
         specs = {
             path: ArraySpec(axes.shapes[path], a.dtype, a.weak_type) for path, a in avals.items()
         }

@@ -67,7 +67,7 @@ def gather(
     if len(indexed) == 1 and not indices.padded_axes():
         unknown["indices_are_sorted"] = indices_are_sorted
     # Even in `promise_in_bounds` mode, XLA clamps.
-    out = site.bind(data, lax.clamp(np.int32(0), index, last), mode=Mode.CLIP, **unknown)
+    out = site.bind(data, arrays.clamped(index, last), mode=Mode.CLIP, **unknown)
     if mode != Mode.FILL_OR_DROP:
         return out
     batch = [axis for axis in range(out.ndim) if axis not in dimension_numbers.offset_dims]
@@ -118,7 +118,7 @@ def scatter(
     index = arrays.as_index(indices.data)
     last = _last_starts(site, index, [x.shape[i] - window[i] for i in indexed])
     if mode == Mode.CLIP:
-        index = lax.clamp(np.int32(0), index, last)
+        index = arrays.clamped(index, last)
     # A window that is partly out of bounds is dropped whole, and so is every padded update.
     is_sorted = indices_are_sorted and not partial and _has_padding_last(indices, numbers)
     if is_sorted:

@@ -130,7 +130,7 @@ def _clamped(site: Site, x: Operand, window: Shape, starts: Sequence[Operand]) -
     return [
         np.int32(0)
         if size == width
-        else lax.clamp(np.int32(0), arrays.as_index(start.data), site.value(size - width))
+        else arrays.clamped(arrays.as_index(start.data), site.value(size - width))
         for start, size, width in zip(starts, x.shape, window, strict=True)
     ]
 

@@ -24,8 +24,9 @@ _COMPARING_FUNCTIONS |= {"rfftfreq", "_rfft_transpose", "_irfft_transpose", "_dc
 # JAX functions that get a symbolic size from `len(x)` during a trace. They were not written for
 # one, so their comparisons count as user code too.
 MEASURING = compat.MEASURING
-# The functions of ours that call the traced one, and the code that its primitives lower to.
-_ROOTS = ("call_unchanged", "expanded")
+# The functions of ours that call the traced one, the code that its primitives lower to, or their
+# derivative rules.
+_ROOTS = ("call_unchanged", "expanded", "linearizing", "transposing")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 

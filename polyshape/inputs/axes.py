@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from polyshape.inputs.arguments import Parameters
 from polyshape.inputs.dim import Dim
+from polyshape.inputs.ragged import UNNAMED, Ragged, is_packed, paths_inside
 from polyshape.inputs.trees import Node, Path, label
 from polyshape.lowering.dims import Shape, Size, names, parse, var
 from polyshape.lowering.errors import SpecError, Suggestion
@@ -94,12 +95,14 @@ class Axes:
 
     Args:
         integers: The ints for which `shapes` already has a carrier's shape. See `integers.py`.
+        any_bucket: Whether the buckets of each `Ragged` become dimensions.
 
     Attributes:
         integers: The ints that are sizes. Each has a carrier's shape in `shapes`.
         shapes: Each array's shape, with expressions at its dynamic axes.
         dims: The dimensions, in order of appearance.
         declared: The names that were given as a `Dim`.
+        buckets: Those of `dims` that are the buckets of a `Ragged`.
         partial: Whether an entry's argument is absent or None in this call.
     """
 
@@ -111,11 +114,14 @@ class Axes:
         *,
         allow_absent: bool = False,
         integers: Collection[Path] = (),
+        any_bucket: bool = False,
     ) -> None:
         self._concrete = {path: () if path in integers else s for path, s in shapes.items()}
         self.integers: frozenset[Path] = frozenset()
         self._axes: dict[Path, dict[int, Size | None]] = {}  # None: anonymous.
         self._dims: dict[str, Dim] = {}
+        self._in_ragged = paths_inside(root)
+        self._bucket_names: dict[Hashable, str] = {}
         self.partial = False
         for key, entry in entries.items():
             if allow_absent and [*_steps(key), key][0] not in root.keys:
@@ -126,6 +132,10 @@ class Axes:
         taken = set(
             names(*(s for axes in self._axes.values() for s in axes.values() if s is not None))
         )
+        self.buckets: set[str] = set()
+        for path, node in root.walk() if any_bucket else ():
+            if node.cls is Ragged:
+                self._free_buckets(node, path, taken)
         self.shapes: dict[Path, Shape] = {}
         self.dims: dict[str, Dim] = {}
         for path, concrete in shapes.items():
@@ -176,7 +186,13 @@ class Axes:
             self._assign_integer(path, entry)
         elif node.kind == "array" or self._is_for_leaves(node, path, entry):
             for below, leaf in node.walk(path):
-                if leaf.kind == "array" and (leaf is node or not leaf.is_setting):
+                if leaf.cls is Ragged:
+                    self._assign_examples(leaf, below, entry)
+                elif (
+                    leaf.kind == "array"
+                    and below not in self._in_ragged
+                    and (leaf is node or not leaf.is_setting)
+                ):
                     self._assign(below, entry, broadcast=leaf is not node)
         elif isinstance(entry, Mapping):
             for key, inner in entry.items():
@@ -204,6 +220,47 @@ class Axes:
         if isinstance(entry, list) or (type(entry) is tuple and node.kind == "dict"):
             return all(map(_is_axis, entry)) or all(map(_is_index, entry))
         return isinstance(entry, str)
+
+    def _assign_examples(self, node: Node, path: Path, entry: Any) -> None:
+        """To `dynamic_axes`, a `Ragged` is a vector of examples."""
+        first, *others = ((*path, "sizes", name) for name in node.children[1].keys)
+        self._assign(first, entry, broadcast=False)
+        if 0 not in self._axes[first]:
+            return
+        size = self._axes[first][0]
+        if size is None:
+            raise SpecError(f"dynamic_axes must give the examples of {label(path)} a name.")
+        self._axes |= {other: {0: size} for other in others}
+        for name in node.children[2].keys:
+            examples, _, block, *_ = self._concrete[*path, "carriers", name]
+            self._axes[*path, "carriers", name] = {0: size, 2: size // (examples // block)}
+        if not is_packed(node):
+            self._axes[*path, "data"] = {0: size}
+
+    def _free_buckets(self, node: Node, path: Path, taken: set[str]) -> None:
+        """Buckets that are equal in the example, and of one dimension, stay equal."""
+
+        def free(leaf: Path, axis: int, what: str, formula: str, times: int = 1) -> None:
+            key = what, formula, self._concrete[leaf][axis] // times
+            key += path if UNNAMED in formula else ()
+            if key not in self._bucket_names:
+                name = re.sub(r"\W+", "_", f"{what}_{formula}").strip("_")
+                while name in taken:
+                    name += "_"
+                taken.add(name)
+                self._bucket_names[key] = name
+                self.buckets.add(name)
+            self._axes.setdefault(leaf, {})[axis] = times * var(self._bucket_names[key])
+
+        for name in node.children[2].keys:
+            examples, _, block, *_ = self._concrete[*path, "carriers", name]
+            free((*path, "carriers", name), 3, "longest", name)
+            free((*path, "carriers", name), 4, "sum", name)
+        for axis, formula in enumerate(node.value[0]):
+            if formula is not None and is_packed(node):
+                free((*path, "data"), 0, "sum", formula, examples // block)
+            elif formula is not None:
+                free((*path, "data"), axis + 1, "longest", formula)
 
     def _assign_integer(self, path: Path, entry: Any) -> None:
         if path in self.integers:

@@ -12,6 +12,7 @@ import numpy as np
 
 from polyshape.bucketing.extents import Capacities, Extents
 from polyshape.inputs.dim import Dim
+from polyshape.inputs.trees import Node, Path
 from polyshape.lowering.dims import Expr, Size, parse
 from polyshape.lowering.dims.expr import Monomial, terms_of
 from polyshape.lowering.errors import ShapeError, Suggestion
@@ -121,6 +122,17 @@ jax.tree_util.register_pytree_with_keys(
 
 def is_ragged(x: object) -> bool:
     return isinstance(x, Ragged)
+
+
+def paths_inside(root: Node) -> set[Path]:
+    """Those of the arrays that belong to a `Ragged`."""
+    found = ((path, node) for path, node in root.walk() if node.cls is Ragged)
+    return {(*path, *below) for path, node in found for below in node.array_paths()}
+
+
+def is_packed(node: Node) -> bool:
+    """For the node of a `Ragged`."""
+    return sum(formula is not None for formula in node.value[0]) == 1
 
 
 def ragged_axes(x: Ragged) -> dict[int, Size]:

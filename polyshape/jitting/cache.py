@@ -13,12 +13,14 @@ from polyshape.inputs import leaves, shardings
 from polyshape.inputs.axes import Axes
 from polyshape.inputs.calls import Calls
 from polyshape.inputs.dim import Dim
+from polyshape.inputs.ragged import paths_inside
 from polyshape.inputs.signature import ArraySpec, Signature
 from polyshape.inputs.trees import Node, Path, label
 from polyshape.ir.sizes import Report
 from polyshape.jitting import placement
 from polyshape.jitting.captured import Captured
 from polyshape.jitting.discovery import Discovery
+from polyshape.jitting.lists import ListWatch
 from polyshape.jitting.nested import Nested
 from polyshape.jitting.op import Op, Route
 from polyshape.jitting.runner import Shared
@@ -60,6 +62,7 @@ class Cache:
     def _start(self) -> None:
         settings = self._settings
         self._warned: set[str] = set()
+        self._lists = ListWatch(function_name(settings.fn))
         self.calls = Calls(settings.parameters, self._structure)
         self.usages: Table[Hashable, Route] = Table()
         self.found: Table[Hashable, Op] = Table()
@@ -157,6 +160,7 @@ class Cache:
                 self._settings.fn, self._shared.findings.constants
             )
             self._ops.put(key, op)
+            self._lists.observe(structure.root, shapes, self._store.totals()["compiles"])
         return op
 
     def _structure(
@@ -189,7 +193,10 @@ class Cache:
         """The symbolic shapes. As `jax.jit` takes empty arrays, so does a name without a `Dim`."""
         settings = self._settings
         if settings.options.dynamic_axes is None:
-            seen = self._discoveries.get(kinds) or Discovery(shapes)
+            # A batch from `ps.stack` is padded already.
+            inside = paths_inside(root)
+            watched = {path: shape for path, shape in shapes.items() if path not in inside}
+            seen = self._discoveries.get(kinds) or Discovery(watched)
             self._discoveries.put(kinds, seen)
             found = seen.observe(shapes)
             symbolic = {

@@ -50,7 +50,7 @@ def cond(runner: Runner, frame: Frame, eqn: Equation, operands: Sequence[Value])
         return runner.run(inner, jaxpr, [x.within(inner) for x in given])
 
     if not index.is_shared:
-        taken = lax.clamp(np.int32(0), index.held(Form.LANES), np.int32(len(branches) - 1))
+        taken = arrays.clamped(index.held(Form.LANES), np.int32(len(branches) - 1))
         outcomes = [run(jaxpr, taken == i) for i, jaxpr in enumerate(branches)]
         return [_selected(frame, taken, each) for each in zip(*outcomes, strict=True)]
 

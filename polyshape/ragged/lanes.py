@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import jax
@@ -57,10 +58,12 @@ def in_lanes(frame: Frame, eqn: Equation, operands: Sequence[Value]) -> list[Val
         results: list[Array] = lax.cond(live, lambda: one(variables, given, None), lambda: blank)
         return results
 
-    if in_turn:
+    results = None
+    if not in_turn:
+        with contextlib.suppress(NotImplementedError):  # JAX has no batching rule for some op.
+            results = jax.vmap(one, axis_size=frame.examples)(frame.variables, spread, frame.live)
+    if results is None:
         live = lax.full((frame.examples,), True) if frame.live is None else frame.live
         results = lax.map(if_live, (frame.variables, spread, live))
-    else:
-        results = jax.vmap(one, axis_size=frame.examples)(frame.variables, spread, frame.live)
     found = zip(shapes, results, made, strict=True)
     return [Value(frame, shape, Form.LANES, data, x.layout) for shape, data, x in found]

@@ -67,7 +67,7 @@ def dynamic_slice(op: Op, x: Value, *starts: Value, slice_sizes: Shape) -> Resul
     if axis is None or any(x.shape[i] != n for i, n in enumerate(slice_sizes) if i != axis):
         return None
     last, rows = op.frame.value(x.shape[axis] - slice_sizes[axis]), op.frame.rows(op.shape[axis])
-    start = lax.clamp(np.int32(0), arrays.as_index(starts[axis].held(Form.LANES)), last)
+    start = arrays.clamped(arrays.as_index(starts[axis].held(Form.LANES)), last)
     return [op.from_rows(x.at_rows(axis, rows, rows.each(start) + rows.position), axis)]
 
 
@@ -119,13 +119,13 @@ def _with_offsets(
         part = lax.slice_in_dim(index, i, i + 1, axis=-1)
         if into == axis:
             last = each(source.counts) - np.int32(1)
-            moved = lax.clamp(np.int32(0), part, last) + each(source.starts)
+            moved = arrays.clamped(part, last) + each(source.starts)
             inside = last >= 0 if clamps else (part >= 0) & (part <= last)
             for j in indices.axes:
                 inside &= along(frame.rows(indices.shape[j]).is_real, part, j)
             part = arrays.where(inside, moved, NOWHERE)
         elif clamps:
-            part = lax.clamp(np.int32(0), part, np.int32(x.shape[into] - window[into]))
+            part = arrays.clamped(part, np.int32(x.shape[into] - window[into]))
         parts.append(part)
     return lax.concatenate(parts, index.ndim - 1)
 

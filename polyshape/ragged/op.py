@@ -25,6 +25,7 @@ from polyshape.frontend import replay
 from polyshape.ir.content import Keys
 from polyshape.lowering import compat
 from polyshape.lowering.types import Array, Aval, AxisData, Jaxpr
+from polyshape.ragged.deriving import Unsettled, by_cases, deriving
 from polyshape.ragged.program import Program
 from polyshape.ragged.values import Form
 from polyshape.tables import Table
@@ -66,7 +67,7 @@ def _linearized(program: Program, nonzero: Flags) -> tuple[Jaxpr, Jaxpr, Flags]:
     """The jaxpr with residuals after its results; the linear one; and the results that move."""
     found: list[Any] = []
 
-    def first_half(*inputs: Array) -> list[Array]:
+    def linearizing(*inputs: Array) -> list[Array]:
         def varying(*varied: Array) -> Any:
             given = merged(nonzero, varied, inputs)
             outputs = [*map(jnp.asarray, replay.evaluate(program.jaxpr, given, replay.as_written))]
@@ -80,18 +81,27 @@ def _linearized(program: Program, nonzero: Flags) -> tuple[Jaxpr, Jaxpr, Flags]:
         found.append(jaxpr)
         return [*merged(found[0], moved, others), *residuals]
 
-    with program.deriving():
-        forward = jax.make_jaxpr(first_half)(*program.jaxpr.in_avals)
+    with deriving(program):
+        forward = jax.make_jaxpr(linearizing)(*program.jaxpr.in_avals)
     return forward, found[1], found[0]
 
 
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Array], *, program: Program
 ) -> tuple[list[Array], list[Array]]:
-    batch, inputs = program.split(primals)
-    tangents = program.split(tangents)[1]
+    (batch, inputs), (_, tangents) = program.split(primals), program.split(tangents)
     nonzero = tuple(type(x) is not ad.Zero and x.dtype != jax.dtypes.float0 for x in tangents)
-    jaxpr, linear, moving = _linearized(program, nonzero)
+    try:
+        jaxpr, linear, moving = _linearized(program, nonzero)
+    except Unsettled as question:
+        cases = by_cases(run, program, question)
+
+        def varying(*varied: Array) -> list[Array]:
+            return cases(*batch, *merged(nonzero, varied, inputs))
+
+        results, found = jax.jvp(varying, chosen(nonzero, inputs), chosen(nonzero, tangents))
+        moving = tuple(arrays.is_differentiable(x.dtype) for x in results)
+        return results, merged(moving, chosen(moving, found), zero_tangents(results))
     # A residual that is an input, as a weight is, need not go through the op.
     body, consts = compat.open_jaxpr(jaxpr)
     count, at = len(moving), {id(v): i for i, v in enumerate(body.invars)}
@@ -133,7 +143,7 @@ def _transpose(cotangents: Sequence[Array], *operands: Array, program: Program) 
         return [None] * len(operands)
     types = program.jaxpr.in_avals
 
-    def pulled(known: Sequence[Array], pulling: Sequence[Array]) -> Sequence[Array]:
+    def transposing(known: Sequence[Array], pulling: Sequence[Array]) -> Sequence[Array]:
         others = merged(is_known, known, [arrays.zeros(a.shape, a.dtype) for a in types])
 
         def linear(*varied: Array) -> list[Array]:
@@ -142,11 +152,23 @@ def _transpose(cotangents: Sequence[Array], *operands: Array, program: Program) 
 
         return jax.linear_transpose(linear, *chosen(reached, types))(list(pulling))  # type: ignore[no-any-return]
 
-    with program.deriving():
-        jaxpr = jax.make_jaxpr(pulled)(
-            chosen(is_known, types), chosen(given, program.jaxpr.out_avals)
-        )
     forms, pulling = chosen(given, program.outputs), chosen(given, cotangents)
+    try:
+        with deriving(program):
+            made = chosen(given, program.jaxpr.out_avals)
+            jaxpr = jax.make_jaxpr(transposing)(chosen(is_known, types), made)
+    except Unsettled as question:
+        cases = by_cases(run, program, question)
+        blank = [
+            arrays.zeros(x.aval.shape, x.aval.dtype) if ad.is_undefined_primal(x) else x
+            for x in inputs
+        ]
+
+        def linear(*varied: Array) -> list[Array]:
+            return chosen(given, cases(*batch, *merged(reached, varied, blank)))
+
+        found = jax.linear_transpose(linear, *chosen(reached, blank))(pulling)
+        return [*[None] * len(batch), *merged(reached, found, [None] * len(inputs))]
     # Each example has the whole of a shared result, and so takes its part of the cotangent.
     members = jnp.maximum(batch[0].sum(-1), 1)
     for i in (i for i, form in enumerate(forms) if form is Form.SHARED):

@@ -156,7 +156,9 @@ def iota(op: Op, *, dimension: int, dtype: Any, **_: object) -> Results:
 
 @rule("random_bits")
 def random_bits(op: Op, key: Value, *, bit_width: int, shape: Shape, **_: object) -> Results:
-    if key.shape or len(op.shapes) > 1 or not random.hashes_positions(key.data):
+    if key.shape or len(op.shapes) > 1 or not ragged_axes(shape):
+        return None
+    if not random.hashes_positions(key.data):
         return None
     (axis,) = ragged_axes(shape)
     rows, grid = op.frame.rows(shape[axis]), op.frame.packed_shape(shape)

@@ -19,9 +19,7 @@ from polyshape.bucketing import arrays, expansion, survey
 from polyshape.bucketing.rules.computed import DEFINES_SIZE
 from polyshape.bucketing.site import Unpaddable
 from polyshape.frontend import frames, meshes, replay
-from polyshape.frontend.symbolic import observer, patches
-from polyshape.frontend.symbolic.observer import Observer
-from polyshape.frontend.symbolic.region import Region
+from polyshape.frontend.symbolic import observer
 from polyshape.frontend.symbolic.tracing import resumed
 from polyshape.inputs.dim import Dim
 from polyshape.inputs.ragged import Room, Space
@@ -66,7 +64,7 @@ class Program(Composed):
     mesh: Any
     known: tuple[str, ...] = ()
     outer: int = 0
-    # By the types of the operands, `jaxpr` on the batch and the forms of its outputs.
+    # The jaxpr on a batch and the forms of its outputs. Programs made from this one share it.
     _lowered: dict[Hashable, tuple[Jaxpr, tuple[Form, ...]]] = dataclasses.field(
         default_factory=dict
     )
@@ -109,10 +107,9 @@ class Program(Composed):
 
     def resolved(self, operands: Sequence[Aval]) -> Program:
         """The program with a form for each output."""
-        found = self._on_one_block(operands)
-        made = dataclasses.replace(self, outputs=found[1])
-        made._lowered[made._key(operands)] = found
-        return made
+        jaxpr, forms = self._on_one_block(operands)
+        self._lowered[self._key(operands, forms)] = jaxpr, forms
+        return dataclasses.replace(self, outputs=forms)
 
     def __call__(self, *operands: Array) -> list[Array]:
         """The op in terms of ordinary ones."""
@@ -124,39 +121,21 @@ class Program(Composed):
                 fn = functools.partial(lax.map, fn) if in_turn else jax.vmap(fn)  # type: ignore[assignment]
             return list(fn(operands))
 
-    @contextlib.contextmanager
-    def deriving(self) -> Iterator[None]:
-        """For differentiating the jaxpr. JAX's rules must ask nothing that the trace left open."""
-        watching = Observer.resuming(self.trace)
-        with contextlib.ExitStack() as stack:
-            for context in patches.applied(), patches.for_users(), watching.running():
-                stack.enter_context(context)
-            stack.enter_context(compat.with_meshes(self.mesh, compat.current_meshes()[1]))
-            stack.enter_context(in_users_words(self.trace.variables))
-            yield
-        region = Region(self.dims, self.trace.facts, self.trace.point, ())
-        for fact in watching.facts[len(self.trace.facts) :]:
-            if not region.implies(fact.condition):
-                raise ExportError(
-                    f"The derivative is right only where {fact.condition}, which the function "
-                    "does not ask.",
-                    Suggestion("say so with ps.Dim(min=, max=), or branch on it in the function."),
-                    location=fact.location,
-                )
-        for _, error, location in watching.doubts.listed():
-            raise ExportError(
-                f"The derivative needs a concrete size: {frames.summary(error)}",
-                ONE_AT_A_TIME,
-                location=location,
-            )
-
-    def _key(self, operands: Sequence[Aval]) -> Hashable:
+    def _key(self, operands: Sequence[Aval], outputs: Hashable) -> Hashable:
         types = ((str(a.shape[self.outer :]), a.dtype, a.weak_type) for a in operands)
         scopes = (n.scope for a in operands for n in a.shape if type(n) is compat.DimExpr)
-        return id(self.jaxpr), self.outputs, *types, *scopes, jax.sharding.get_abstract_mesh()
+        return (
+            self.jaxpr,
+            self.trace,
+            self.inputs,
+            outputs,
+            *types,
+            *scopes,
+            jax.sharding.get_abstract_mesh(),
+        )
 
     def _on_one_block(self, operands: Sequence[Aval]) -> tuple[Jaxpr, tuple[Form, ...]]:
-        key, forms = self._key(operands), []
+        key, forms = self._key(operands, self.outputs), []
         if key in self._lowered:
             return self._lowered[key]
         types = [

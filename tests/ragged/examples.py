@@ -54,21 +54,25 @@ def check_values(fn, examples, axes, tolerance=1e-5, **options):
         assert_same(actual, jax.jit(fn)(*example), tolerance)
 
 
-def _total(results):
-    """A sum in which every element counts differently, and padding not at all."""
-    floats = [x for x in jax.tree.leaves(results) if is_float(x)]
-    return sum((jnp.sin(x.real + 2 * x.imag).astype(float).sum() for x in floats), 0.0)
+def weighted(fn):
+    """Only the results that are floats, each element with a weight of its own."""
+
+    def weigh(y):
+        places = (jax.lax.broadcasted_iota(float, y.shape, i) * (i + 1) for i in range(y.ndim))
+        return (y.real + 2 * y.imag).astype(float) * jnp.cos(sum(places, 0.5))
+
+    return lambda *args: [weigh(y) for y in jax.tree.leaves(fn(*args)) if is_float(y)]
 
 
 def gradient(fn):
-    """Of the total of `fn(shared, *args)`, for `shared` and for each float among the arguments."""
+    """Of the sum of all data, padding too, for `shared` and each float among the arguments."""
 
     def of(shared, *args):
         data = data_of(args)
 
         def loss(shared, floats):
             given = [x if new is None else new for x, new in zip(data, floats, strict=True)]
-            return _total(data_of(fn(shared, *with_data(args, tuple(given)))))
+            return sum((y.sum() for y in data_of(fn(shared, *with_data(args, tuple(given))))), 0.0)
 
         floats = [x if is_float(x) else None for x in data]
         summed, own = jax.grad(loss, (0, 1))(shared, floats)
@@ -77,15 +81,25 @@ def gradient(fn):
     return of
 
 
-def check_gradients(fn, shared, examples, axes, tolerance=1e-5, expected=None, **options):
-    """`fn(shared, *example)`: the gradient for `shared` is the sum of the examples'."""
-    expected = expected or [jax.jit(gradient(fn))(shared, *example) for example in examples]
-    mapped = ps.vmap(fn, (None, *[0] * len(examples[0])))
-    summed, own = once(gradient(mapped), shared, *poisoned(examples, axes, **options))
-    terms = [each for each, _ in expected]
-    # A sum is as accurate as its largest term.
-    largest = jax.tree.map(lambda *xs: np.abs(np.nan_to_num(xs)).max(initial=0), *terms)
-    total = jax.tree.map(lambda *xs: np.sum(xs, 0, dtype=xs[0].dtype), *terms)
-    assert_same((summed, largest), (total, largest), tolerance * len(examples))
-    for actual, (_, each) in zip(ps.unstack(own) if own else [], expected, strict=bool(own)):
-        assert_same(actual, each, tolerance)
+def gradients_alone(fn, shared, examples):
+    return [jax.jit(gradient(weighted(fn)))(shared, *example) for example in examples]
+
+
+def gradients_together(fn, shared, examples, axes, **options):
+    mapped = ps.vmap(weighted(fn), (None, *[0] * len(examples[0])))
+    return once(gradient(mapped), shared, *poisoned(examples, axes, **options))
+
+
+def assert_same_gradients(together, alone, tolerance=1e-5):
+    """That for a shared array is the sum of the examples'. All are of weights of about 1."""
+    (summed, own), one = together, np.float32(1)
+    total = jax.tree.map(lambda *xs: np.sum(xs, 0, xs[0].dtype), *(each for each, _ in alone))
+    assert_same((summed, one), (total, one), tolerance * len(alone))
+    for actual, (_, each) in zip(ps.unstack(own) if own else [], alone, strict=bool(own)):
+        assert_same((actual, one), (each, one), tolerance)
+
+
+def check_gradients(fn, shared, examples, axes, tolerance=1e-5, **options):
+    """For `fn(shared, *example)`."""
+    together = gradients_together(fn, shared, examples, axes, **options)
+    assert_same_gradients(together, gradients_alone(fn, shared, examples), tolerance)

@@ -5,9 +5,16 @@ import pytest
 
 import polyshape as ps
 from tests.bucketing.op_cases import CASES
-from tests.ragged.examples import check_gradients, check_values, gradient
+from tests.ragged.examples import (
+    assert_same_gradients,
+    check_values,
+    gradients_alone,
+    gradients_together,
+)
 
 ROWS = [(7, 5, 8), (1, 1, 1), (9, 7, 3), (2, 3, 1)]
+# They need singular vectors with both sides dynamic, and groups of a dynamic size.
+NO_PADDED_DERIVATIVE = ("svd_values", "conv_grouped_grad")
 
 
 def tiers(step):
@@ -48,13 +55,13 @@ def test_gradients(name):
     with jax.enable_x64(case.x64):
         examples, axes = examples_of(case)
         try:
-            expected = [jax.jit(gradient(fn))((), *example) for example in examples]
-        except (NotImplementedError, ValueError, TypeError) as error:
+            alone = gradients_alone(fn, (), examples)
+        except (NotImplementedError, ValueError) as error:
             with pytest.raises(type(error)):
-                jax.jit(gradient(ps.vmap(fn, (None, *[0] * len(axes)))))((), *ps.stack(examples, axes))
+                gradients_together(fn, (), examples, axes)
             return
-        if case.exact:
-            with pytest.raises(ps.ExportError, match="cannot run"):
-                check_gradients(fn, (), examples, axes, expected=expected)
+        if case.exact or name in NO_PADDED_DERIVATIVE:
+            with pytest.raises(ps.ExportError, match=r"(?s)cannot run .* at \w+.py"):
+                gradients_together(fn, (), examples, axes)
         else:
-            check_gradients(fn, (), examples, axes, case.tolerance, expected)
+            assert_same_gradients(gradients_together(fn, (), examples, axes), alone, case.tolerance)

@@ -305,6 +305,14 @@ class Observer:
         found = (c for c in asked if c.names and c.names <= sizes.keys() and c.holds(sizes))
         return sorted((c for c in found if c not in self._known), key=lambda c: len(str(c)))
 
+    def news(self, error: BaseException) -> Condition | None:
+        """The answer that is likeliest to get JAX past `error`.
+
+        JAX already takes an open equality to be false, so only a true one is news.
+        """
+        answers = (c if c.holds(self.point) else c.negated() for c, _ in self.candidates(error))
+        return next((answer for answer in answers if answer.op != "!="), None)
+
     def candidates(self, error: BaseException) -> list[tuple[Condition, bool]]:
         """The open questions of the JAX call that raised `error`, likeliest cause first.
 

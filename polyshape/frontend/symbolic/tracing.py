@@ -213,7 +213,7 @@ def _is_needed(guard: Guard, jaxpr: Jaxpr, observer: Observer) -> bool:
     return any(vanishes(eqn.invars[0]) and not vanishes(eqn.outvars[0]) for eqn in gathers)
 
 
-def _aliases(observer: Observer) -> dict[Size, Size]:
+def aliases_of(observer: Observer) -> dict[Size, Size]:
     """For sizes that guards make equal, the one to use in place of the others."""
     order = list(observer.computed)
 
@@ -321,7 +321,7 @@ def settle(
                 guards=early,
                 deferred=late,
                 computed=observer.computed,
-                aliases=_aliases(observer),
+                aliases=aliases_of(observer),
                 twins=tuple(observer.twins),
                 told_apart=frozenset(
                     variables[n].dim for n in observer.told_apart & variables.keys()
@@ -330,11 +330,9 @@ def settle(
             return trace, observer
 
         location = frames.error_location(failure)
-        asked = observer.candidates(failure)
-        answers = [c if c.holds(observer.point) else c.negated() for c, _ in asked]
-        # JAX already takes an open equality to be false, so only a true one is news.
-        news = next((answer for answer in answers if answer.op != "!="), None)
+        news = observer.news(failure)
         if news is None:
+            asked = observer.candidates(failure)
             telling = [c for c, routine in asked if not routine] or [c for c, _ in asked]
             unmet = (Guard(c.negated(), location) for c in telling)
             failing = tuple(g for g in guards(*unmet) if g.condition.names <= dims.keys())
