@@ -103,6 +103,7 @@ test-gpu: $(VENV)/has-test $(VENV)/has-benchmarks
 fuzz: $(VENV)/has-test
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.programs.fuzz
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.programs.fuzz --kind groups
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.programs.fuzz --kind ragged
 	$(BIN)/python -m tests.programs.fuzz --kind ties
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.programs.fuzz_python
 

@@ -41,7 +41,8 @@ def hashes_positions(key: Array) -> bool:
 
 def hashed(words: Sequence[Array], positions: Array) -> list[Array]:
     """The two halves of each element's hash. A position past int32 is refused before the call."""
-    return list(threefry2x32_p.bind(*words, lax.full(positions.shape, 0, np.uint32), positions))
+    upper = positions & np.uint32(0)  # Under `vmap`, both halves must have lanes if one does.
+    return list(threefry2x32_p.bind(*words, upper, positions))
 
 
 def bits_of(high: Array, low: Array, bit_width: int, dtype: DType) -> Array:

@@ -31,7 +31,7 @@ def cover(
     example: Mapping[str, int] | None,
     fixed: Mapping[str, Report],
 ) -> Iterator[tuple[Trace | None, Failure | None]]:
-    """Each trace, and each way to fail. A trace with a failure has needed more ints than `fixed`."""
+    """Each trace, and each way to fail. With both, the trace has more ints than `fixed`."""
     covered = [[constraint.negated()] for constraint in constraints]
     traces: list[Trace] = []
     while True:

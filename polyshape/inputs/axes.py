@@ -241,8 +241,8 @@ class Axes:
         """Buckets that are equal in the example, and of one dimension, stay equal."""
 
         def free(leaf: Path, axis: int, what: str, formula: str, times: int = 1) -> None:
-            key = what, formula, self._concrete[leaf][axis] // times
-            key += path if UNNAMED in formula else ()
+            owner = path if UNNAMED in formula else ()
+            key = what, formula, owner, self._concrete[leaf][axis] // times
             if key not in self._bucket_names:
                 name = re.sub(r"\W+", "_", f"{what}_{formula}").strip("_")
                 while name in taken:

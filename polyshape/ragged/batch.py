@@ -1,4 +1,4 @@
-"""The mapped arguments of one call of `ps.vmap`: how many examples they have, and of which sizes."""
+"""The mapped arguments of one call of `ps.vmap`: their examples, and the sizes of each."""
 
 from __future__ import annotations
 

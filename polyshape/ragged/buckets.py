@@ -19,7 +19,7 @@ _LONGEST = power_of_two(min=8)
 # From 16 on these are multiples of 8, so that most meshes divide them.
 _ROWS = two_bit(min=16)
 # Where lanes would be this much larger than the rows, finer rows save little and cost compiles.
-_SPARSE = 8
+_SPARSE = 4
 
 
 def choose_rooms(

@@ -104,10 +104,10 @@ def scan(runner: Runner, frame: Frame, eqn: Equation, operands: Sequence[Value])
         (state, totals), (i, slices) = carry, row
         going = i < frame.value(length) if is_ragged else None
         inner = frame.within(going)
-        old = [Value(inner, x.shape, *pair) for x, *pair in zip(initial, forms, state, strict=True)]
+        old = [Value(inner, x.shape, f, a) for x, f, a in zip(initial, forms, state, strict=True)]
         taken = [_zero(inner, x) if flag else x for flag, x in zip(adds_up, old, strict=True)]
         taken += [
-            Value(inner, x.shape[1:], *pair) for x, *pair in zip(xs, sources, slices, strict=True)
+            Value(inner, x.shape[1:], f, a) for x, f, a in zip(xs, sources, slices, strict=True)
         ]
         results = runner.run(inner, body, [*(x.within(inner) for x in consts), *taken])
         state, ys = [], results[carried:]

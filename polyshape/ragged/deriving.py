@@ -149,8 +149,8 @@ def _in_one_case(
         part, inputs=forms(taken, whole.inputs), outputs=forms(made, whole.outputs)
     )
     values = (
-        Value(frame, frame.shape_of(a), *x)
-        for a, *x in zip(taken, whole.inputs, inputs, strict=True)
+        Value(frame, frame.shape_of(a), form, x)
+        for a, form, x in zip(taken, whole.inputs, inputs, strict=True)
     )
     given = (
         x.data if x.is_shared else _in_lanes(x, inner, a).held(form)
@@ -159,7 +159,7 @@ def _in_one_case(
     found = bind(part, batch, [*given])
     inner.variables |= zip(whole.defined, found[len(made) :], strict=True)
     results = zip(made, part.outputs, found, strict=False)
-    return [Value(inner, inner.shape_of(a), *x) for a, *x in results], found[len(made) :]
+    return [Value(inner, inner.shape_of(a), form, x) for a, form, x in results], found[len(made) :]
 
 
 def _in_lanes(x: Value, frame: Frame, aval: Aval) -> Value:

@@ -127,7 +127,7 @@ class Shapes:
     def total(self, size: Size) -> Extent:
         """The most rows that the examples can have along an axis of this size."""
         lanes = self.examples * self.capacity(size)
-        for name, limit in reversed(self.trace.computed.items()):
+        for name, limit in reversed([*self.trace.computed.items()]):
             if name in names(size):
                 if direction(size, name) != 1:
                     return lanes
@@ -148,7 +148,7 @@ class Frame(Shapes):
     """The examples of one block, as one trace sees them.
 
     Args:
-        sizes: By dimension, each example's. It also has the data-dependent variables that are known.
+        sizes: By dimension, each example's. Known data-dependent variables are among them.
         members: If not all examples meet the trace's guards, which do. The others have no rows.
 
     Attributes:
@@ -160,7 +160,8 @@ class Frame(Shapes):
         self, trace: Trace, space: Space, sizes: Mapping[str, Array], members: Array | None
     ) -> None:
         super().__init__(trace, space, members is not None)
-        self.members = self.live = members
+        self.members: Array = members
+        self.live: Array = members
         if members is not None:
             first = lax.full(members.shape, lax.argmax(members, 0, np.int32))
             sizes = {n: lax.select(members, x, arrays.take(x, 0, first)) for n, x in sizes.items()}
@@ -170,12 +171,12 @@ class Frame(Shapes):
             for name, v in trace.variables.items()
         }
         self.variables |= {name: sizes[name] for name in trace.computed if name in sizes}
-        self._rows: dict[Size, Rows] = {}
+        self.known_rows: dict[Size, Rows] = {}
 
     def within(self, live: Array | None = None) -> Frame:
         """That of a loop's body or a branch, whose tracers must not get out."""
         inner = copy.copy(self)
-        inner.variables, inner._rows = dict(self.variables), dict(self._rows)
+        inner.variables, inner.known_rows = dict(self.variables), dict(self.known_rows)
         if live is not None:
             inner.live = live if self.live is None else live & self.live
         return inner
@@ -193,13 +194,13 @@ class Frame(Shapes):
 
     def rows(self, size: Size) -> Rows:
         """Those of an axis of this size. If it is a number, every example has them."""
-        if size not in self._rows:
+        if size not in self.known_rows:
             counts = self.value(size)
             if isinstance(size, Expr):
                 counts = lax.max(counts, np.int32(0))
                 counts = counts if self.members is None else arrays.where(self.members, counts, 0)
-            self._rows[size] = Rows(counts, self.total(size))
-        return self._rows[size]
+            self.known_rows[size] = Rows(counts, self.total(size))
+        return self.known_rows[size]
 
 
 def _capacity(variable: Variable, longest: Extent) -> Extent:

@@ -17,7 +17,7 @@ from polyshape.frontend.function import call_unchanged
 from polyshape.inputs import trees
 from polyshape.inputs.ragged import is_ragged
 from polyshape.lowering.errors import SpecError, Suggestion
-from polyshape.lowering.types import Array
+from polyshape.lowering.types import Array, TreeDef
 from polyshape.ragged import shards, tracing
 from polyshape.ragged.batch import Batch
 from polyshape.ragged.plan import Plan
@@ -36,6 +36,7 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
     """
     if not callable(fn):
         raise SpecError(f"ps.vmap takes a function; got {fn!r}.")
+    structure: TreeDef
     axes, structure = jax.tree.flatten(
         (tuple(in_axes) if isinstance(in_axes, list) else in_axes, 0), lambda x: x is None
     )
@@ -61,6 +62,7 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
             _shared(part) if axis is None else None for axis, part in zip(axes, parts, strict=True)
         ]
         batches = [None if axis is None else part for axis, part in zip(axes, parts, strict=True)]
+        tree: TreeDef
         paths, tree = jax.tree.flatten_with_path(structure.unflatten(batches), is_ragged)
         labels = [_label(path) if _is_mapped(x) else None for path, x in paths]
         statics = [None if label else x for label, (_, x) in zip(labels, paths, strict=True)]

@@ -125,7 +125,7 @@ def _with_offsets(
                 inside &= along(frame.rows(indices.shape[j]).is_real, part, j)
             part = arrays.where(inside, moved, NOWHERE)
         elif clamps:
-            part = arrays.clamped(part, np.int32(x.shape[into] - window[into]))
+            part = arrays.clamped(part, np.array(x.shape[into] - window[into], np.int32))
         parts.append(part)
     return lax.concatenate(parts, index.ndim - 1)
 

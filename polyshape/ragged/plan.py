@@ -172,16 +172,17 @@ class Plan:
                 f"One name is one size, but {name} differs between {' and '.join(dimension.sizes)}"
             )
             failing.append((Check(f"{text}. Fix: {RENAME.text}", self.batch.location), ~same))
-        for guards, reason, location in self._paths.refusals:
-            where = " and ".join(str(g.condition) for g in guards)
-            meets = holds((g.condition for g in guards), sizes, left.shape[0])
-            check = Check(f"The function fails on an example in which {where}: {reason}", location)
-            failing.append((check, (left & meets).any()))
+        for refusal in self._paths.refusals:
+            conditions = [guard.condition for guard in refusal.guards]
+            where = " and ".join(map(str, conditions))
+            text = f"The function fails on an example in which {where}: {refusal.reason}"
+            meets = holds(conditions, sizes, left.shape[0])
+            failing.append((Check(text, refusal.location), (left & meets).any()))
         if self._paths.refusals:
             check = Check("The function has no trace for an example's sizes.", self.batch.location)
             failing.append((check, left.any()))
         if failing:
-            code = np.int32(0)
+            code: Array = np.int32(0)
             for number, (_, fails) in reversed([*enumerate(failing, 1)]):
                 code = lax.select(fails, np.int32(number), code)
             found = checked([check for check, _ in failing], code, [*sizes.values()])
@@ -203,7 +204,7 @@ def _defined(jaxpr: Any) -> set[str]:
 def _taken(
     frame: Frame, sizes: Mapping[str, Array], data: Array, given: Shape, shape: Shape
 ) -> Array:
-    """A leaf, whose examples have the shape `given`, as the input of a trace in which it is `shape`."""
+    """A leaf whose examples have the shape `given`, as a trace's input of `shape`."""
     form, data = usual_form(shape), jnp.asarray(data)
     if usual_form(given) is Form.PACKED:
         (axis,) = ragged_axes(given)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -115,10 +115,14 @@ class Program(Composed):
         """The op in terms of ordinary ones."""
         jaxpr, _ = self._on_one_block([*map(jax.typeof, operands)])
         in_turn = self.outer and (jaxpr.effects or any(map(_calls_back, jaxpr.eqns)))
+
+        def on_one_block(given: Sequence[Array]) -> Any:
+            return core.jaxpr_as_fun(jaxpr)(*given)
+
+        fn: Callable[..., Any] = on_one_block
+        for _ in range(self.outer):
+            fn = functools.partial(lax.map, fn) if in_turn else jax.vmap(fn)
         with _unwatched():
-            fn = lambda given: core.jaxpr_as_fun(jaxpr)(*given)  # noqa: E731
-            for _ in range(self.outer):
-                fn = functools.partial(lax.map, fn) if in_turn else jax.vmap(fn)  # type: ignore[assignment]
             return list(fn(operands))
 
     def _key(self, operands: Sequence[Aval], outputs: Hashable) -> Hashable:
@@ -135,7 +139,8 @@ class Program(Composed):
         )
 
     def _on_one_block(self, operands: Sequence[Aval]) -> tuple[Jaxpr, tuple[Form, ...]]:
-        key, forms = self._key(operands, self.outputs), []
+        key = self._key(operands, self.outputs)
+        forms: list[Form] = []
         if key in self._lowered:
             return self._lowered[key]
         types = [

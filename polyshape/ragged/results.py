@@ -1,4 +1,4 @@
-"""The results of `ps.vmap`: which of their axes are ragged, and each example's from its own trace."""
+"""The results of `ps.vmap`: their ragged axes, and each example's from its own trace."""
 
 from __future__ import annotations
 
@@ -90,7 +90,8 @@ class Results:
         self, given: Space, sizes: Mapping[str, Array], outcomes: Sequence[Sequence[Value]]
     ) -> tuple[list[Array], dict[str, Array]]:
         """Each result's data, and the sizes of the dimensions that are made up."""
-        space, made = self.space(given), {}
+        space = self.space(given)
+        made: dict[str, Array] = {}
         for each, name in self._unnamed.items():
             for size, (x, *_) in zip(each, outcomes, strict=True):
                 own = x.frame.value(size)
@@ -126,7 +127,7 @@ class Results:
 
 
 def _merged(space: Space, sizes: Mapping[str, Array], shape: Shape, each: Sequence[Value]) -> Array:
-    """One result, in a `Ragged`'s layout. Each value is zero in its padding and in other members."""
+    """One result, in a `Ragged`'s layout. Each value is zero but for its own members."""
     form, data = usual_form(shape), None
     if form is Form.LANES:
         for x in each:

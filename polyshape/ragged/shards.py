@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ from jax import lax
 
 from polyshape.bucketing import arrays
 from polyshape.frontend import meshes
+from polyshape.lowering.dims import Shape
 from polyshape.lowering.types import Array
 from polyshape.ragged.frame import values_of
 from polyshape.ragged.plan import Block, Plan
@@ -69,7 +69,7 @@ def _own_part(plan: Plan, whole: Block) -> Block:
     sizes = {n: lax.all_gather(each[0], axes, tiled=True) for n, each in whole.sizes.items()}
     is_before = lax.iota(np.int32, block) < lax.axis_index(axes) * examples
 
-    def own(x: Array, shape: Sequence[Any]) -> Array:
+    def own(x: Array, shape: Shape) -> Array:
         if usual_form(shape) is Form.LANES:
             return x
         start = jnp.where(is_before, values_of(shape[ragged_axes(shape)[0]], sizes), 0).sum(

@@ -85,7 +85,7 @@ def _columns(examples: Iterable[Any]) -> tuple[TreeDef, list[Path], list[Sequenc
     if isinstance(examples, Mapping | str) or not isinstance(examples, Iterable):
         raise SpecError(f"ps.stack takes a list of examples; got a {type(examples).__name__}.")
     listed = list(examples)
-    flattened = [jax.tree.flatten(example) for example in listed]
+    flattened: list[tuple[list[Any], TreeDef]] = [jax.tree.flatten(example) for example in listed]
     if not flattened or not flattened[0][0]:
         raise ShapeError("ps.stack needs at least one example, with at least one array.")
     structure = flattened[0][1]
@@ -123,7 +123,7 @@ def _array(path: Path, x: Any) -> Array:
             return np.array(x, jax.dtypes.canonicalize_dtype(type(x)))
         except OverflowError as error:
             raise ShapeError(f"{label(path)} is too large: {error}.") from None
-    return x if is_key(x.dtype) else np.asarray(x)
+    return x if isinstance(x, jax.Array) and is_key(x.dtype) else np.asarray(x)
 
 
 def _dtype(path: Path, column: Sequence[Array]) -> DType:
@@ -203,6 +203,7 @@ def _joined(shape: Shape, dtype: DType, column: Sequence[Array], space: Space) -
 
 def unstack(batch: Any) -> list[Any]:
     """The examples of a batch that `ps.stack` or `ps.vmap` has made, as NumPy arrays."""
+    structure: TreeDef
     leaves, structure = jax.tree.flatten_with_path(batch, is_ragged)
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(batch)):
         raise ShapeError(

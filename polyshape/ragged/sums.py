@@ -60,17 +60,15 @@ def attach(run: Run, eqn: Equation, operands: Sequence[Value], results: Sequence
 
         for i, y in enumerate(results):
             y.summing = lambda i=i: sums()[i]  # type: ignore[misc]
-    elif name in _COTANGENT and all(x.dtype == results[0].dtype for x in _floats(operands)):
-        if name != "pad" or _is_zero(eqn.invars[1]):
-            results[0].summing = functools.partial(_by_transposing, run, eqn, operands, results[0])
+    elif name in _COTANGENT and _is_transpose(eqn, operands, results[0]):
+        results[0].summing = functools.partial(_by_transposing, run, eqn, operands, results[0])
 
 
-def _floats(operands: Sequence[Value]) -> list[Value]:
-    return [x for x in operands if arrays.is_differentiable(x.dtype)]
-
-
-def _is_zero(atom: object) -> bool:
-    return bool(getattr(atom, "val", 1) == 0)
+def _is_transpose(eqn: Equation, operands: Sequence[Value], result: Value) -> bool:
+    """Whether one of these ops is linear, and rounds as its transpose does."""
+    floats = {x.dtype for x in operands if arrays.is_differentiable(x.dtype)}
+    fills = eqn.primitive.name == "pad" and getattr(eqn.invars[1], "val", None) != 0
+    return floats == {result.dtype} and not fills
 
 
 def _linear_operands(eqn: Equation, operands: Sequence[Value]) -> list[int]:

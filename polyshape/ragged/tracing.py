@@ -49,12 +49,12 @@ def paths(fn: Callable[..., Any], specs: Mapping[str, ArraySpec], dims: Mapping[
                 operator.index(outer)
         try:
             for trace, failure in cover(checker, dims, (), example, {}):
-                if failure is None:
-                    traces.append(trace)
-                elif trace is None and not failure.suspects:
-                    failures.append(failure)
-                else:
+                if failure is not None and (trace is not None or failure.suspects):
                     _needs_a_number(failure)
+                if trace is not None:
+                    traces.append(trace)
+                elif failure is not None:
+                    failures.append(failure)
         except TooManyPaths as error:
             raise ExportError(
                 f"The function branches on sizes in more than {MAX_VARIANTS} ways.",

@@ -12,7 +12,8 @@ from polyshape.lowering.compat import names
 from tests.harness import ROOT, run_python
 
 PLACES = """
-    array:ArrayImpl checkify:next_code config:config._value_holders config:disable_jit
+    array:ArrayImpl checkify:next_code config:_check_vma config:config._value_holders
+    config:disable_jit
     config:hlo_source_file_canonicalization_regex config:persistent_cache_min_compile_time_secs
     config:trace_context config:trace_context_names config:traceback_in_locations_limit
     core:auto_insert_reshard core:canonicalize_slice core:concrete_or_error core:dimension_as_value

@@ -19,6 +19,7 @@ import polyshape as ps
 from polyshape.bucketing import host
 from tests import harness
 from tests.programs.fuzz_kernels import check_groups, check_ties
+from tests.ragged import examples as ragged
 
 OPS = {}
 
@@ -206,13 +207,17 @@ def remat(x, r):
     return jax.checkpoint(lambda x: jnp.sin(x - x.mean(0)))(x)
 
 
-def program(seed):
-    """A function, its description, and its `dynamic_axes`."""
-    rng = np.random.default_rng(seed)
-    steps = [
+def draw_steps(rng):
+    return [
         (str(rng.choice(list(OPS))), rng.permutation(3).tolist(), rng.integers(0, 840, 3).tolist())
         for _ in range(rng.integers(2, 5))
     ]
+
+
+def program(seed):
+    """A function, its description, and its `dynamic_axes`."""
+    rng = np.random.default_rng(seed)
+    steps = draw_steps(rng)
     differentiate = rng.random() < 0.4
 
     def forward(x):
@@ -273,7 +278,52 @@ def check_with_kernels(seed):
         check_program(seed)
 
 
+def with_weight(w, x, r):
+    """One of the ways in which a model uses a weight of shape (5, 5), all along axis 0."""
+    ids = indices(x, r[1], len(x))
+    rows = jnp.stack([x.mean((1, 2)) * k for k in (1, -1, 0.5, 2, 0)], 1)
+
+    def recurrent():
+        return lax.scan(lambda h, row: (jnp.tanh(h @ w + row),) * 2, w[0], rows)[1]
+
+    return x + pick(
+        r[0],
+        lambda: jnp.tanh(rows @ w.T + w[1]),
+        lambda: w.at[ids].get(mode=pick(r[2], "clip", "fill"), fill_value=0),
+        lambda: rows * jnp.tanh(rows.mean(0) @ w),
+        lambda: lax.conv_general_dilated(rows.T[None], w[..., None] * w[0, :3], (1,), "SAME")[0].T,
+        lambda: lax.scan(lambda h, v: (jnp.sin(h * v + h.mean(0)), None), rows, w[:2])[0],
+        lambda: lax.cond(x.sum() > 2, lambda: jnp.sin(rows @ w), lambda: rows * w[2]),
+        lambda: jnp.sin(rows @ w) if len(x) > 3 else rows[::-1] + w[: len(x)],
+        recurrent,
+    )().mean(1).reshape(-1, 1, 1)
+
+
+def check_ragged(seed):
+    """The ops on a ragged batch, with a shared weight. Most programs have one ragged axis."""
+    rng = np.random.default_rng([seed, 3])
+    steps, uses = draw_steps(rng), rng.integers(0, 840, 3).tolist()
+    at = rng.integers(len(steps))
+
+    def fn(w, x):
+        for i, (name, order, r) in enumerate(steps):
+            x = OPS[name]((with_weight(w, x, uses) if i == at else x).transpose(order), r)
+        return x, w[0, 0]  # It sets the scale of the tolerance, where all of `x` cancels.
+
+    axes = pick(rng.integers(99), "a, 2, 3", "a, 2, 3", "a, 1, 2", "3, b, 2", "a, b, 2", "a, a, 2")
+    examples = []
+    for sizes in ({"a": a, "b": b} for a, b in rng.integers(1, (10, 5), (3, 2))):
+        shape = [int(sizes.get(axis, axis)) for axis in axes.split(", ")]
+        examples.append((rng.normal(0.5, 1, shape).astype(np.float32),))
+    w = harness.floats(5, 5) / 3
+    if seed % 2:
+        ragged.check_gradients(fn, w, examples, (axes,), 1e-4)
+    else:
+        ragged.check_values(functools.partial(fn, jnp.asarray(w)), examples, (axes,), 1e-4)
+
+
 CHECKS = {
+    "ragged": check_ragged,
     "plain": check_program,
     "growing": check_growing,
     "kernels": check_with_kernels,
@@ -288,7 +338,7 @@ def _attempt(kind, seed):
     try:
         CHECKS[kind](seed)
     except Exception:
-        described = "" if kind in ("groups", "ties") else program(seed)[1]
+        described = "" if kind in ("groups", "ties", "ragged") else program(seed)[1]
         return f"seed {seed}: {described}\n{traceback.format_exc(limit=-2)[-900:]}"
     return None
 
