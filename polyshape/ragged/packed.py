@@ -167,11 +167,11 @@ def random_bits(op: Op, key: Value, *, bit_width: int, shape: Shape, **_: object
         return lax.broadcast_in_dim(vector.astype(np.uint32), grid, (axis,))
 
     flat = lax.full(grid, 0, np.uint32)
-    for i, size in enumerate(shape):
+    for i, size in enumerate(grid):
         if i == axis:
             flat = flat * per_row(rows.each(rows.counts)) + per_row(rows.position)
         else:
-            flat = flat * np.uint32(grid[i]) + lax.broadcasted_iota(np.uint32, grid, i)
+            flat = flat * np.uint32(size) + lax.broadcasted_iota(np.uint32, grid, i)
     words = jnp.unstack(rows.each(jax.random.key_data(key.held(Form.LANES))), axis=-1)
     high, low = random.hashed([*map(per_row, words)], flat)
     return [op.result(random.bits_of(high, low, bit_width, op.eqn.outvars[0].aval.dtype))]
