@@ -11,6 +11,7 @@ from polyshape._keras import use_in_keras
 from polyshape._load import load
 from polyshape._model import Model
 from polyshape._save import save
+from polyshape._vmap import vmap
 from polyshape.bucketing.custom import register_padding, with_padding
 from polyshape.bucketing.policies import Policy
 from polyshape.inputs.dim import Dim
@@ -28,7 +29,6 @@ from polyshape.lowering.errors import (
     Suggestion,
 )
 from polyshape.lowering.rules.custom_calls import register_shape_function
-from polyshape.ragged.mapping import vmap
 from polyshape.ragged.stacking import stack, unstack
 from polyshape.runtime.arrays.padded import Padded
 from polyshape.version import VERSION

@@ -49,6 +49,11 @@ def _kinds(specs: Iterable[ArraySpec], skip: int = 0) -> list[tuple[DType, int]]
     return [(spec.dtype, len(spec.shape) - skip) for spec in specs]
 
 
+def _joined_kinds(specs: Iterable[ArraySpec]) -> list[tuple[DType, int]]:
+    """An array that has no rows to join has lanes."""
+    return [(spec.dtype, len(spec.shape) + (not names(*spec.shape))) for spec in specs]
+
+
 def _stored(info: StoredArray, file: Container) -> ArraySpec:
     dtype, shape = read_dtype(info.dtype), info.shape
     width = 4 if is_key(dtype) else dtype.itemsize
@@ -213,9 +218,9 @@ def _check_lookup(b: Package, v: Variant, lookup: Lookup, free: Collection[str])
 def _check_program(b: Package, v: Variant, p: Program, shared: Sequence[ArraySpec]) -> None:
     layout, module = p.layout, p.module
     lanes = int(p in (v.program("batched"), v.program("stepping")))
-    platforms = module.platforms
+    platforms, is_joined = module.platforms, p is v.program("joined")
     _require(platforms == b.platforms and set(platforms) <= set(backend.PLATFORMS), "platforms")
-    _require(platforms and (layout.lanes is not None) == lanes, "the programs")
+    _require(platforms and (layout.lanes is not None) == (lanes or is_joined), "the programs")
     known = v.variables.keys() | {layout.lanes} - {None}
     _require(module.ranges.keys() | p.baked.keys() == known, "a program's variables")
     used = {*layout.padded, *p.grown, *names(*p.grown.values())}
@@ -227,10 +232,13 @@ def _check_program(b: Package, v: Variant, p: Program, shared: Sequence[ArraySpe
     if p is v.program("stepping"):
         _require(is_step(b.signature, v.result) and not p.baked, "the stepping program")
         arguments += _kinds([IS_LIVE])
+    results = _kinds(v.outputs)
+    if is_joined:
+        _require(layout.padded == v.main.layout.padded and "batched" in v.programs, "the programs")
+        arguments, results = (_joined_kinds(x) for x in (v.main.layout.arguments, v.outputs))
     _require(_kinds(layout.arguments, lanes) == arguments, "a program's inputs")
     _require([*map(str, layout.weights)] == [*map(str, shared)], "the weights")
     outputs = _kinds(layout.outputs, lanes)
-    results = _kinds(v.outputs)
     if v.checks:
         results.append((np.dtype(np.int32), 0))
     _require(outputs[: len(results)] == results, "a program's outputs")

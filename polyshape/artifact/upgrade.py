@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from polyshape.artifact.container import FORMAT, Container
+from polyshape.artifact.container import Container
 from polyshape.artifact.trees import StoredNode
 from polyshape.lowering import cpu_executable, cpu_features
 
@@ -26,7 +26,7 @@ _BYTES_PER_OP = 50
 
 def upgrade(file: Container) -> object:
     """Its manifest. If that is malformed, this may raise any error of a wrong type or key."""
-    if file.format < FORMAT:
+    if file.format < 5:
         for method in file.contents["methods"].values():
             for group in method["executables"]:
                 _upgrade_executables(group, method["model"], file)

@@ -108,6 +108,7 @@ class Masked:
         self._job, self._baked, self._schedule = job, baked, schedule
         self._may_idle, self._has_flags = may_idle, flags > 0
         self._trace = trace = job.trace
+        self._ranges: Ranges = trace.symbols.ranges
         self._last: tuple[dict[str, int], Callable[..., list[Array]]] | None = None
         self.constants = [np.zeros(flags, np.int32)] * self._has_flags + large_constants(trace)
         self._capacities = trace.capacities(padded, grown)
@@ -210,7 +211,7 @@ class Masked:
     @functools.cached_property
     def symbolic(self) -> Symbolic:
         trace, layout = self._trace, self.layout
-        ranges = {n: ends for n, ends in trace.symbols.ranges.items() if n not in self._baked}
+        ranges = {n: ends for n, ends in self._ranges.items() if n not in self._baked}
         dims = {**trace.dims, "": trace.scope}
         if layout.padded:
             # Capacities live in a fresh scope: they do not meet the relations that true sizes do.

@@ -161,7 +161,7 @@ def partition(
             asked = shardings.of_tree("out_shardings", out_shardings, variant.result, len(outputs))
             results = [read(s, "a result", a) for s, a in zip(asked, outputs, strict=True)]
         # `map` runs a sharded model's requests one by one.
-        alone = variant.with_programs("batched").with_programs("stepping")
+        alone = variant.with_programs("batched").with_programs("joined").with_programs("stepping")
         variants.append(dataclasses.replace(alone, shardings=results, rows=None))
 
     def split_over(axes: Mapping[str, int]) -> Package:

@@ -23,6 +23,7 @@ from polyshape.compiler.callbacks import refuse_callbacks
 from polyshape.compiler.grouping import group, pack
 from polyshape.compiler.growth import grow
 from polyshape.compiler.job import CannotLower, Job, NotSymbolic
+from polyshape.compiler.joining import join
 from polyshape.compiler.masking import body_of, mask, outline
 from polyshape.compiler.modules import lower
 from polyshape.ir.module import Module
@@ -33,7 +34,7 @@ from polyshape.lowering.lifted import read_module
 
 Pass: TypeAlias = Callable[[Job, Variant], Variant]
 
-EXPORT: Sequence[Pass] = (refuse_callbacks, group, pack, mask, grow, batch, slots, lower)
+EXPORT: Sequence[Pass] = (refuse_callbacks, group, pack, mask, grow, batch, join, slots, lower)
 # For a backward program, which only ever gets plain calls and plain weights.
 PLAIN_EXPORT: Sequence[Pass] = (refuse_callbacks, group, mask, lower)
 JIT: Sequence[Pass] = (group, pack, mask)

@@ -19,9 +19,10 @@ from polyshape.lowering.types import Array, Extent
 # padded    It takes padded arrays. There is one, or one for each bucket of the baked variables.
 # exact     It takes unpadded arrays.
 # batched   The padded one over a ragged batch. If it has `rows` baked, a lane is a row.
+# joined    Over a ragged batch whose rows are joined. A capacity bounds a sum of sizes.
 # growing   The padded one, in which an axis that grows keeps its capacity.
 # stepping  For a decoder's step, both at once. Its last argument says which lanes are live.
-Kind: TypeAlias = Literal["padded", "exact", "batched", "growing", "stepping"]
+Kind: TypeAlias = Literal["padded", "exact", "batched", "joined", "growing", "stepping"]
 
 
 class Body(Protocol):

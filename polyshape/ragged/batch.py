@@ -37,7 +37,9 @@ class Dimension:
 
 
 class Batch:
-    """Args:
+    """Checks that the leaves fit together, as far as that is known while tracing.
+
+    Args:
         leaves: By label, each `Ragged` and each plain array.
 
     Attributes:

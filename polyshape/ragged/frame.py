@@ -150,6 +150,7 @@ class Frame(Shapes):
     Args:
         sizes: By dimension, each example's. Known data-dependent variables are among them.
         members: If not all examples meet the trace's guards, which do. The others have no rows.
+        may_spread: Whether a ragged axis may be held in lanes.
 
     Attributes:
         live: If not all examples take the present branch or step, which do.
@@ -157,8 +158,14 @@ class Frame(Shapes):
     """
 
     def __init__(
-        self, trace: Trace, space: Space, sizes: Mapping[str, Array], members: Array | None
+        self,
+        trace: Trace,
+        space: Space,
+        sizes: Mapping[str, Array],
+        members: Array | None,
+        may_spread: bool = True,
     ) -> None:
+        self.may_spread = may_spread
         super().__init__(trace, space, members is not None)
         self.members: Array = members
         self.live: Array = members

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -28,13 +28,16 @@ from polyshape.ragged.values import Form, Value
 
 
 class BatchInterpreter:
-    """Args:
-    has_sums: Whether a result is summed over the examples, as a shared array's gradient is.
+    """Runs each op on shared arrays, on packed rows or in lanes: the first of these that it can.
+
+    Args:
+        has_sums: Whether a result is summed over the examples, as a shared array's gradient is.
+        constants: Replacements for the jaxpr's constants, by id.
     """
 
-    def __init__(self, frame: Frame, has_sums: bool) -> None:
+    def __init__(self, frame: Frame, has_sums: bool, constants: Mapping[int, Array]) -> None:
         self.has_sums = has_sums
-        self._plain = Interpreter(Extents(frame.capacities, frame.dims, {}), {})
+        self._plain = Interpreter(Extents(frame.capacities, frame.dims, {}), constants)
         self._survey = survey.Survey(frozenset(), frozenset())
         self._known = frozenset(frame.variables)
         self._recomputing = False

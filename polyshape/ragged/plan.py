@@ -50,8 +50,10 @@ class Block(NamedTuple):
 
 
 class Plan:
-    """Attributes:
-    shared: For each trace, the arrays that it closes over.
+    """One call of `ps.vmap`.
+
+    Attributes:
+        shared: For each trace, the arrays that it closes over.
     """
 
     def __init__(self, batch: Batch, dims: Mapping[str, Dim], paths: Paths) -> None:

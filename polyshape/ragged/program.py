@@ -45,13 +45,15 @@ def batch_operands(members: Array, sizes: Mapping[str, Array], space: Space) -> 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Program(Composed):
-    """Attributes:
-    trace: It gives the variables of the jaxpr's sizes. Its own jaxprs are not used.
-    outputs: None stands for the form in which an output happens to be made.
-    is_partial: Whether some examples may not be members, since they have another trace.
-    known: The data-dependent variables that it is given, and `defined` those that it returns.
-    mesh: The abstract mesh of the context in which the jaxpr was traced.
-    outer: How many leading axes `jax.vmap` has given to all operands and results.
+    """One jaxpr, and how its arrays are held.
+
+    Attributes:
+        trace: It gives the variables of the jaxpr's sizes. Its own jaxprs are not used.
+        outputs: None stands for the form in which an output happens to be made.
+        is_partial: Whether some examples may not be members, since they have another trace.
+        known: The data-dependent variables that it is given, and `defined` those that it returns.
+        mesh: The abstract mesh of the context in which the jaxpr was traced.
+        outer: How many leading axes `jax.vmap` has given to all operands and results.
     """
 
     trace: Trace
@@ -151,7 +153,9 @@ class Program(Composed):
             frame = self.frame(batch)
             taken = zip(body.in_avals, self.inputs, inputs, strict=True)
             values = [Value(frame, frame.shape_of(aval), form, x) for aval, form, x in taken]
-            results = BatchInterpreter(frame, Form.SUMMED in self.outputs).run(frame, body, values)
+            results = BatchInterpreter(frame, Form.SUMMED in self.outputs, {}).run(
+                frame, body, values
+            )
             pairs = [*zip(results, self.outputs, body.out_avals, strict=True)]
             forms[:] = [form or x.form for x, form, _ in pairs]
             # What goes to a derivative keeps its garbage. Nothing else may see any.

@@ -23,8 +23,10 @@ from polyshape.ragged.values import Form, Value, ragged_axes, usual_form
 
 
 class Results:
-    """Attributes:
-    shapes: Those of one example. A size that follows no one formula is a dimension of its own.
+    """What all traces of a function return.
+
+    Attributes:
+        shapes: Those of one example. A size that follows no one formula is a dimension of its own.
     """
 
     def __init__(self, batch: Batch, dims: Mapping[str, Dim], traces: Sequence[Trace]) -> None:

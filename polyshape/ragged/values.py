@@ -13,6 +13,7 @@ from jax import lax
 from polyshape.bucketing import arrays
 from polyshape.bucketing.extents import Extents
 from polyshape.bucketing.operand import Layout, Operand
+from polyshape.bucketing.site import Unpaddable
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Expr, Shape
 from polyshape.lowering.types import Array, DType, Extent
@@ -63,6 +64,7 @@ class Value:
         self.frame, self.shape, self.form, self.data, self.layout = frame, shape, form, data, layout
         self.axes = ragged_axes(shape)
         self.is_mask = False
+        self._allow(form)
         self.summing: Callable[[], Array] | None = None
         is_merged = any(isinstance(order, tuple) for order in layout or ())
         self._forms = {} if is_merged else {form: data}
@@ -87,6 +89,7 @@ class Value:
     def held(self, form: Form) -> Array:
         """The array of a form."""
         if form not in self._forms:
+            self._allow(form)
             made = self._converted(form)
             self._forms[form] = compat.with_weak_type(made, jax.typeof(self.data).weak_type)
         return self._forms[form]
@@ -122,6 +125,10 @@ class Value:
             return along(per_example, self.held(form), 0)
         (axis,) = self.axes
         return along(self.frame.rows(self.shape[axis]).each(per_example), self.held(form), axis)
+
+    def _allow(self, form: Form) -> None:
+        if form is Form.LANES and self.axes and not self.frame.may_spread:
+            raise Unpaddable((), "an op needs a lane for each example")
 
     def _converted(self, form: Form) -> Array:
         frame = self.frame

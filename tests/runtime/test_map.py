@@ -8,6 +8,7 @@ from jax import lax
 
 import polyshape as ps
 from tests.harness import assert_same, check, count_compiles, encode, export_encoder, floats, ids
+from tests.ragged.models import GRAPH_AXES, GRAPH_WEIGHTS, graph_loss, graphs
 
 
 def check_map(model, fn, requests, compiles, **options):
@@ -160,3 +161,19 @@ def test_rows_without_a_max_need_only_the_batches(tmp_path, max_batch):
     model.save(tmp_path / "m", precompile=True, max_batch=max_batch)
     requests = [(floats(s, b), floats()) for s, b in [(3, 2), (8, 4), (5, 11), (1, 1)]]
     check_map(ps.load(tmp_path / "m", on_miss="error"), fn, requests, 0, max_batch=max_batch)
+
+
+@pytest.mark.parametrize(
+    "n", [ps.Dim("n", max=12), pytest.param(ps.Dim("n", min=0), marks=pytest.mark.long)]
+)
+def test_many_graphs_are_joined(n, reloaded):
+    def fn(w, graph):
+        h = graph["nodes"] @ w["in"]
+        return graph_loss(w, graph), jnp.tanh(h - h.sum(0)).T[:, 1:]
+
+    examples = graphs(*np.arange(70) % 11 + 2)
+    axes = (GRAPH_AXES | {"nodes": {0: n}},)
+    model = reloaded(ps.export(fn, examples[0], params=GRAPH_WEIGHTS, dynamic_axes=axes))
+    found = model.map([(x,) for x in examples])
+    assert model.stats.compiles == 1
+    assert_same(found, [jax.jit(fn)(GRAPH_WEIGHTS, x) for x in examples])

@@ -22,6 +22,7 @@ from polyshape.lowering import backend
 from polyshape.lowering.errors import CheckError, Error, ShapeError, Suggestion
 from polyshape.lowering.types import Array
 from polyshape.runtime.arrays.padded import own_copy
+from polyshape.runtime.batching.joining import run_joined
 from polyshape.runtime.calling import lanes
 from polyshape.runtime.calling.accounts import Bucket
 from polyshape.runtime.calling.launch import Launch
@@ -130,9 +131,13 @@ class Mapper:
         """For each request's arrays, its decision and its results, or else its error."""
         with backend.precision(self._runner.package.x64), host.own_transfers():
             accepted = [caught(self._accept, arrays) for arrays in requests]
+            pending = [r for r in accepted if not isinstance(r, Error) and r.lane is not None]
+            for variant in () if self._warm else self._runner.package.variants:
+                if "joined" in variant.programs:
+                    self._run_joined([r for r in pending if r.usage.decision.variant is variant])
             groups: dict[Hashable, collections.deque[_Request]] = {}
-            for request in accepted:
-                if not isinstance(request, Error) and request.lane is not None:
+            for request in pending:
+                if request.lane is not None and not request.done:
                     group = batched(self._runner, request.lane.instance, 1)
                     groups.setdefault(group, collections.deque()).append(request)
             for waiting in groups.values():
@@ -151,6 +156,21 @@ class Mapper:
         if joins:
             request.lane = _lane_launch(self._runner, decision)
         return request
+
+    def _run_joined(self, requests: list[_Request]) -> None:
+        """Deals the requests out by size, so that all batches have about as many rows."""
+        calls = [(r, r.lane) for r in requests if r.lane is not None]
+        if len(calls) < max(self._max_batch, MAX_BATCH):
+            return
+        calls.sort(key=lambda call: call[1].real)
+        count = -(-len(calls) // self._max_batch)
+        with contextlib.suppress(OverBudget):
+            for dealt in (calls[i::count] for i in range(count)):
+                self._between()
+                given = [(lane, request.arrays) for request, lane in dealt]
+                found = run_joined(self._runner, self._weights, given, self._max_batch)
+                for (request, _), results in zip(dealt, found, strict=True):
+                    request.done, request.parts = 1, [results]
 
     def _run_group(self, waiting: collections.deque[_Request]) -> None:
         """Runs the largest batches that the lanes fill. What is left runs as plain calls."""

@@ -36,6 +36,7 @@ class Launch:
         vector: The true sizes, as the executable takes them.
         filled: The constants that a template takes for these sizes.
         result: The structure of the result.
+        shapes: Those of the results, unless they depend on data.
         real: The number of elements in the dynamic arguments.
         corners: Where each argument and each of `filled` goes in its padded array.
     """
@@ -77,7 +78,7 @@ class Launch:
             elif names(*spec.shape):
                 self._full.append(i)
 
-        self._shapes = None if variant.computed else self._true_shapes(values)
+        self.shapes = None if variant.computed else self._true_shapes(values)
         self._dynamic = [
             i
             for i, spec in enumerate(variant.outputs)
@@ -86,13 +87,13 @@ class Launch:
         # Where NumPy alone can crop every result, the index for each.
         self._crops = None
         if (
-            self._shapes
+            self.shapes
             and not package.partition
             and not variant.checks
             and not any(is_key(s.dtype) for s in variant.outputs)
         ):
             returned = (spec.at(capacities) for spec in layout.outputs)
-            self._crops = [*enumerate(map(host.short_corner, self._shapes, returned))]
+            self._crops = [*enumerate(map(host.short_corner, self.shapes, returned))]
 
     def pad(self, arrays: list[Array], on_device: bool) -> tuple[list[Array], list[Array]]:
         """Pads the list in place, and returns the inputs before the weights and after the list."""
@@ -164,8 +165,8 @@ class Launch:
         if self.variant.checks:
             raise_for(self.variant.checks, outputs[count])
             outputs = [*outputs[:count], *outputs[count + 1 :]]
-        if self._shapes is not None:
-            return outputs, self._shapes
+        if self.shapes is not None:
+            return outputs, self.shapes
         counts = (np.asarray(x).item() for x in outputs[count:])
         computed = dict(zip(self.variant.computed, counts, strict=True))
         for guard in self.variant.deferred:
