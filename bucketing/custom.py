@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching
 
+from polyshape.bucketing.blocks import in_whole_blocks
 from polyshape.bucketing.operand import Operand
+from polyshape.bucketing.policies import checked_int
 from polyshape.bucketing.site import RULES, Rule, Site
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Size
@@ -57,19 +60,32 @@ def register_padding(target: core.Primitive | str, rule: str | Callable[..., Any
     _REGISTERED[target] = _as_rule(rule)
 
 
-def with_padding(fn: Callable[..., Any], rule: str | Callable[..., Any]) -> Callable[..., Any]:
+def with_padding(
+    fn: Callable[..., Any], rule: str | Callable[..., Any], multiple_of: int | None = None
+) -> Callable[..., Any]:
     """`fn`, a function of arrays, as one op with the given padding rule (see `register_padding`).
 
-    `fn` is called again at each bucket's shape, so a Pallas kernel gets the right grid.
+    `fn` is called again at each bucket's shape, so a Pallas kernel gets the right grid. If it takes
+    only multiples of its block along the axes that a declaration names, those are padded to one.
+
+    Args:
+        multiple_of: That block. It is found by trying, if `fn` raises for sizes that do not fit.
     """
     parsed = _as_rule(rule)
-
-    def flat(*arrays: Array) -> list[Array]:
-        return jax.tree.leaves(fn(*arrays))
+    if multiple_of is not None:
+        checked_int(multiple_of, "multiple_of", 1)
+        if not isinstance(rule, str):
+            raise SpecError('multiple_of needs a declaration of axes, such as "n _".')
 
     @functools.wraps(fn)
     def wrapped(*args: Any) -> Any:
-        shapes, tree = jax.tree.flatten(jax.eval_shape(fn, *args))
+        labels = _labels(_terms(rule), [*map(np.ndim, args)]) if isinstance(rule, str) else None
+        kernel = fn if labels is None else in_whole_blocks(fn, labels, args, multiple_of)
+
+        def flat(*arrays: Array) -> list[Array]:
+            return jax.tree.leaves(kernel(*arrays))
+
+        shapes, tree = jax.tree.flatten(jax.eval_shape(kernel, *args))
         results = _opaque_p.bind(
             *args,
             fn=flat,
@@ -131,26 +147,38 @@ def _as_rule(rule: str | Callable[..., Any]) -> Rule:
 
         return Rule(by_function, False, "")
 
+    return Rule(functools.partial(_by_declaration, rule, _terms(rule)), False, "")
+
+
+def _terms(rule: object) -> list[list[str]]:
     terms = [term.split() for term in rule.split(",")] if isinstance(rule, str) else [["?"]]
     if not all(a.isidentifier() or (a, i) == ("...", 0) for t in terms for i, a in enumerate(t)):
         raise SpecError(
             f"{rule!r} is not a padding rule.",
             Suggestion('pass a function, or one term per operand, such as "batch _, _".'),
         )
-    return Rule(functools.partial(_by_declaration, rule, terms), False, "")
+    return terms
+
+
+def _labels(terms: Sequence[list[str]], ranks: Sequence[int]) -> list[list[str]] | None:
+    """A name or `_` for each axis of each operand, if the declaration fits them."""
+    labels = [
+        [*(f"...{i}" for i in range(rank - len(term), -1, -1)), *term[1:]]
+        if "..." in term
+        else term
+        for term, rank in zip(terms, ranks, strict=False)
+    ]
+    return labels if len(terms) == len(ranks) and [*map(len, labels)] == [*ranks] else None
 
 
 def _by_declaration(
     text: str, terms: list[list[str]], site: Site, *operands: Operand, **_: object
 ) -> Any:
-    if len(terms) != len(operands):
-        site.refuse(f"has {len(operands)} operands, but its rule is {text!r}")
+    labels = _labels(terms, ranks := [x.ndim for x in operands])
+    if labels is None:
+        site.refuse(f"has operands of ranks {ranks}, but its rule is {text!r}")
     independent: set[Size] = set()
-    for term, x in zip(terms, operands, strict=True):
-        if term[:1] == ["..."]:
-            term = ["..."] * (x.ndim - len(term) + 1) + term[1:]
-        if len(term) != x.ndim:
-            site.refuse(f"has an operand of rank {x.ndim}, but its rule is {text!r}")
+    for term, x in zip(labels, operands, strict=True):
         axes = list(zip(term, x.shape, strict=True))
         site.require_unpadded("axes marked _", *(size for name, size in axes if name == "_"))
         independent.update(size for name, size in axes if name != "_")

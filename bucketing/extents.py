@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from polyshape.lowering import compat
-from polyshape.lowering.dims import Bounds, Expr, Ranges, Shape, Size, fold, names, var
+from polyshape.lowering.dims import Bounds, Condition, Expr, Ranges, Shape, Size, fold, names, var
 from polyshape.lowering.errors import ExportError, Suggestion
 from polyshape.lowering.types import Array, DType, Extent
 
@@ -41,6 +41,16 @@ def to_jax(size: Size, dims: Mapping[str, Extent]) -> Extent:
     return fold(size, dims, lambda op, a, b: _ON_DIMS[op](a, b))
 
 
+def values_of(size: Size, values: Mapping[str, Array]) -> Array:
+    """A size at run time, given the value of each of its names."""
+    return fold(size, values, lambda op, a, b: ON_ARRAYS[op](a, b))
+
+
+def holds(condition: Condition, values: Mapping[str, Array]) -> Array:
+    compare = {"==": jnp.equal, "!=": jnp.not_equal, ">=": jnp.greater_equal}[condition.op]
+    return compare(values_of(condition.size, values), 0)
+
+
 class Capacities:
     """Capacities as expressions, in which a padded variable's name stands for its capacity.
 
@@ -51,6 +61,7 @@ class Capacities:
         aliases: Sizes that guards have shown to equal another, which is used in their place.
         grown: For the size of an axis that the function extends, the size that it grows to. Both
             get the larger one's capacity, so that the result can take the argument's place.
+        sized: The data-dependent variables that have a capacity of their own, like padded ones.
     """
 
     def __init__(
@@ -60,6 +71,7 @@ class Capacities:
         computed: Mapping[str, Size],
         aliases: Mapping[Size, Size],
         grown: Mapping[Size, Size] | None = None,
+        sized: Collection[str] = (),
     ) -> None:
         self.grown = grown or {}
         self.padded = frozenset(padded) | frozenset(computed)
@@ -71,7 +83,10 @@ class Capacities:
             for name, (low, _) in ranges.items()
         }
         for name, limit in computed.items():
-            ends[name] = (1, Bounds(ranges, ends).interval(limit)[1])
+            ends[name] = (
+                1,
+                var(name) if name in sized else Bounds(ranges, ends).interval(limit)[1],
+            )
             ranges[name] = (1, Bounds(ranges).range(limit)[1])
         self.bounds = Bounds(ranges, ends)
 
@@ -145,13 +160,23 @@ class Extents:
         if not names(size) & self.capacities.computed.keys() <= self.variables.keys():
             raise ExportError(
                 "A data-dependent size leaves the loop or branch that computed it.",
-                Suggestion("call ps.ops.compress, nonzero or unique outside the control flow."),
+                Suggestion("call it as lax.cond or lax.scan, and not by a name imported earlier."),
             )
 
     def _compute(self, size: Expr, dtype: DType) -> Array:
         self.require_defined(size)
         env = {n: jnp.asarray(self.variables.get(n, self._dims.get(n)), dtype) for n in size.names}
-        return fold(size, env, lambda op, a, b: ON_ARRAYS[op](a, b))
+        return values_of(size, env)
+
+    @contextlib.contextmanager
+    def elsewhere(self, variables: Mapping[str, Array], live: Array) -> Iterator[None]:
+        """For a body that cannot close over tracers, and has been given these in their place."""
+        saved = self.variables, self._values, self.live
+        self.variables, self._values, self.live = dict(variables), {}, live
+        try:
+            yield
+        finally:
+            self.variables, self._values, self.live = saved
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:

@@ -101,6 +101,14 @@ def int32_sizes(jaxpr: Jaxpr) -> set[Size]:
     return {size for size in found if not isinstance(size, int)}
 
 
+def footprints(jaxpr: Jaxpr, variables: Collection[str]) -> set[Size]:
+    """The bytes of the arrays whose shapes have any of these variables."""
+    avals = {out.aval for eqn in equations(jaxpr) for out in eqn.outvars} if variables else ()
+    shaped = (a for a in avals if isinstance(a, jax.core.ShapedArray))
+    found = {product(map(from_jax, a.shape)) * a.dtype.itemsize for a in shaped}
+    return {size for size in found if not names(size).isdisjoint(variables)}
+
+
 def intermediates(jaxpr: Jaxpr) -> set[Size]:
     """The sizes that the program uses as numbers, and those that it divides or compares for a size.
 
@@ -160,7 +168,12 @@ def differs_in_lanes(eqn: Equation) -> bool:
     dtypes = (getattr(v.aval, "dtype", np.dtype(bool)) for v in eqn.invars)
     if any("rbg" in compat.generator_name(dtype) for dtype in dtypes if is_key(dtype)):
         return True
-    is_custom = eqn.primitive.name in ("rng_bit_generator", "custom_vmap_call", "ffi_call")
+    is_custom = eqn.primitive.name in (
+        "rng_bit_generator",
+        "custom_vmap_call",
+        "ffi_call",
+        "shard_map",
+    )
     return is_custom or any(map(differs_in_lanes, inner))
 
 

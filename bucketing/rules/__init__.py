@@ -15,6 +15,7 @@ from polyshape.bucketing.rules import (
     random,
     reductions,
     reshape,
+    sharded,
     slicing,
 )
 from polyshape.bucketing.rules.fallbacks import FALLBACKS

@@ -12,15 +12,13 @@ _GROUPS = {
         dot_product_attention_fwd dot_product_attention_fwd_wrapper
     """,
     "is a compiled program, which cannot be masked": "call_exported polyshape_call",
-    "works on shards, and padding would move their boundaries": """
-        core_map shard_map all_gather all_gather_done all_gather_invariant all_gather_reduced
-        all_gather_reduced_start all_gather_start all_to_all all_to_all_done all_to_all_start
-        axis_index inspect_sharding pbroadcast pbroadcast_done pbroadcast_dynamic pbroadcast_start
-        pmax pmax_scatter pmin pmin_scatter ppermute ppermute_done ppermute_start precv preduced
-        psend psum psum_done psum_invariant psum_invariant_start psum_start pvary pxor
-        ragged_all_to_all reduce_scatter reduce_scatter_done reduce_scatter_start
-        reduced_vary_cast reduced_vary_cast_p unreduced_pmax unreduced_pmin unreduced_psum
-        unreduced_psum_start unreduced_reduce_scatter unreduced_reduce_scatter_start
+    "is a collective with no padding rule": """
+        core_map all_gather_done all_gather_reduced all_gather_reduced_start all_gather_start
+        all_to_all_done all_to_all_start inspect_sharding pbroadcast_done pbroadcast_dynamic
+        pbroadcast_start pmax_scatter pmin_scatter ppermute_done ppermute_start precv preduced psend
+        psum_done psum_invariant_start psum_start pxor ragged_all_to_all reduce_scatter_done
+        reduce_scatter_start reduced_vary_cast reduced_vary_cast_p unreduced_pmax unreduced_pmin
+        unreduced_psum unreduced_psum_start unreduced_reduce_scatter unreduced_reduce_scatter_start
         vary_unreduced_cast vary_unreduced_cast_p
     """,
     "works on mutable state": """
@@ -35,7 +33,9 @@ _GROUPS = {
     "tags ops for XLA, and the tags would not follow the masks": """
         xla_metadata_call xla_metadata_value
     """,
-    "takes no array of variable size": "after_all create_token platform_index shape_assertion",
+    "takes no array of variable size": """
+        after_all axis_index create_token platform_index shape_assertion
+    """,
     "is internal to JAX's transformations and lowering": """
         broadcast_to call_hi_primitive_linearized check create_linear
         custom_jvp_call_jaxpr custom_lin dimension_size empty2 from_edtype iota_2x32_shape

@@ -16,9 +16,23 @@ from polyshape.lowering.compat.arrays import (
     to_device,
     varying_alike,
     varying_like,
+    weakly_typed,
     with_weak_type,
 )
-from polyshape.lowering.compat.comparisons import ALGEBRA_OF_SIZES, COMPARES_FOR_CALLER, HARMLESS
+from polyshape.lowering.compat.checkify import Error as CheckifyError
+from polyshape.lowering.compat.checkify import (
+    error_of,
+    exception_structure,
+    plain_effect,
+    plain_exception,
+)
+from polyshape.lowering.compat.comparisons import (
+    ALGEBRA_OF_SIZES,
+    COMPARES_FOR_CALLER,
+    HARMLESS,
+    PICKS_ELEMENTS,
+    REDUCES_ELEMENTS,
+)
 from polyshape.lowering.compat.executables import (
     COMPILE_EVENT,
     canonical_platform,
@@ -71,7 +85,6 @@ from polyshape.lowering.compat.settings import (
 )
 from polyshape.lowering.compat.symbols import (
     COMPARING,
-    INDEXING_CHECKS,
     MEASURING,
     PASSING_ON,
     RESIZE_KERNELS,

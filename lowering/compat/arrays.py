@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from polyshape.lowering.compat.names import private
@@ -29,6 +31,9 @@ def _public_put(
 ArrayImpl: Any = private("array:ArrayImpl", "jaxlib.xla_client:ArrayImpl")
 _convert_element_type = private("lax.lax:_convert_element_type", otherwise=_public_convert)
 _put = private("interpreters.pxla:batched_device_put", otherwise=_public_put)
+_Typed = private(
+    "literals:TypedNdArray", otherwise=False, check=lambda c: issubclass(c, np.ndarray)
+)
 _auto_insert_reshard = private("core:auto_insert_reshard")
 
 
@@ -55,6 +60,17 @@ def with_weak_type(x: Array, weak: bool) -> Array:
     if jax.typeof(x).weak_type == weak:
         return x
     return _convert_element_type(x, jax.typeof(x).dtype, weak_type=weak)
+
+
+def weakly_typed(x: Array) -> Array:
+    """A NumPy array that JAX promotes as it does Python's scalars, also once it has been pickled."""
+    return _Typed(x, jax.core.ShapedArray(x.shape, x.dtype, weak_type=True)) if _Typed else x
+
+
+if _Typed:
+    copyreg.pickle(
+        _Typed, lambda x: (weakly_typed if x.weak_type else np.asarray, (np.asarray(x),))
+    )
 
 
 def varying_alike(arrays: Sequence[Array]) -> list[Array]:

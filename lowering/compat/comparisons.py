@@ -53,3 +53,12 @@ _BY_REASON = {
         """,
 }
 HARMLESS = frozenset(name for names in _BY_REASON.values() for name in names.split())
+# These refuse an axis of size 0, and do nothing else with the answer. For a size that depends on
+# data the program checks that: where the first kind has asked, and at the ops of the second.
+REDUCES_ELEMENTS = frozenset({"numpy.reductions:_reduction"})
+PICKS_ELEMENTS = frozenset(
+    """
+    numpy.lax_numpy:_argmax numpy.lax_numpy:_argmin lax.lax:_argminmax_shape_rule
+    lax.slicing:_gather_shape_rule lax.slicing:_dynamic_slice_shape_rule
+    """.split()
+)

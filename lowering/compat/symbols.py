@@ -28,6 +28,10 @@ constant_of: Callable[[Extent], int | None] = private(
 _PATCHED = {
     "nonzero": ("numpy.lax_numpy", "a"),
     "unique": ("numpy.setops", "ar"),
+    "compress": ("numpy.lax_numpy", "condition a axis"),
+    "repeat": ("numpy.lax_numpy", "a repeats axis"),
+    "scan": ("lax.control_flow.loops", "f init xs length"),
+    "while_loop": ("lax.control_flow.loops", "cond_fun body_fun init_val"),
     "roll": ("numpy.lax_numpy", "a shift axis"),
     "diag_indices": ("numpy.lax_numpy", "n ndim"),
     "_split": ("numpy.lax_numpy", "op ary indices_or_sections axis"),
@@ -150,8 +154,6 @@ MEASURING = (
     | _named("numpy.setops", "_unique _unique_sorted_mask", bool)
     | _named("numpy.polynomial", "polyfit", bool)
 )
-# They ask for more than an empty result needs. If they are not known, all of it is required.
-INDEXING_CHECKS = _named("lax.slicing", "_gather_shape_rule _scatter_shape_rule", bool)
 # The files of JAX that only call what they are given.
 PASSING_ON = tuple(
     inspect.unwrap(fn).__code__.co_filename for fn in (jax.tree.map, jax.tree_util.tree_map)

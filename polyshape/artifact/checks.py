@@ -108,9 +108,8 @@ def _check_package(b: Package, weights: Sequence[ArraySpec], fixed: Sequence[Arr
     _require({(n,) for n in b.parameters.size_defaults} <= b.signature.integers, "the defaults")
     _require(set(b.donated) <= set(range(len(arguments))), "donation")
     _require(len(b.vouched.fills) in (0, len(arguments)), "pad values")
-    conditions = [*b.signature.constraints, *(g.condition for r in b.refusals for g in r.guards)]
     used = [*b.pinned, *b.defaults, *b.vouched.dims, *(p.per for p in b.policies.values() if p.per)]
-    used += [name for c in conditions for name in c.names]
+    used += [name for c in b.signature.constraints for name in c.names]
     used += names(*(size for crop in b.vouched.crops for size in crop if size is not None))
     _require(_names(arguments) == dims and set(used) <= dims, "the dimensions")
     _require(all(dim.name == name for name, dim in b.signature.dims.items()), "the dimensions")
@@ -161,7 +160,10 @@ def _check_variant(b: Package, v: Variant) -> None:
     _require(all(g.condition.names <= dims for g in v.guards), "the guards")
     _require(all(g.condition.names <= dims | v.computed.keys() for g in v.deferred), "the guards")
     _require(
-        _names(v.outputs) | names(*v.computed.values(), *v.int32_sizes, *v.intermediates) <= known,
+        _names(v.outputs)
+        | names(*v.computed.values(), *v.int32_sizes, *v.intermediates, *v.footprints)
+        <= known
+        and {*v.sized} <= v.computed.keys(),
         "the sizes",
     )
     ranks = [len(spec.shape) for spec in v.outputs]
@@ -221,7 +223,7 @@ def _check_program(b: Package, v: Variant, p: Program, shared: Sequence[ArraySpe
     platforms, is_joined = module.platforms, p is v.program("joined")
     _require(platforms == b.platforms and set(platforms) <= set(backend.PLATFORMS), "platforms")
     _require(platforms and (layout.lanes is not None) == (lanes or is_joined), "the programs")
-    known = v.variables.keys() | {layout.lanes} - {None}
+    known = {*v.variables, *v.sized} | {layout.lanes} - {None}
     _require(module.ranges.keys() | p.baked.keys() == known, "a program's variables")
     used = {*layout.padded, *p.grown, *names(*p.grown.values())}
     _require(used <= v.variables.keys(), "a program's variables")

@@ -20,7 +20,7 @@ from polyshape.lowering.errors import ArtifactError, ExportError, Suggestion
 from polyshape.lowering.types import Array
 from polyshape.runtime.executables.disk import replacing
 
-FORMAT = 5
+FORMAT = 6
 MAX_HEADER_BYTES = 32 * 2**20
 MAX_NESTING = 200
 DAMAGED = Suggestion("copy the file again, or export the model again.")

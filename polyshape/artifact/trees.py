@@ -6,12 +6,14 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import jax
 from msgspec import UNSET, Struct, field
 
 from polyshape.inputs.digest import Digest
 from polyshape.inputs.fingerprint import is_plain
 from polyshape.inputs.metadata import Sized
 from polyshape.inputs.trees import UNKNOWN, Node, Saved
+from polyshape.lowering import compat
 from polyshape.lowering.dims import parse
 
 
@@ -25,6 +27,8 @@ def _write_value(value: Any) -> Any:
         return value
     if isinstance(value, Sized):
         return {"size": str(value.size)}
+    if isinstance(value, jax.tree_util.PyTreeDef) and (plain := compat.plain_exception(value)):
+        return UNSET if (written := _write_value(plain)) is UNSET else {"checkify": written}
     if type(value) not in (tuple, list, dict, OrderedDict):
         return UNSET
     parts = [*map(_write_value, value.items() if isinstance(value, dict) else value)]
@@ -39,6 +43,8 @@ def _read_value(value: Any) -> Any:
             return tuple(map(_read_value, value))
         case {"size": str(text)}:
             return Sized(parse(text))
+        case {"checkify": list(parts)}:
+            return compat.exception_structure(*_read_value(parts))
         case {"list": list(parts)}:
             return [*map(_read_value, parts)]
         case {"dict": list(pairs)}:

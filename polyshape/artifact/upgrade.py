@@ -34,6 +34,12 @@ def upgrade(file: Container) -> object:
                 backward["part"] = [backward.pop("variant"), backward.pop("results"), False]
             for each in (method, *method["backward"]):
                 _upgrade_model(each["model"], file)
+    if file.format < 6:
+        for method in file.contents["methods"].values():
+            for each in (method, *method["backward"]):
+                for variant in each["model"]["variants"]:
+                    variant.update(sized=[], may_repeat=False, footprints=[])
+                    variant["checks"] = [[*check, False] for check in variant["checks"]]
     return file.contents
 
 

@@ -60,7 +60,7 @@ def run_command(f: Flags, file: str, *inputs: str) -> None:
         arrays = tensors.arguments(specs, files.read_inputs(specs, [*inputs, *f.input]))
         usage = method.runner.find(arrays)
         outputs = method.runner.run(usage, method.weights, arrays)
-    files.write_outputs(tensors.results(usage.decision.variant, outputs), f.out)
+    files.write_outputs(tensors.results(usage.decided(outputs).variant, outputs), f.out)
 
 
 def _some_sizes(model: Model) -> list[dict[str, int]]:

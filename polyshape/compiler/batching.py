@@ -10,6 +10,7 @@ from polyshape.bucketing import survey
 from polyshape.bucketing.arrays import is_key
 from polyshape.bucketing.extents import from_jax
 from polyshape.bucketing.rows import Rows
+from polyshape.bucketing.rules.computed import UNBOUNDED
 from polyshape.compiler.grouping import for_slots
 from polyshape.compiler.growth import with_room
 from polyshape.compiler.job import Job
@@ -31,6 +32,7 @@ def _can_have_lanes(job: Job) -> bool:
     return not (
         (trace.fixed and not trace.generalised)
         or any(job.baked)
+        or UNBOUNDED + 1 in trace.computed.values()
         or survey.changes_under_vmap(trace.jaxpr)
         or any(is_key(dtype) or dtype == jax.dtypes.float0 for dtype in dtypes)
     )
@@ -46,7 +48,7 @@ def _lanes(job: Job) -> str:
 
 def slots(job: Job, variant: Variant) -> Variant:
     """For a decoder's step, adds the program that a `Generator` runs on its slots."""
-    if not (is_step(job.signature, variant.result) and _can_have_lanes(job)):
+    if not (is_step(job.signature, variant.result) and _can_have_lanes(job)) or variant.deferred:
         return variant
     program = with_room(for_slots(job, variant), lanes=_lanes(job), may_idle=True)
     return variant.with_programs("stepping", program)

@@ -13,13 +13,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from polyshape.bucketing import survey
 from polyshape.bucketing.policies import Policy
 from polyshape.compiler import pipeline
-from polyshape.compiler.callbacks import with_checks
 from polyshape.compiler.job import CannotLower, Job, NeedsEachSize
 from polyshape.compiler.retracing import Sorter
 from polyshape.frontend import advice, frames
 from polyshape.frontend.check.checker import Checker
 from polyshape.frontend.cover import MAX_VARIANTS, TooManyPaths, cover
 from polyshape.frontend.function import Function, function_name
+from polyshape.frontend.reporting import kept_callbacks, reporting
 from polyshape.frontend.symbolic.tracing import Failure, fewest
 from polyshape.inputs.dim import Dim
 from polyshape.inputs.options import Options
@@ -243,7 +243,7 @@ class Explorer:
                 if trace is not None and failure is not None:
                     self._fix_all([name for name in trace.fixed if name not in self.fixed], failure)
                 if trace is not None:
-                    yield with_checks(trace, self.options.strip_debug)
+                    yield reporting(trace, kept_callbacks(self.options.strip_debug))
                 elif failure is not None:
                     # What it would do at the other sizes of a suspect is not known.
                     if failure.suspects and not self._unbounded(failure.suspects):
@@ -281,7 +281,7 @@ class Explorer:
                 concrete, _ = self.checker.trace_at(
                     point, self.fixed | dict.fromkeys(names, report)
                 )
-                job = self._job(with_checks(concrete, self.options.strip_debug))
+                job = self._job(reporting(concrete, kept_callbacks(self.options.strip_debug)))
                 return pipeline.run(job, pipeline.PLAIN_EXPORT)
             except (CannotLower, Failure):
                 return None

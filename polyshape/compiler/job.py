@@ -12,11 +12,12 @@ from typing import Any
 import jax
 from jaxlib.mlir import ir
 
+from polyshape.bucketing import survey
 from polyshape.bucketing.policies import Policy
 from polyshape.frontend import frames
 from polyshape.inputs.options import Options
 from polyshape.inputs.signature import Signature
-from polyshape.ir.sizes import Report, capacities_at
+from polyshape.ir.sizes import Report, capacities_at, with_rooms
 from polyshape.ir.trace import Trace
 from polyshape.ir.wording import in_users_words
 from polyshape.kernels.grouping import work
@@ -84,7 +85,8 @@ class Job:
     def capacities(self, padded: Sequence[str]) -> dict[str, int]:
         """Those of the variables at the trace's point."""
         point = self.trace.point
-        return capacities_at(self.trace.variables, point, padded, {**point, **self.buckets})
+        found = capacities_at(self.trace.variables, point, padded, {**point, **self.buckets})
+        return with_rooms(self.trace.computed, self.trace.sized, found, {})
 
     @functools.cached_property
     def schedule(self) -> Schedule | None:
@@ -93,6 +95,8 @@ class Job:
         is_for_cpu = "cpu" in options.platforms or not options.platforms
         is_sharded = options.has_shardings or not jax.sharding.get_abstract_mesh().empty
         if not (options.kernels and self.padded and is_for_cpu) or is_sharded:
+            return None
+        if any(survey.runs_any(eqn, ["shard_map"]) for eqn in trace.jaxpr.eqns):
             return None
         holes = set(map(id, trace.generalised.holes if trace.generalised else ()))
         capacities, sizes = trace.capacities(self.padded), trace.typical_sizes()

@@ -108,7 +108,10 @@ class Masked:
         self._job, self._baked, self._schedule = job, baked, schedule
         self._may_idle, self._has_flags = may_idle, flags > 0
         self._trace = trace = job.trace
-        self._ranges: Ranges = trace.symbols.ranges
+        self._ranges: Ranges = {
+            **trace.symbols.ranges,
+            **dict.fromkeys(trace.sized, (1, INT32_MAX)),
+        }
         self._last: tuple[dict[str, int], Callable[..., list[Array]]] | None = None
         self.constants = [np.zeros(flags, np.int32)] * self._has_flags + large_constants(trace)
         self._capacities = trace.capacities(padded, grown)
@@ -124,8 +127,7 @@ class Masked:
             )
         if may_idle:
             inputs += (IS_LIVE,)
-        counts = (ArraySpec((), np.dtype(np.int32)) for _ in trace.computed)
-        outputs = (*map(self._at_capacity, trace.jaxpr.out_avals), *counts)
+        outputs = tuple(map(self._at_capacity, trace.jaxpr.out_avals))
         layout = Layout(tuple(padded), inputs[:first], inputs[first:], outputs)
         self.layout = layout if lanes is None else layout.batched(lanes)
 
@@ -148,10 +150,15 @@ class Masked:
         )
         known = [list(t.items()) for t in (trace.symbols.ranges, trace.computed, trace.aliases)]
         facts = [(fact.condition.size, fact.condition.op) for fact in trace.facts]
-        return keys.of(trace.jaxpr), keys.of([known, facts]), self.layout, self._schedule is None
+        return (
+            keys.of(trace.jaxpr),
+            keys.of([known, facts, trace.sized]),
+            self.layout,
+            self._schedule is None,
+        )
 
     def __call__(self, capacities: Mapping[str, Extent], *inputs: Array) -> list[Array]:
-        """Returns the outputs, and then the value of each data-dependent variable."""
+        """Returns the results, and then what the trace reports."""
         run = functools.partial(self._run, capacities)
         if self.layout.lanes is None:
             return run(*inputs)
@@ -184,10 +191,7 @@ class Masked:
         for aval in trace.jaxpr.out_avals:
             for size in self._capacities.shape(aval.shape):
                 extents.require_defined(size)
-        for guard in trace.deferred:
-            extents.require_defined(guard.condition.size)
-        # A size that was computed inside a loop or a branch is not known out here: 0 says so.
-        return [*outputs, *(extents.variables.get(name, np.int32(0)) for name in trace.computed)]
+        return outputs
 
     def static(self, capacities: Mapping[str, int]) -> Callable[..., list[Array]]:
         """The function at these capacities. The last is kept, and so JAX keeps its trace."""
@@ -213,9 +217,9 @@ class Masked:
         trace, layout = self._trace, self.layout
         ranges = {n: ends for n, ends in self._ranges.items() if n not in self._baked}
         dims = {**trace.dims, "": trace.scope}
-        if layout.padded:
+        if layout.padded or trace.sized:
             # Capacities live in a fresh scope: they do not meet the relations that true sizes do.
-            exact = ranges.keys() - set(layout.padded)
+            exact = ranges.keys() - {*layout.padded, *trace.sized}
             relations = [c for c in trace.symbols.relations if c.names <= exact]
             dims = make_scope(ranges, relations) | dict(self._baked)
         if layout.lanes is not None:
@@ -245,14 +249,16 @@ def outline(job: Job) -> Variant:
     for variable in trace.variables.values():
         if job.is_exact(variable.dim):
             fallbacks[variable.dim] = BY_POLICY
-    results = trace.jaxpr.out_avals[:-1] if trace.checks else trace.jaxpr.out_avals
     return Variant(
         guards=trace.guards,
         variables=trace.variables,
         result=trace.result,
-        outputs=[ArraySpec(shape(a.shape), a.dtype, a.weak_type) for a in results],
+        outputs=[ArraySpec(shape(a.shape), a.dtype, a.weak_type) for a in trace.results],
         computed=trace.computed,
         deferred=trace.deferred,
+        sized=trace.sized,
+        may_repeat=trace.may_repeat,
+        footprints=sorted(survey.footprints(trace.jaxpr, trace.computed), key=str),
         checks=trace.checks,
         int32_sizes=sorted(survey.int32_sizes(trace.jaxpr), key=str),
         intermediates=sorted(survey.intermediates(trace.jaxpr), key=str),

@@ -1,12 +1,11 @@
-"""Traces a function again and again, until each admitted size has a trace or a reason to fail."""
+"""Traces a function again and again, until each size and count has a trace or a reason to fail."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
 from polyshape.frontend.check.checker import Checker
-from polyshape.frontend.search import uncovered
-from polyshape.frontend.symbolic.tracing import Failure
+from polyshape.frontend.symbolic.tracing import Failure, other_counts
 from polyshape.inputs.dim import Dim
 from polyshape.ir.sizes import Guard, Report
 from polyshape.ir.trace import Trace
@@ -35,7 +34,7 @@ def cover(
     covered = [[constraint.negated()] for constraint in constraints]
     traces: list[Trace] = []
     while True:
-        point = uncovered(dims, covered)
+        point = other_counts(dims, covered)
         if point is None and example is not None:  # It may broadcast where others cannot.
             if not any(all(g.condition.holds(example) for g in t.guards) for t in traces):
                 point = dict(example)
@@ -45,11 +44,13 @@ def cover(
         if max(len(traces), len(covered) // 5) >= MAX_VARIANTS:
             raise TooManyPaths(traces[-1].guards if traces else ())
         try:
-            trace, cause = checker.trace_at(point, fixed)
+            counts = {name: value for name, value in point.items() if name not in dims}
+            own = checker.at_counts(counts) if counts else checker
+            trace, cause = own.trace_at({name: point[name] for name in dims}, fixed)
         except Failure as failure:
             covered.append([guard.condition for guard in failure.guards])
             yield None, failure
         else:
             traces.append(trace)
-            covered.append([guard.condition for guard in trace.guards])
+            covered.append(trace.conditions)
             yield trace, cause

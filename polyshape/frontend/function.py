@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
@@ -91,6 +92,7 @@ class Function:
         earlier: Set if it takes up where the runs of another function left off.
         origin: The function that a transformation has made it from, if one has.
         is_inner: Whether it runs inside another JAX trace, and may close over that one's values.
+        counts: Values at which to answer what it asks about its data-dependent variables.
         codes: The numbers that `checkify` has given its checks, for each run to use again.
     """
 
@@ -106,11 +108,20 @@ class Function:
     earlier: Earlier | None = None
     origin: Function | None = None
     is_inner: bool = False
+    counts: Mapping[str, int] = dataclasses.field(default_factory=dict)
     codes: list[int] = dataclasses.field(default_factory=list)
 
     @property
     def specs(self) -> list[ArraySpec]:
         return [*self.weights, *self.signature.arrays.values()]
+
+    @functools.cached_property
+    def has_settings(self) -> bool:
+        """Whether it traces Python scalars of modules, which are static if that fails."""
+        if self.origin is not None:
+            return self.origin.has_settings
+        roots = (self.call, *([] if self.params is None else [self.params.root]))
+        return any(node.is_setting for root in roots for _, node in root.walk())
 
     @property
     def roots(self) -> list[Any]:

@@ -19,7 +19,7 @@ Parameters: TypeAlias = Mapping[str, Any]
 # The primitives that only call a jaxpr, once derivatives are taken and `vmap` is done.
 CALLS = """
     jit call closed_call eval_jaxpr composite remat2 custom_jvp_call custom_vjp_call
-    custom_vmap_call linear_call custom_linear_solve
+    custom_vmap_call linear_call custom_linear_solve scoped
     """.split()
 
 
@@ -87,6 +87,15 @@ class Replay:
         types = (self.parameter(v.aval) for v in compat.open_jaxpr(value)[0].invars)
         made = jax.make_jaxpr(lambda *args: self.run(value, args))(*types)
         return made if hasattr(value, "consts") else made.jaxpr
+
+
+class Quietly(Replay):
+    """Leaves out `jax.debug`'s output, for code that has run once already."""
+
+    def step(self, eqn: Equation, operands: Sequence[Array]) -> Sequence[Array]:
+        if eqn.primitive.name in survey.DEBUG_EFFECTS:
+            return []
+        return super().step(eqn, operands) if eqn.effects else as_written(eqn, operands)
 
 
 def bind(eqn: Equation, operands: Sequence[Array], params: Parameters) -> Sequence[Array]:

@@ -19,11 +19,11 @@ from polyshape.lowering.errors import SpecError
 # Each member is a conjunction that the sizes must not meet.
 Excluded: TypeAlias = frozenset[frozenset[Condition]]
 # Unremarkable and distinct, so that the first trace is the most general one.
-_TYPICAL = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97)
+TYPICAL = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97)
 
 
 def uncovered(
-    dims: Mapping[str, Dim], covered: Iterable[Iterable[Condition]], aims: Sequence[int] = _TYPICAL
+    dims: Mapping[str, Dim], covered: Iterable[Iterable[Condition]], aims: Sequence[int] = TYPICAL
 ) -> dict[str, int] | None:
     """Sizes admitted by `dims` that meet none of the conjunctions in `covered`.
 

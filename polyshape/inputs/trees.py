@@ -220,6 +220,8 @@ class Node:
             return cls(*children) if getattr(cls, "_fields", None) == self.keys else None
         if self.value is UNKNOWN:
             return None
+        if cls is compat.CheckifyError:
+            return compat.error_of(self.value, children)
         treedef = compat.registered_node(cls, self.value, len(children))
         if treedef is None:
             return None
@@ -255,6 +257,7 @@ def _one_level(tree: Any) -> tuple[tuple[Any, ...], list[Any], Any]:
     keys = []
     for (entry,), _ in pairs:
         key = next((getattr(entry, a) for a in ("key", "name", "idx") if hasattr(entry, a)), entry)
+        key = compat.plain_effect(key)
         keys.append(key if is_plain(key) else fingerprint(key))
     unique = len(set(keys)) == len(keys)
     return tuple(keys if unique else range(len(keys))), [x for _, x in pairs], treedef

@@ -15,7 +15,8 @@ from polyshape.inputs.signature import ArraySpec, Signature
 from polyshape.inputs.trees import Node, Tree
 from polyshape.ir.module import Module
 from polyshape.ir.variant import Refusal, Spec, Variant
-from polyshape.lowering.dims import Size, evaluate
+from polyshape.ir.wording import shown
+from polyshape.lowering.dims import Condition, Size, evaluate
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes
 from polyshape.lowering.types import Extent
@@ -136,21 +137,32 @@ class Package:
         for variant in self.variants:
             if variant.applies(sizes):
                 return variant
-        for refusal in self.refusals:
-            if all(guard.condition.holds(sizes) for guard in refusal.guards):
-                involved = [n for n in sizes if any(n in g.condition.names for g in refusal.guards)]
-                raise ShapeError(
-                    f"The function cannot take {format_sizes(sizes)}"
-                    f"{''.join(map(self.signature.origin, involved))}. Where "
-                    f"{' and '.join(str(g.condition) for g in refusal.guards)}, it fails with "
-                    f"{refusal.reason}",
-                    location=refusal.location,
-                )
+        if error := self.refusal(sizes):
+            raise error
         served = " or ".join(f"[{', '.join(map(str, v.guards))}]" for v in self.variants[:8])
         raise ShapeError(
             f"No trace of the function covers {format_sizes(sizes)}; they cover {served}.",
             Suggestion("export with example arguments of these sizes."),
         )
+
+    def refusal(self, known: Mapping[str, int]) -> ShapeError | None:
+        """The function's own failure at these sizes and counts, if it is known to fail."""
+        dims = self.signature.dims
+        for refusal in self.refusals:
+            conditions = [guard.condition for guard in refusal.guards]
+            if all(c.names <= known.keys() and c.holds(known) for c in conditions):
+                involved = [n for n in known if any(n in c.names for c in conditions)]
+                counts = [str(known[name] - 1) for name in involved if name not in dims]
+                given = format_sizes({name: known[name] for name in dims})
+                given = f"a selection of {' and '.join(counts)} elements" if counts else given
+                where = " and ".join(str(Condition(shown(c.size, {}), c.op)) for c in conditions)
+                return ShapeError(
+                    f"The function cannot take {given}"
+                    f"{''.join(map(self.signature.origin, involved))}. Where {where}, it fails with "
+                    f"{refusal.reason}",
+                    location=refusal.location,
+                )
+        return None
 
     def check_pinned(self, sizes: dict[str, int]) -> dict[str, int]:
         for name, size in self.pinned.items():

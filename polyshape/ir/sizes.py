@@ -10,11 +10,15 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from polyshape.lowering.dims import Condition, Size, names, substitute, var
+from polyshape.lowering.dims import Bounds, Condition, Size, names, substitute, var
 from polyshape.lowering.types import Extent
 
 # From the best to the worst.
 STRATEGIES = ("padded", "retraced", "baked", "vouched", "exact", "traced")
+# A data-dependent size with no larger a limit than this gets room for all of it. Any other starts
+# with the least.
+SMALL_ROOM = 512
+LEAST_ROOM = 64
 
 
 class Report(NamedTuple):
@@ -78,6 +82,22 @@ def capacities_at(
 ) -> dict[str, int]:
     """Each variable's capacity: from its dimension's bucket if it is padded, else its value."""
     return {n: v.at((buckets if n in padded else sizes)[v.dim]) for n, v in variables.items()}
+
+
+def with_rooms(
+    computed: Mapping[str, Size],
+    sized: Collection[str],
+    capacities: Mapping[str, int],
+    wanted: Mapping[str, int],
+) -> dict[str, int]:
+    """`capacities`, and one for each `sized` variable: as `wanted`, but no more than it can need."""
+    found = dict(capacities)
+    for name, limit in computed.items() if sized else ():
+        ends = {n: (1, found[n]) for n in names(limit)}
+        most = max(Bounds(ends).range(limit)[1], 1)
+        is_whole = name not in sized or most <= SMALL_ROOM + 1
+        found[name] = most if is_whole else min(max(wanted.get(name, 0), LEAST_ROOM + 1), most)
+    return {name: n for name, n in found.items() if name in sized or name not in computed}
 
 
 def in_dimensions(size: Size, variables: Mapping[str, Variable]) -> Size:

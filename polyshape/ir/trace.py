@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 from polyshape.bucketing import survey
@@ -15,8 +15,8 @@ from polyshape.ir.checks import Check
 from polyshape.ir.sizes import Guard, Report, Symbols, Variable
 from polyshape.kernels.grouping.work import TYPICAL_SIZE, value_at
 from polyshape.lowering import compat
-from polyshape.lowering.dims import Size, names
-from polyshape.lowering.types import Extent, Jaxpr
+from polyshape.lowering.dims import Condition, Size, names
+from polyshape.lowering.types import Aval, Extent, Jaxpr
 
 _MOST_TYPICAL = 1 << 16
 # A call of a function of JAX, its symbolic sizes, and whether polyshape's own version was used.
@@ -62,8 +62,12 @@ class Trace:
         stand_in: The trace to compare in its place, if it has one. See `Function.stand_in`.
         fixed: The dimensions that had to be concrete, and why.
         generalised: Set if it is a template.
-        checks: If it has any, the jaxpr returns their code after the results.
-        original: The trace before its callbacks were replaced, or its unused ops dropped.
+        checks: If it has any, the jaxpr returns their code after the results, before the counts.
+        inner: The data-dependent variables that are defined in a loop or a branch.
+        tied: Those whose limit is their capacity, as the size of a carry's is its room.
+        sized: Those that get a bucket of their own. The others have room for their limit.
+        may_repeat: Whether a call may run it again, once a data-dependent size is known.
+        original: The trace before it was made to report, or its unused ops dropped.
     """
 
     jaxpr: Jaxpr
@@ -84,7 +88,22 @@ class Trace:
     fixed: Mapping[str, Report] = dataclasses.field(default_factory=dict)
     generalised: Generalised | None = None
     checks: tuple[Check, ...] = ()
+    inner: frozenset[str] = frozenset()
+    tied: frozenset[str] = frozenset()
+    sized: tuple[str, ...] = ()
+    may_repeat: bool = False
     original: Trace | None = None
+
+    @property
+    def results(self) -> Sequence[Aval]:
+        """The types of what the function returns."""
+        return self.jaxpr.out_avals[: len(self.result.root.array_paths())]  # type: ignore[no-any-return]
+
+    @property
+    def conditions(self) -> list[Condition]:
+        """All that tells the calls which take this trace from those which take another."""
+        listed = (guard.condition for guard in (*self.guards, *self.deferred))
+        return [condition for condition in listed if condition.names.isdisjoint(self.inner)]
 
     @property
     def first(self) -> Trace:
@@ -98,7 +117,9 @@ class Trace:
     def capacities(
         self, padded: Collection[str], grown: Mapping[Size, Size] | None = None
     ) -> Capacities:
-        return Capacities(self.symbols.ranges, padded, self.computed, self.aliases, grown)
+        return Capacities(
+            self.symbols.ranges, padded, self.computed, self.aliases, grown, self.sized
+        )
 
     def typical_sizes(self, size: int = TYPICAL_SIZE) -> dict[str, int]:
         """Not the example's: what runs where should not depend on it.

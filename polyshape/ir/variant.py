@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from polyshape.bucketing.arrays import is_differentiable
 from polyshape.bucketing.extents import to_jax
+from polyshape.bucketing.rules.computed import UNBOUNDED
 from polyshape.inputs.metadata import Sized
 from polyshape.inputs.signature import ArraySpec
 from polyshape.inputs.trees import Tree
@@ -15,7 +16,7 @@ from polyshape.ir import wording
 from polyshape.ir.checks import Check
 from polyshape.ir.lookup import Filling, Lookup
 from polyshape.ir.program import Kind, Program
-from polyshape.ir.sizes import Guard, Report, Variable, capacities_at
+from polyshape.ir.sizes import Guard, Report, Variable, capacities_at, with_rooms
 from polyshape.kernels.grouping.work import Work
 from polyshape.kernels.packing import Form
 from polyshape.lowering.dims import INT32_MAX, Condition, Size, evaluate
@@ -50,6 +51,9 @@ class Variant:
         outputs: The results' true shapes, in terms of `variables` and `computed`.
         computed: The data-dependent variables and their upper limits.
         deferred: Guards on those.
+        sized: Those that have a capacity of their own, their *room*. The others have their limit.
+        may_repeat: Whether a call may run again, once it knows them. An effect would forbid that.
+        footprints: The bytes of the arrays whose sizes follow them.
         checks: If it has any, its programs return their code after the results.
         int32_sizes: Sizes that must fit in an int32.
         intermediates: Parts of sizes that the program divides or compares, as int32 too.
@@ -72,6 +76,9 @@ class Variant:
     outputs: Sequence[ArraySpec]
     computed: Mapping[str, Size] = dataclasses.field(default_factory=dict)
     deferred: Sequence[Guard] = ()
+    sized: Sequence[str] = ()
+    may_repeat: bool = False
+    footprints: Sequence[Size] = ()
     checks: Sequence[Check] = ()
     int32_sizes: Sequence[Size] = ()
     intermediates: Sequence[Size] = ()
@@ -121,6 +128,11 @@ class Variant:
             return self.lookup.find(sizes) is not None
         return all(guard.condition.holds(sizes) for guard in self.guards)
 
+    def admits(self, known: Mapping[str, int]) -> bool:
+        """Whether its guards on data-dependent variables hold, as far as those are `known`."""
+        conditions = (guard.condition for guard in self.deferred)
+        return all(c.holds(known) for c in conditions if c.names <= known.keys())
+
     def filling(self, sizes: Mapping[str, int]) -> Filling:
         """What is particular to these sizes, at which the variant applies."""
         found = self.lookup and self.lookup.find(sizes)
@@ -145,17 +157,31 @@ class Variant:
         return tree.map_metadata(lambda x: to_jax(x.size, values) if isinstance(x, Sized) else x)
 
     def largest(self, values: Mapping[str, int]) -> dict[str, int]:
-        """`values`, with each data-dependent variable at its upper limit."""
+        """`values`, with each data-dependent variable that they lack at its upper limit."""
         found = dict(values)
         for name, limit in self.computed.items():
-            found[name] = evaluate(limit, found)
+            found.setdefault(name, evaluate(limit, found))
         return found
+
+    def with_rooms(
+        self, capacities: Mapping[str, int], wanted: Mapping[str, int]
+    ) -> dict[str, int]:
+        return with_rooms(self.computed, self.sized, capacities, wanted)
+
+    def with_most_room(self, capacities: Mapping[str, int]) -> dict[str, int]:
+        """For a run that cannot be made again."""
+        return self.with_rooms(capacities, dict.fromkeys(self.sized, INT32_MAX))
+
+    @property
+    def unbounded(self) -> list[str]:
+        """The data-dependent variables that no shape bounds."""
+        return [name for name in self.sized if self.computed[name] == UNBOUNDED + 1]
 
     def check_int32(
         self, values: Mapping[str, int], shown: Mapping[str, int], are_true: bool = True
     ) -> None:
         """Refuses true sizes, or capacities, that would wrap around, before any is allocated."""
-        largest = self.largest(values)
+        largest = self.largest(dict.fromkeys(self.sized, 2) | dict(values))
         for size in (*self.int32_sizes, *(self.intermediates if are_true else ())):
             try:
                 value = evaluate(size, largest)

@@ -22,12 +22,12 @@ from polyshape.call_op import Flags, chosen, merged
 from polyshape.compiler.backward import checksum
 from polyshape.frontend.function import Function
 from polyshape.frontend.meshes import NeedsPlainJit
-from polyshape.frontend.replay import Replay, bind
+from polyshape.frontend.replay import Quietly
 from polyshape.inputs.trees import Tree
 from polyshape.jitting.recording import Playback, Recording, Recordings
 from polyshape.lowering import compat
 from polyshape.lowering.dims import names
-from polyshape.lowering.types import Array, Equation
+from polyshape.lowering.types import Array
 
 # An equation's position in a jaxpr, and one among its results.
 Place: TypeAlias = tuple[int, int]
@@ -78,15 +78,6 @@ class _Split:
         return self.tree.unflatten(merged(self.flags, reached, others))
 
 
-class _Quietly(Replay):
-    """Leaves out `jax.debug`'s output, for code that has run once already."""
-
-    def step(self, eqn: Equation, operands: Sequence[Array]) -> Sequence[Array]:
-        if eqn.primitive.name in survey.DEBUG_EFFECTS:
-            return []
-        return super().step(eqn, operands) if eqn.effects else bind(eqn, operands, eqn.params)
-
-
 def with_lanes(
     function: Function, axes: Sequence[int | None], count: int, name: Hashable, spmd: Hashable
 ) -> Flat:
@@ -116,7 +107,7 @@ def with_tangents(function: Function, nonzero: Flags, again: Playback | None) ->
 
         if again:
             jaxpr, shapes = jax.make_jaxpr(push, return_shape=True)()
-            found = jax.tree.unflatten(jax.tree.structure(shapes), _Quietly().run(jaxpr, ()))
+            found = jax.tree.unflatten(jax.tree.structure(shapes), Quietly().run(jaxpr, ()))
         reached, outputs, others = found if again else push()
         return None if again else split.result(reached, others), outputs, Note(split.flags)
 
@@ -173,7 +164,7 @@ class _Linearized:
         """It computes the residuals, unless it is given all."""
         count = len(self.split.flags)
         if not self.residuals.keys() <= residuals.keys():
-            return jax.tree.unflatten(self._structure, _Quietly().run(self.jaxpr, arrays)[count:])
+            return jax.tree.unflatten(self._structure, Quietly().run(self.jaxpr, arrays)[count:])
         body, consts = compat.open_jaxpr(self.jaxpr)
         known = dict(zip((*body.constvars, *body.invars), (*consts, *arrays), strict=True))
         known |= {atom: residuals.get(place) for atom, place in self._places.items()}

@@ -71,7 +71,8 @@ class Dispatcher:
         if cache.captured is not None:
             cache.captured.check()
         runner, usage = route
-        return usage.decision.result.unflatten(runner.run(usage, NO_WEIGHTS, arrays))
+        results = runner.run(usage, NO_WEIGHTS, arrays)
+        return usage.decided(results).result.unflatten(results)
 
     def warmup(self, args: Any, kwargs: Any) -> Any:
         if self._has_objects(args, kwargs):

@@ -12,6 +12,7 @@ from polyshape.inputs.trees import Node, Path, label
 from polyshape.lowering.errors import FallbackWarning
 
 _LEAST_EXAMPLES = 3
+_MOST_LEVELS = 5
 _COMPILES = 3
 
 
@@ -48,7 +49,11 @@ def _uneven_lists(
     for path, node in root.walk():
         if node.kind in ("list", "tuple") and len(node.children) >= _LEAST_EXAMPLES:
             parts = [child.array_paths() for child in node.children]
-            if all(each == parts[0] for each in parts):
+            ranks = [
+                [len(shapes[*path, key, *below]) for below in each]
+                for key, each in zip(node.keys, parts, strict=True)
+            ]
+            if all(each == parts[0] for each in parts) and all(each == ranks[0] for each in ranks):
                 listed: list[object] = [
                     tuple(shapes[*path, key, *below] for below in parts[0]) for key in node.keys
                 ]
@@ -57,9 +62,9 @@ def _uneven_lists(
 
 
 def _is_reshuffled(last: list[object], now: list[object]) -> bool:
-    """The levels of a pyramid change too, but the larger ones stay the larger."""
+    """The levels of a pyramid change too, but they are few, and the larger ones stay the larger."""
 
     def order(listed: list[object]) -> list[int]:
         return sorted(range(len(listed)), key=listed.__getitem__)  # type: ignore[arg-type]
 
-    return order(last) != order(now)
+    return len(now) > _MOST_LEVELS or order(last) != order(now)

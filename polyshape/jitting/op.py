@@ -249,4 +249,5 @@ class Op:
             if route is None:
                 route = self.decide(arrays, keep_padding)
                 self._routes.put(key, route, route.usage.decision.bytes)
-            return route.usage.decision, route.runner.run(route.usage, NO_WEIGHTS, [*arrays])
+            results = route.runner.run(route.usage, NO_WEIGHTS, [*arrays])
+            return route.usage.decided(results), [*results]

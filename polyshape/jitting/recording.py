@@ -147,7 +147,18 @@ class Playback:
         return self.recordings.function(arrays)
 
     def _listed(self) -> list[Recording]:
-        return [*([self.used] if self.used else []), *self.recordings.newest()]
+        """Those that take the call's path, where that depends on data."""
+        counts = (
+            {n: self.used.observer.point[n] for n in self.used.observer.computed}
+            if self.used
+            else {}
+        )
+        others = (
+            r
+            for r in self.recordings.newest()
+            if not counts or r.holds({**r.observer.point, **counts})
+        )
+        return [*([self.used] if self.used else []), *others]
 
     def _check_unchanged(self) -> None:
         """For a run that the forward pass has not made, as when only the gradient needs an int."""

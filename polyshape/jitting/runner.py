@@ -21,8 +21,9 @@ from polyshape.compiler.job import Job
 from polyshape.compiler.masking import body_of
 from polyshape.frontend import meshes
 from polyshape.frontend.check.checker import Checker
+from polyshape.frontend.cover import MAX_VARIANTS
 from polyshape.frontend.function import Function
-from polyshape.frontend.symbolic.tracing import Failure
+from polyshape.frontend.symbolic.tracing import Failure, other_counts
 from polyshape.inputs.options import MAX_EXECUTABLES
 from polyshape.inputs.statics import static_key
 from polyshape.ir.package import Package
@@ -33,12 +34,13 @@ from polyshape.ir.wording import reworded
 from polyshape.jitting.steady import WithSteadyWeights
 from polyshape.jitting.variants import Findings, VariantMaker
 from polyshape.logs import log_compile
+from polyshape.lowering.dims import Condition, substitute
 from polyshape.lowering.lifted import format_sizes
 from polyshape.lowering.types import Array, Mesh
 from polyshape.runtime.arrays.placement import Placement
 from polyshape.runtime.calling.accounts import Account, Bucket, Charge
 from polyshape.runtime.calling.buckets import BucketPlan
-from polyshape.runtime.calling.launch import Launch
+from polyshape.runtime.calling.launch import Launch, Miscounted
 from polyshape.runtime.calling.rows import Split
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.calling.usage import Usage
@@ -94,13 +96,16 @@ class JaxprInstance(Instance):
         body, mesh = body_of(self.program), self._code.mesh
         fn = body.static(self.capacities)
         if mesh is not None:
-            fn = meshes.typed(fn, mesh, meshes.result_specs(body.trace.jaxpr))
+            fn = meshes.typed(
+                fn, mesh, meshes.result_specs((body.trace.original or body.trace).jaxpr)
+            )
         layout, function = self.program.layout, self._code.function
         function.named(fn, layout.position(0), len(layout.arguments) - len(function.specs))
-        jitted = jax.jit(fn, **self._code.options)
+        options = {**self._code.options, **({} if self.is_final else {"donate_argnums": ()})}
+        jitted = jax.jit(fn, **options)
         if not self.variant.packed:
             return Executable(jitted)
-        flags, donated = len(layout.vector), self._code.options.get("donate_argnums", ())
+        flags, donated = len(layout.vector), options.get("donate_argnums", ())
         forms = {flags + 1 + i: form for i, form in self.variant.packed.items()}
         return Executable(WithSteadyWeights(jitted, forms, flags, donated))
 
@@ -155,16 +160,18 @@ class TracingRunner(Runner):
         """Before each compile, a symbolic trace is compared with the truth at these sizes."""
         if self._served_by(sizes) is not None:
             return super().decide(sizes, **options)
-        checker = Checker(self.function, sizes, self.plan.buckets(sizes))
         self._maker.notice_changes()
-        is_new = self._fitting(sizes) is None
-        if is_new:
-            self._add_variant(checker, sizes)
-        launch = super().decide(sizes, **options)
-        if isinstance(launch, Launch) and not is_new and launch.bucket not in self._checked:
-            with self._tracing():
-                is_right = self._maker.is_right(launch.variant, checker, sizes)
-            if not is_right:
+        known = self._fitting(sizes)
+        checker = self._checker(sizes, {} if known is None else self._maker.counts_of(known))
+        with self._as_jit_fails():
+            if known is None:
+                self._add_variant(checker, sizes)
+            launch = super().decide(sizes, **options)
+            if (
+                isinstance(launch, Launch)
+                and known is not None
+                and not self._is_right(launch, checker)
+            ):
                 self._add_variant(checker, sizes, launch.variant)
                 launch = super().decide(sizes, **options)
         if checker.runs.first is not None and self._maker.notice_writes(launch.variant):
@@ -177,6 +184,66 @@ class TracingRunner(Runner):
         """As under `jax.jit`, sizes that a call has had keep their answer."""
         self._served.put((*decision.sizes.items(),), decision.variant)
         return super().usage(decision, *how)
+
+    def elsewhere(self, failed: Launch, why: Miscounted, tried: list[Variant]) -> Launch:
+        """It traces if no variant fits. Where it can, it does so for counts that are not 0."""
+        sizes, known = failed.sizes, {**failed.sizes, **why.counts}
+        with self._shared.lock:
+            for counts in {n: 3 if x == 1 else x for n, x in why.counts.items()}, why.counts, None:
+                fitting = (v for v in self._paths(sizes) if v not in tried and v.admits(known))
+                if (variant := next(fitting, None)) is not None:
+                    return self._checked_path(variant, sizes)
+                if counts == why.counts:
+                    self._add_path(sizes, counts)
+                elif counts and not any(v.admits({**sizes, **counts}) for v in self._paths(sizes)):
+                    with contextlib.suppress(Failure):
+                        self._add_variant(self._checker(sizes, counts), sizes)
+        raise why
+
+    def all_paths(self, sizes: Mapping[str, int]) -> list[Variant]:
+        """It traces those that no call has taken."""
+        failures: list[list[Condition]] = []
+        for _ in range(MAX_VARIANTS):
+            known = [[g.condition for g in v.deferred] for v in self._paths(sizes)]
+            covered = [
+                [Condition(substitute(c.size, sizes), c.op) for c in each]
+                for each in (*known, *failures)
+            ]
+            if (counts := other_counts({}, covered)) is None:
+                break
+            try:
+                self._add_variant(self._checker(sizes, counts), sizes)
+            except Failure as failure:
+                failures.append([guard.condition for guard in failure.guards])
+        return self._paths(sizes)
+
+    def _paths(self, sizes: Mapping[str, int]) -> list[Variant]:
+        known = filter(self._maker.may_serve, reversed(self.package.variants))
+        served = self._served_by(sizes)
+        found = [v for v in known if v.applies(sizes) and not self._wraps(v, sizes)]
+        return [served, *found] if served is not None and served not in found else found
+
+    def _checker(self, sizes: Mapping[str, int], counts: Mapping[str, int]) -> Checker:
+        return Checker(self.function, sizes, self.plan.buckets(sizes)).at_counts(counts)
+
+    def _add_path(self, sizes: Mapping[str, int], counts: Mapping[str, int]) -> None:
+        with self._as_jit_fails():
+            self._add_variant(self._checker(sizes, counts), sizes)
+
+    def _checked_path(self, variant: Variant, sizes: Mapping[str, int]) -> Launch:
+        launch = self.in_variant(variant, sizes)
+        checker = self._checker(sizes, self._maker.counts_of(variant))
+        with self._as_jit_fails():
+            if not self._is_right(launch, checker):
+                launch = self.in_variant(self._add_variant(checker, sizes, variant), sizes)
+        self._checked.put(launch.bucket, True)
+        return launch
+
+    def _is_right(self, launch: Launch, checker: Checker) -> bool:
+        if launch.bucket in self._checked:
+            return True
+        with self._on_its_mesh():
+            return self._maker.is_right(launch.variant, checker, launch.sizes)
 
     def stop_splitting(self) -> None:
         """From now on, every call runs in its own bucket."""
@@ -213,16 +280,19 @@ class TracingRunner(Runner):
     def _wraps(self, variant: Variant, sizes: Mapping[str, int]) -> bool:
         """Whether arithmetic on these sizes would leave int32, where Python's would not."""
         return bool(variant.intermediates) and bool(
-            wrapping(variant.intermediates, variant.largest(variant.values(sizes)))
+            wrapping(
+                variant.intermediates,
+                variant.largest(dict.fromkeys(variant.sized, 2) | variant.values(sizes)),
+            )
         )
 
     def _add_variant(
         self, checker: Checker, sizes: Mapping[str, int], refuted: Variant | None = None
-    ) -> None:
+    ) -> Variant:
         """`refuted` applies at these sizes, but is not what the function gives there."""
         package, fixed = self.package, len(self._maker.fixed)
         reason = self._why_no_variant_fits(sizes) if package.variants else self._reason
-        with self._tracing():
+        with self._on_its_mesh():
             variant = self._maker.make(checker, sizes, self.plan.buckets(sizes), self._compile)
         if variant not in self._codes:
             self._reason = f"{reason} (at {format_sizes(sizes) or 'static shapes'})"
@@ -235,17 +305,20 @@ class TracingRunner(Runner):
         dropped = variant, refuted if len(self._maker.fixed) > fixed else None
         variants = [*(v for v in package.variants if v not in dropped), variant][-MAX_EXECUTABLES:]
         self.package = dataclasses.replace(package, variants=variants)
+        return variant
+
+    def _on_its_mesh(self) -> contextlib.AbstractContextManager[object]:
+        if self._mesh is None:
+            return contextlib.nullcontext()
+        return jax.sharding.use_abstract_mesh(meshes.automatic(self._mesh))
 
     @contextlib.contextmanager
-    def _tracing(self) -> Iterator[None]:
+    def _as_jit_fails(self) -> Iterator[None]:
         """Raises what `jax.jit` would, if the function fails."""
-        with contextlib.ExitStack() as stack:
-            if self._mesh is not None:
-                stack.enter_context(jax.sharding.use_abstract_mesh(meshes.automatic(self._mesh)))
-            try:
-                yield
-            except Failure as failure:
-                raise (failure.concrete or failure.error) from None
+        try:
+            yield
+        except Failure as failure:
+            raise (failure.concrete or failure.error) from None
 
     def _suits_coarse_buckets(self, variant: Variant, sizes: Mapping[str, int]) -> bool:
         has_room = not variant.filling(sizes).values  # Free sizes have it for one bucket only.
@@ -273,5 +346,7 @@ class TracingRunner(Runner):
                 return f"{name} is {report.strategy}: {report.reason}"
         if broken:
             return f"the guard {broken[0]} does not hold"
+        if self.package.variants[-1].deferred:
+            return "a data-dependent size takes another path"
         is_past = self._wraps(self.package.variants[-1], sizes)
         return "a size is past int32" if is_past else "the function now gives another trace"

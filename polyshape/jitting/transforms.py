@@ -98,8 +98,10 @@ def _result_shapes(launch: Launch) -> list[Shape]:
         for name, v in variant.variables.items()
     }
     exact = {name for name, v in variant.variables.items() if v.dim in launch.sizes}
+    most = variant.with_most_room(capacities)
     for name, limit in variant.computed.items():
-        ends[name] = 1, Bounds(ranges, ends).interval(limit)[1]
+        is_roomy = name not in variant.sized or most[name] == capacities[name]
+        ends[name] = 1, Bounds(ranges, ends).interval(limit)[1] if is_roomy else capacities[name]
         ranges[name] = 1, Bounds(ranges).range(limit)[1]
 
     def size_of(size: Size) -> Size:

@@ -15,6 +15,7 @@ from polyshape.frontend.check.checker import Checker
 from polyshape.frontend.check.runs import HasState, Runs, Sizes
 from polyshape.frontend.check.snapshot import Snapshot
 from polyshape.frontend.function import Function
+from polyshape.frontend.reporting import reporting
 from polyshape.frontend.symbolic import selection
 from polyshape.frontend.symbolic.tracing import Failure
 from polyshape.ir.sizes import Report, retraced
@@ -63,6 +64,9 @@ class VariantMaker:
         self.fixed = fixed
         self._function, self._findings = function, findings
         self._traces: weakref.WeakKeyDictionary[Variant, Trace] = weakref.WeakKeyDictionary()
+        self._counts: weakref.WeakKeyDictionary[Variant, dict[str, int]] = (
+            weakref.WeakKeyDictionary()
+        )
         # Those that were traced from what the function can read now, which is `_snapshot`.
         self._current: weakref.WeakSet[Variant] = weakref.WeakSet()
         self._snapshot: Snapshot | None = None
@@ -77,6 +81,10 @@ class VariantMaker:
         """Whether it may serve sizes that the function has not run at."""
         is_current = variant in self._current and not self._has_state()
         return is_current or not self._is_symbolic(variant)
+
+    def counts_of(self, variant: Variant) -> dict[str, int]:
+        """Values of its data-dependent variables at which the function takes its path."""
+        return self._counts.get(variant, {})
 
     def notice_changes(self) -> None:
         """To call before a new shape. `jax.jit` would trace it, and see what has changed."""
@@ -126,6 +134,7 @@ class VariantMaker:
                 trace = first or self._trace(checker, sizes)
                 trace = dataclasses.replace(trace, fixed=dict(self.fixed))
                 variant = self._variant(checker, trace, buckets, compile)
+                self._counts[variant] = dict(runs.function.counts)
                 if first is None:
                     runs.end()
                 if self._is_symbolic(variant):
@@ -193,7 +202,7 @@ class VariantMaker:
         if not dims:
             own = with_own_constants(trace.jaxpr)
             written = own if trace.written is trace.jaxpr else trace.written
-            trace = dataclasses.replace(trace, jaxpr=own, written=written)
+            trace = reporting(dataclasses.replace(trace, jaxpr=own, written=written))
             self._traces[variant := compile(trace)] = trace
             return variant
         if self._retracer is None or self._retracer.dims != dims:
@@ -201,7 +210,9 @@ class VariantMaker:
         self._retraces += 1
         if self._retraces % _TRACES_KEPT_BY_JAX == 0:
             compat.forget_library_traces()
-        variant = self._retracer.variant(trace, buckets, functools.partial(self._probe, checker))
+        variant = self._retracer.variant(
+            reporting(trace), buckets, functools.partial(self._probe, checker)
+        )
         unshared = self._retracer.unshared
         if unshared and (not self._learns_from_calls or self._retraces > _CALLS_TO_LEARN_FROM):
             raise NeedsEachSize({n: self.fixed[n]._replace(strategy="traced") for n in unshared})
@@ -213,7 +224,7 @@ class VariantMaker:
         Its guards then hold at that one size. Two traces of other code part at a common question.
         """
         found, answers = {}, {fact.condition.negated() for fact in trace.facts}
-        for earlier in self._traces.values():
+        for earlier in () if trace.deferred else self._traces.values():
             if (
                 answers
                 and earlier.facts
@@ -232,7 +243,7 @@ class VariantMaker:
         elif self.fixed.keys() <= earlier.fixed.keys() and not earlier.run_at(sizes, self.fixed):
             return None
         try:
-            return None if self._learns_from_calls else checker.guess(sizes, self.fixed)
+            return None if self._learns_from_calls else reporting(checker.guess(sizes, self.fixed))
         except (Failure, ShapeError, Changed):  # The function may refuse sizes that no call has.
             return None
 

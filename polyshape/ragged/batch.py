@@ -18,6 +18,7 @@ from polyshape.inputs.signature import ArraySpec
 from polyshape.lowering.dims import Expr, Shape, substitute, var
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.lowering.types import Array, Extent
+from polyshape.ragged.stacking import require_room
 
 RENAME = Suggestion("if these axes may differ, give them different names.")
 
@@ -133,6 +134,13 @@ class Batch:
         if not are_known(dimension.sizes.values()):
             return
         (first, sizes), *others = dimension.sizes.items()
+        room, known = dimension.room, np.asarray(sizes)
+        if (
+            isinstance(room.rows, int)
+            and isinstance(room.longest, int)
+            and room.block == len(known)
+        ):
+            require_room(known, room, first)
         for label, other in others:
             for i in np.flatnonzero(np.asarray(sizes) != np.asarray(other)):
                 raise ShapeError(

@@ -41,6 +41,12 @@ def _with_sum(frame: Frame, shape: Shape, form: Form, data: Array, total: Array)
     return made
 
 
+def _sum_if_any(x: Value) -> Array:
+    """A sum that has moved through a product is zero times that factor, if no example is live."""
+    total = x.held(Form.SUMMED)
+    return total if x.frame.live is None else arrays.where(x.frame.count() > 0, total, 0)
+
+
 def cond(runner: Runner, frame: Frame, eqn: Equation, operands: Sequence[Value]) -> list[Value]:
     index, *given = operands
     branches = eqn.params["branches"]
@@ -75,7 +81,7 @@ def _selected(frame: Frame, taken: Array, outcomes: Sequence[Value]) -> Value:
     made = outcomes[0].within(frame)
     for i, other in enumerate(outcomes[1:], 1):
         made = chosen(taken == i, other, made, frame)
-    made.summing = lambda: functools.reduce(lax.add, (x.held(Form.SUMMED) for x in outcomes))
+    made.summing = lambda: functools.reduce(lax.add, map(_sum_if_any, outcomes))
     return made
 
 
@@ -113,16 +119,14 @@ def scan(runner: Runner, frame: Frame, eqn: Equation, operands: Sequence[Value])
         state, ys = [], results[carried:]
         for k, (before, new) in enumerate(zip(old, results, strict=False)):
             if adds_up[k]:
-                totals = [*totals[:k], totals[k] + new.held(Form.SUMMED), *totals[k + 1 :]]
+                totals = [*totals[:k], totals[k] + _sum_if_any(new), *totals[k + 1 :]]
                 new = Value(inner, new.shape, Form.LANES, before.data + new.held(Form.LANES))
             state.append(
                 (new if going is None else chosen(going, new, before, inner)).held(forms[k])
             )
         ends[:] = [Form.LANES if is_ragged else y.form for y in ys]
         made = zip(ys, ends, may_sum[carried:], strict=True)
-        return (state, totals), [
-            (y.held(f), y.held(Form.SUMMED) if s else None) for y, f, s in made
-        ]
+        return (state, totals), [(y.held(f), _sum_if_any(y) if s else None) for y, f, s in made]
 
     state = [x.held(form) for x, form in zip(initial, forms, strict=True)]
     totals = [

@@ -32,7 +32,7 @@ from polyshape.lowering import compat
 from polyshape.lowering.dims import Size
 from polyshape.lowering.errors import ExportError, Suggestion
 from polyshape.lowering.types import Array, Aval
-from polyshape.ragged.frame import Frame, along, holds
+from polyshape.ragged.frame import Frame, along, meet
 from polyshape.ragged.program import ONE_AT_A_TIME, Program
 from polyshape.ragged.values import Form, Value, usual_form
 
@@ -56,6 +56,7 @@ def deriving(program: Program) -> Iterator[None]:
     watching.aliases += trace.aliases.items()
     try:
         with (
+            jax.check_tracer_leaks(False),  # The linear jaxpr outlives the trace that made it.
             patches.applied(),
             patches.for_users(),
             watching.running(),
@@ -107,7 +108,7 @@ def by_cases(bind: Bind, program: Program, open_question: Unsettled) -> Callable
         batch, inputs = whole.split(operands)
         frame = whole.frame(batch)
         sides = [
-            batch[0] & holds((g.condition for g in case.guards), frame.sizes, frame.examples)
+            batch[0] & meet((g.condition for g in case.guards), frame.sizes, frame.examples)
             for case in cases
         ]
         if guard is not None and len(cases) < 2:  # The search may have missed the other side.

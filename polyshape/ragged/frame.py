@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from polyshape.bucketing import arrays
-from polyshape.bucketing.extents import ON_ARRAYS, Extents
+from polyshape.bucketing.extents import Extents, holds
 from polyshape.inputs.ragged import Space
 from polyshape.ir.sizes import Variable, in_dimensions
 from polyshape.ir.trace import Trace
@@ -22,25 +22,17 @@ from polyshape.lowering.dims import (
     Shape,
     Size,
     direction,
-    fold,
     names,
     substitute,
 )
 from polyshape.lowering.types import Array, Aval, Extent
 
-_COMPARISONS = {"==": jnp.equal, "!=": jnp.not_equal, ">=": jnp.greater_equal}
 
-
-def values_of(size: Size, sizes: Mapping[str, Array]) -> Array:
-    """A size in each example."""
-    return fold(size, sizes, lambda op, a, b: ON_ARRAYS[op](a, b))
-
-
-def holds(conditions: Iterable[Condition], sizes: Mapping[str, Array], examples: Extent) -> Array:
+def meet(conditions: Iterable[Condition], sizes: Mapping[str, Array], examples: Extent) -> Array:
     """For each example, whether its sizes meet all conditions."""
     found = lax.full((examples,), True)
     for condition in conditions:
-        found &= _COMPARISONS[condition.op](values_of(condition.size, sizes), 0)
+        found &= holds(condition, sizes)
     return found
 
 
@@ -192,6 +184,10 @@ class Frame(Shapes):
         """A size in each example."""
         found = Extents(self.capacities, self.dims, self.variables).value(size)
         return found if np.ndim(found) else lax.full((self.examples,), found, np.int32)
+
+    def counts(self) -> dict[str, Array]:
+        """The data-dependent variables that are known."""
+        return {name: x for name, x in self.variables.items() if name in self.trace.computed}
 
     def count(self) -> Array:
         """How many examples are live."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import jax
-import numpy as np
 from jax import lax
 from jax.extend import core
 
@@ -16,12 +15,11 @@ from polyshape.bucketing.rules import computed
 from polyshape.bucketing.rules.loops import NEED_REAL_DATA
 from polyshape.bucketing.site import Unpaddable
 from polyshape.frontend import replay
-from polyshape.frontend.raising import checked
-from polyshape.ir.checks import Check
 from polyshape.lowering import compat
+from polyshape.lowering.dims import var
 from polyshape.lowering.types import Array, Aval, Equation, Jaxpr, Var
 from polyshape.ragged import control, moving, sums  # noqa: F401  (`moving` registers its rules.)
-from polyshape.ragged.frame import Frame, holds
+from polyshape.ragged.frame import Frame
 from polyshape.ragged.lanes import in_lanes
 from polyshape.ragged.packed import in_rows
 from polyshape.ragged.values import Form, Value
@@ -47,9 +45,10 @@ class BatchInterpreter:
         env = dict(zip(jaxpr.invars, operands, strict=True))
 
         def constant(x: Array, aval: Aval) -> Value:
-            return Value(
-                frame, frame.shape_of(aval), Form.SHARED, self._plain.constant(x, aval).data
-            )
+            data = self._plain.constant(x, aval).data
+            made = Value(frame, frame.shape_of(aval), Form.SHARED, data)
+            made.is_zero = not made.shape and not isinstance(x, jax.Array) and bool(x == 0)
+            return made
 
         def read(atom: Var) -> Value:
             return env[atom] if isinstance(atom, core.Var) else constant(atom.val, atom.aval)
@@ -91,12 +90,18 @@ class BatchInterpreter:
             found = in_rows(frame, eqn, operands) or in_lanes(frame, eqn, operands)
             results = [*map(_typed, found, eqn.outvars)]
             sums.attach(self.run, eqn, operands, results)
+        if name in ("broadcast_in_dim", "convert_element_type"):
+            results[0].is_zero = operands[0].is_zero
         if gives_mask(eqn, operands):
             results[0].is_mask = True
         return results
 
     def _call(self, frame: Frame, eqn: Equation, operands: Sequence[Value]) -> list[Value]:
         jaxpr, given = replay.called(eqn, operands)
+        if eqn.primitive.name == "scoped":
+            inner = frame.within()
+            results = self.run(inner, jaxpr, [x.within(inner) for x in given])
+            return [x.outside(frame) for x in results]
         outer, is_again = self._recomputing, eqn.params.get("differentiated", False)
         if is_again and eqn.params["prevent_cse"]:  # Else XLA would undo the recomputation.
             fenced = zip(given, lax.optimization_barrier([x.data for x in given]), strict=True)
@@ -107,23 +112,10 @@ class BatchInterpreter:
         return results
 
     def _define(self, frame: Frame, name: str, value: Value) -> list[Value]:
-        """Gives a data-dependent variable its values, once they meet the guards on them."""
         may_repeat = self._recomputing or name in self._known
-        computed.define(frame.variables, name, value.held(Form.LANES), may_repeat)
-        sizes = frame.sizes | frame.variables
-        for guard in frame.trace.deferred:
-            if name in guard.condition.names and guard.condition.names <= sizes.keys():
-                fails = ~holds([guard.condition], sizes, frame.examples)
-                fails = fails if frame.live is None else fails & frame.live
-                check = Check(
-                    "In some example, a data-dependent size is one that this line cannot take, "
-                    "such as an empty selection's.",
-                    guard.location,
-                )
-                (frame.variables[name],) = checked(
-                    [check], fails.any().astype(np.int32), [frame.variables[name]]
-                )
-        return []
+        lanes, capacity = value.held(Form.LANES), frame.capacity(var(name))
+        size = computed.define(frame.variables, name, lanes, capacity, may_repeat)
+        return [Value(frame, (), Form.LANES, size)]
 
 
 def _typed(x: Value, v: Var) -> Value:

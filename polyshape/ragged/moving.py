@@ -19,9 +19,6 @@ from polyshape.ragged.frame import Rows, along
 from polyshape.ragged.packed import Op, Results, rule
 from polyshape.ragged.values import Form, Value, ragged_axes
 
-# Each piece costs a pass over the result.
-_MAX_PIECES = 4
-
 
 def _only_axis(*shapes: Sequence[Size]) -> int | None:
     """The axis at which any of these is ragged, if there is just one."""
@@ -82,14 +79,19 @@ def rev(op: Op, x: Value, *, dimensions: Sequence[int]) -> Results:
 
 @rule("concatenate")
 def concatenate(op: Op, *pieces: Value, dimension: int) -> Results:
-    if _only_axis(op.shape, *(x.shape for x in pieces)) != dimension or len(pieces) > _MAX_PIECES:
+    if _only_axis(op.shape, *(x.shape for x in pieces)) != dimension:
         return None
-    rows, data = op.frame.rows(op.shape[dimension]), None
+    pieces = tuple(x for x in pieces if x.shape[dimension] != 0)
+    rows, sources, first = op.frame.rows(op.shape[dimension]), [], 0
+    index = rows.position
     starts = itertools.accumulate((x.shape[dimension] for x in pieces), initial=0)
     for x, start in zip(pieces, starts, strict=False):
+        own = op.frame.rows(x.shape[dimension])
+        sources.append(x.held(Form.PACKED) if x.axes else x.at_rows(dimension, own, own.position))
         position = rows.position - _each(op, rows, start)
-        own = x.at_rows(dimension, rows, position)
-        data = own if data is None else lax.select(along(position >= 0, own, dimension), own, data)
+        index = lax.select(position >= 0, first + rows.each(own.starts) + position, index)
+        first = first + own.capacity
+    data = arrays.take(lax.concatenate(sources, dimension), dimension, arrays.as_index(index))
     return [op.from_rows(data, dimension)]
 
 

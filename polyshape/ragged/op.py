@@ -24,6 +24,7 @@ from polyshape.call_op import Flags, chosen, merged, zero_tangents
 from polyshape.frontend import replay
 from polyshape.ir.content import Keys
 from polyshape.lowering import compat
+from polyshape.lowering.errors import ExportError, Suggestion
 from polyshape.lowering.types import Array, Aval, AxisData, Jaxpr
 from polyshape.ragged.deriving import Unsettled, by_cases, deriving
 from polyshape.ragged.program import Program
@@ -39,7 +40,7 @@ def run(program: Program, batch: Sequence[Array], inputs: Sequence[Array]) -> li
 
 
 def _eagerly(*operands: Array, program: Program) -> list[Array]:
-    key = Keys().of(program)
+    key = Keys().of(program), compat.is_debugging()
     _eager.put(key, jitted := _eager.get(key) or jax.jit(program.__call__))
     return jitted(*operands)  # type: ignore[no-any-return]
 
@@ -52,6 +53,11 @@ def _types(*operands: Aval, program: Program) -> tuple[list[Aval], Any]:
 def _batch(
     axis: AxisData, operands: Sequence[Array], axes: Sequence[int | None], *, program: Program
 ) -> tuple[list[Array], list[int | None]]:
+    if any(getattr(effect, "name", None) == axis.name for effect in program.effects):
+        raise ExportError(
+            f"Inside ps.vmap, a collective cannot use the axis {axis.name!r} of a jax.vmap around it.",
+            Suggestion("return the value, and apply the collective outside ps.vmap."),
+        )
     if all(each is None for each in axes):
         results = vmap_p.bind(*operands, program=program)
         return results, [None] * len(results)

@@ -7,6 +7,7 @@ of their own: if rows never affect each other, all rows together are one long ex
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -24,7 +25,7 @@ from polyshape.bucketing.rules.elementwise import ELEMENTWISE, ITERATIVE
 from polyshape.bucketing.site import map_dims
 from polyshape.frontend.replay import bind
 from polyshape.lowering import compat
-from polyshape.lowering.dims import INT32_MAX, Expr, Shape, Size, var
+from polyshape.lowering.dims import INT32_MAX, Expr, Shape, Size, product, var
 from polyshape.lowering.types import Array, Equation
 from polyshape.ragged.frame import Frame, Rows, along, pick
 from polyshape.ragged.lanes import masked, needs_real_data
@@ -146,6 +147,19 @@ def broadcast(op: Op, x: Value, *, broadcast_dimensions: Sequence[int], **_: obj
     return [_repeated(op, x, broadcast_dimensions)]
 
 
+@rule("reshape")
+def reshape(op: Op, x: Value, *, dimensions: Sequence[int] | None, **_: object) -> Results:
+    """Where the ragged axis is outermost in both shapes, the examples stay one after another."""
+    axes = x.axes, ragged_axes(op.shape)
+    if dimensions is not None or not all(axes):
+        return None
+    if product(x.shape[: axes[0][0]]) != 1 or product(op.shape[: axes[1][0]]) != 1:
+        return None
+    data, shape = x.held(Form.PACKED), op.frame.packed_shape(op.shape)
+    flat = arrays.fit(lax.reshape(data, (data.size,)), (math.prod(shape),))
+    return [op.result(lax.reshape(flat, shape))]
+
+
 @rule("iota")
 def iota(op: Op, *, dimension: int, dtype: Any, **_: object) -> Results:
     position = lax.convert_element_type(op.frame.rows(op.shape[dimension]).position, dtype)
@@ -181,13 +195,17 @@ _SEGMENTS = {
     "reduce_sum": lax.scatter_add,
     "reduce_max": lax.scatter_max,
     "reduce_min": lax.scatter_min,
+    "reduce_or": lax.scatter_max,
+    "reduce_and": lax.scatter_min,
 }
 
 
 @rule(*_SEGMENTS)
 def reduction(op: Op, x: Value, *, axes: Sequence[int], **_: object) -> Results:
     name = op.eqn.primitive.name
-    if not x.axes or x.axes[0] not in axes or not _is_plain_number(x.dtype):
+    is_logical = name in ("reduce_or", "reduce_and")
+    is_taken = x.dtype == np.bool_ if is_logical else _is_plain_number(x.dtype)
+    if not x.axes or x.axes[0] not in axes or not is_taken:
         return None
     data = x.held(Form.PACKED)
     if name == "reduce_sum" and jnp.issubdtype(x.dtype, jnp.floating):
@@ -200,8 +218,7 @@ def reduction(op: Op, x: Value, *, axes: Sequence[int], **_: object) -> Results:
 
 
 def _is_plain_number(dtype: Any) -> bool:
-    is_real = jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
-    return bool(is_real and dtype.itemsize > 1)
+    return (dtype.kind in "iuf" and dtype.isbuiltin == 1) or dtype == jnp.bfloat16
 
 
 def _by_example(frame: Frame, size: Size, data: Array, name: str) -> Array:

@@ -17,20 +17,24 @@ import numpy as np
 from jax import lax
 
 from polyshape.bucketing import arrays
+from polyshape.bucketing.extents import values_of
+from polyshape.bucketing.rules.computed import UNBOUNDED, defined
 from polyshape.frontend import replay
 from polyshape.frontend.raising import checked
+from polyshape.frontend.reporting import CUT_A_FIXED_ARRAY
 from polyshape.frontend.symbolic.tracing import resumed
 from polyshape.inputs.dim import Dim
 from polyshape.inputs.ragged import Space, is_ragged
 from polyshape.ir.checks import Check
 from polyshape.ir.trace import Trace
-from polyshape.lowering.dims import Shape
+from polyshape.ir.wording import shown
+from polyshape.lowering.dims import Condition, Shape
 from polyshape.lowering.errors import ExportError, ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes
 from polyshape.lowering.types import Array
 from polyshape.ragged import op
 from polyshape.ragged.batch import RENAME, Batch, are_known
-from polyshape.ragged.frame import Frame, Rows, holds, values_of
+from polyshape.ragged.frame import Frame, Rows, meet
 from polyshape.ragged.program import Program, batch_operands
 from polyshape.ragged.results import Results
 from polyshape.ragged.tracing import Paths
@@ -76,6 +80,12 @@ class Plan:
                 Suggestion("return the values, and update the Ref outside ps.vmap."),
                 location=self.batch.location,
             )
+        if any(trace.computed[name] == UNBOUNDED + 1 for name in defined(trace.written)):
+            raise ExportError(
+                "The function has a size that no shape bounds, and ps.vmap cannot run again with more room.",
+                CUT_A_FIXED_ARRAY,
+                location=self.batch.location,
+            )
         with resumed(trace):
             jaxpr, consts = replay.hoisted(trace.jaxpr)
         shape = trace.capacities(()).shape
@@ -90,7 +100,7 @@ class Plan:
             inputs=(*[Form.SHARED] * len(consts), *next(forms)),
             outputs=tuple(next(forms)),
             is_partial=self._is_partial,
-            defined=tuple(name for name in trace.computed if name in _defined(trace.written)),
+            defined=tuple(name for name in trace.computed if name not in trace.inner),
             mesh=jax.sharding.get_abstract_mesh(),
         )
         return program, consts
@@ -103,39 +113,46 @@ class Plan:
         space, examples = self._space, self._space.block
         sizes = {name: jnp.asarray(each[0]) for name, each in block.sizes.items()}
         left, memberships = lax.full((examples,), True), []
-        for trace in self._paths.traces:
-            memberships.append(left & holds((g.condition for g in trace.guards), sizes, examples))
-            left &= ~memberships[-1]
-        sizes, agree = self._checked(block, sizes, left)
-        outcomes = []
-        for program, consts, members in zip(self._programs, shared, memberships, strict=True):
-            operands = batch_operands(members, sizes, space)
-            frame = program.frame(operands)
-            leaves = zip(
-                block.data,
-                self.batch.specs.values(),
-                program.jaxpr.in_avals[len(consts) :],
-                strict=True,
-            )
-            inputs = [
-                _taken(frame, sizes, x, spec.shape, frame.shape_of(a)) for x, spec, a in leaves
-            ]
-            found = op.run(program, operands, [*consts, *inputs])
-            frame.variables |= zip(program.defined, found[len(program.outputs) :], strict=True)
-            made = zip(program.jaxpr.out_avals, program.outputs, found, strict=False)
-            outcomes.append([Value(frame, frame.shape_of(a), form, x) for a, form, x in made])
+        for program, consts in zip(self._programs, shared, strict=True):
+            trace = program.trace
+            members = left & meet((g.condition for g in trace.guards), sizes, examples)
+            if len(trace.conditions) > len(trace.guards):  # The data decides too.
+                fixed = jax.tree.map(lax.stop_gradient, (consts, block.data))
+                _, frame = self._run_one(_only_counting(program), *fixed, sizes, members)
+                members &= meet(trace.conditions, sizes | frame.counts(), examples)
+            memberships.append(members)
+            left &= ~members
+        sizes, is_valid = self._checked(block, sizes, left)
+        outcomes = [
+            self._run_one(program, consts, block.data, sizes, members)[0]
+            for program, consts, members in zip(self._programs, shared, memberships, strict=True)
+        ]
         data, counts = self.results.merged(space, sizes, outcomes)
-        if agree is not None:
-            scale = jnp.where(agree, 1.0, np.nan)
-            data = [
-                x * scale.astype(x.dtype) if arrays.is_differentiable(x.dtype) else x for x in data
-            ]
-        return data, counts
+        return data if is_valid is None else [_void_unless(is_valid, x) for x in data], counts
+
+    def _run_one(
+        self,
+        program: Program,
+        consts: Sequence[Array],
+        data: Sequence[Array],
+        sizes: Mapping[str, Array],
+        members: Array,
+    ) -> tuple[list[Value], Frame]:
+        operands = batch_operands(members, sizes, self._space)
+        frame = program.frame(operands)
+        types = program.jaxpr.in_avals[len(consts) :]
+        leaves = zip(data, self.batch.specs.values(), types, strict=True)
+        inputs = [_taken(frame, sizes, x, spec.shape, frame.shape_of(a)) for x, spec, a in leaves]
+        found = op.run(program, operands, [*consts, *inputs])
+        frame.variables |= zip(program.defined, found[len(program.outputs) :], strict=True)
+        made = zip(program.jaxpr.out_avals, program.outputs, found, strict=False)
+        return [Value(frame, frame.shape_of(a), form, x) for a, form, x in made], frame
 
     def _refuse_on_host(self) -> None:
         """Where the sizes are known, an example that the function fails on is named at once."""
         sizes = {name: each.first for name, each in self.batch.dimensions.items()}
-        if not self._paths.refusals or not are_known(sizes.values()):
+        is_by_data = any(trace.deferred for trace in self._paths.traces)
+        if not self._paths.refusals or is_by_data or not are_known(sizes.values()):
             return
         for i, values in enumerate(
             zip(*(np.asarray(x).tolist() for x in sizes.values()), strict=True)
@@ -161,13 +178,14 @@ class Plan:
         Raising takes a callback, which keeps a program from being saved or cached. So the leaves of
         what looks like one `ps.stack` only get a flag, which says whether their sizes do agree.
         """
-        failing, agree = [], None
+        failing = []
+        agree = ~left.any() if any(trace.conditions for trace in self._paths.traces) else None
         for name, (first, *others) in block.sizes.items():
             if not others:
                 continue
             same = functools.reduce(lax.bitwise_and, ((first == x).all() for x in others))
             dimension = self.batch.dimensions[name]
-            if dimension.is_of_one_stack and self.results.has_floats:
+            if dimension.is_of_one_stack and self.results.can_be_void:
                 agree = same if agree is None else agree & same
                 continue
             text = (
@@ -176,9 +194,9 @@ class Plan:
             failing.append((Check(f"{text}. Fix: {RENAME.text}", self.batch.location), ~same))
         for refusal in self._paths.refusals:
             conditions = [guard.condition for guard in refusal.guards]
-            where = " and ".join(map(str, conditions))
+            where = " and ".join(str(Condition(shown(c.size, {}), c.op)) for c in conditions)
             text = f"The function fails on an example in which {where}: {refusal.reason}"
-            meets = holds(conditions, sizes, left.shape[0])
+            meets = meet((c for c in conditions if c.names <= sizes.keys()), sizes, left.shape[0])
             failing.append((Check(text, refusal.location), (left & meets).any()))
         if self._paths.refusals:
             check = Check("The function has no trace for an example's sizes.", self.batch.location)
@@ -192,15 +210,24 @@ class Plan:
         return sizes, agree
 
 
-def _defined(jaxpr: Any) -> set[str]:
-    """The data-dependent variables that are defined outside any loop or branch."""
-    found = set()
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "define_size":
-            found.add(str(eqn.params["variable"]))
-        elif eqn.primitive.name in replay.CALLS:
-            found |= _defined(replay.called(eqn, eqn.invars)[0])
-    return found
+def _only_counting(program: Program) -> Program:
+    """The program with no results but its data-dependent variables, and no output."""
+
+    def count(*inputs: Array) -> None:
+        replay.Quietly().run(program.jaxpr, inputs)
+
+    with resumed(program.trace):
+        jaxpr = jax.make_jaxpr(count)(*program.jaxpr.in_avals)
+    return dataclasses.replace(program, jaxpr=jaxpr, outputs=())
+
+
+def _void_unless(is_valid: Array, x: Array) -> Array:
+    """NaN, which reaches a gradient too, or the lowest integer."""
+    if arrays.is_differentiable(x.dtype):
+        return x * jnp.where(is_valid, 1.0, np.nan).astype(x.dtype)
+    if jnp.issubdtype(x.dtype, np.signedinteger):
+        return lax.select(is_valid, x, jnp.full_like(x, jnp.iinfo(x.dtype).min))
+    return x
 
 
 def _taken(

@@ -19,10 +19,13 @@ from polyshape.bucketing import arrays, expansion, survey
 from polyshape.bucketing.rules.computed import DEFINES_SIZE
 from polyshape.bucketing.site import Unpaddable
 from polyshape.frontend import frames, meshes, replay
+from polyshape.frontend.raising import checked
+from polyshape.frontend.reporting import with_report
 from polyshape.frontend.symbolic import observer
 from polyshape.frontend.symbolic.tracing import resumed
 from polyshape.inputs.dim import Dim
 from polyshape.inputs.ragged import Room, Space
+from polyshape.ir.checks import Check
 from polyshape.ir.content import Composed
 from polyshape.ir.trace import Trace
 from polyshape.ir.wording import in_users_words
@@ -156,19 +159,24 @@ class Program(Composed):
             results = BatchInterpreter(frame, Form.SUMMED in self.outputs, {}).run(
                 frame, body, values
             )
-            pairs = [*zip(results, self.outputs, body.out_avals, strict=True)]
+            pairs = [*zip(results, self.outputs, self.jaxpr.out_avals, strict=False)]
             forms[:] = [form or x.form for x, form, _ in pairs]
             # What goes to a derivative keeps its garbage. Nothing else may see any.
-            made = (x.held(x.form) if form is None else x.cleaned(form) for x, form, _ in pairs)
-            typed = (
-                compat.with_weak_type(x, a.weak_type)
-                for x, a in zip(made, body.out_avals, strict=True)
+            keeps = not compat.is_debugging()
+            made = (
+                x.held(x.form) if keeps and form is None else x.cleaned(form or x.form)
+                for x, form, _ in pairs
             )
-            return [*typed, *(frame.variables[name] for name in self.defined)]
+            pairs_made = zip(made, self.jaxpr.out_avals, strict=True)
+            found = [compat.with_weak_type(x, aval.weak_type) for x, aval in pairs_made]
+            found += [frame.variables[name] for name in self.defined]
+            if not checks:
+                return found
+            return checked(checks, results[len(pairs)].cleaned(Form.LANES).max(initial=0), found)
 
         try:
             with _unwatched(), resumed(self.trace), in_users_words(self.trace.variables):
-                body = self._plain()
+                body, checks = self._plain()
                 jaxpr = _pruned(jax.make_jaxpr(on_members)(*self.split(types)))
                 if self.is_partial:
                     jaxpr = jax.make_jaxpr(functools.partial(_if_any_member, jaxpr))(*types)
@@ -181,11 +189,15 @@ class Program(Composed):
         self._lowered[key] = jaxpr, tuple(forms)
         return self._lowered[key]
 
-    def _plain(self) -> Jaxpr:
-        """The jaxpr in ops that have mask rules, and without shardings in its types."""
+    def _plain(self) -> tuple[Jaxpr, Sequence[Check]]:
+        """The jaxpr in ops that have mask rules, with no shardings in its types; and its checks."""
         with compat.with_meshes(self.mesh, compat.current_meshes()[1]):
             jaxpr = expansion.expanded(replay.without_high_level_ops(self.jaxpr))
-        return meshes.untyped(jaxpr)
+        jaxpr = meshes.untyped(jaxpr)
+        if not self.trace.computed:
+            return jaxpr, ()
+        jaxpr, reporter = with_report(self.trace, jaxpr, ())
+        return jaxpr, reporter.checks
 
 
 def _calls_back(eqn: Any) -> bool:

@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from polyshape.bucketing import arrays
+from polyshape.bucketing.extents import values_of
 from polyshape.inputs.dim import Dim
 from polyshape.inputs.ragged import Declared, Ragged, Room, Space
 from polyshape.ir.sizes import in_dimensions
@@ -18,7 +20,7 @@ from polyshape.lowering.dims import Expr, Shape, Size, names, substitute, var
 from polyshape.lowering.errors import ExportError, Suggestion
 from polyshape.lowering.types import Array
 from polyshape.ragged.batch import Batch
-from polyshape.ragged.frame import Rows, Shapes, along, values_of
+from polyshape.ragged.frame import Rows, Shapes, along
 from polyshape.ragged.values import Form, Value, ragged_axes, usual_form
 
 
@@ -27,6 +29,7 @@ class Results:
 
     Attributes:
         shapes: Those of one example. A size that follows no one formula is a dimension of its own.
+        can_be_void: Whether each has a value that no one would take for an answer.
     """
 
     def __init__(self, batch: Batch, dims: Mapping[str, Dim], traces: Sequence[Trace]) -> None:
@@ -38,7 +41,9 @@ class Results:
         self.shapes = [
             tuple(map(self._size, zip(*shapes, strict=True))) for shapes in zip(*each, strict=True)
         ]
-        self.has_floats = any(arrays.is_differentiable(a.dtype) for a in traces[0].jaxpr.out_avals)
+        kinds = (np.inexact, np.signedinteger)
+        dtypes = (aval.dtype for aval in traces[0].jaxpr.out_avals)
+        self.can_be_void = all(any(jnp.issubdtype(d, kind) for kind in kinds) for d in dtypes)
 
     def _require_alike(self) -> None:
         def kind(trace: Trace) -> Any:

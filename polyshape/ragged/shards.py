@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 
 from polyshape.bucketing import arrays
+from polyshape.bucketing.extents import values_of
 from polyshape.frontend import meshes
 from polyshape.lowering.dims import Shape
 from polyshape.lowering.types import Array
-from polyshape.ragged.frame import values_of
 from polyshape.ragged.plan import Block, Plan
 from polyshape.ragged.stacking import cut_apart
 from polyshape.ragged.values import Form, ragged_axes, usual_form

@@ -18,6 +18,7 @@ from polyshape.inputs.axes import Axes
 from polyshape.inputs.ragged import Declared, Ragged, Room, Space, is_ragged, ragged_axes
 from polyshape.inputs.signature import ArraySpec, Signature
 from polyshape.inputs.trees import Node, Path, label
+from polyshape.lowering import compat
 from polyshape.lowering.dims import Expr, Shape, Size, evaluate, fold, names
 from polyshape.lowering.errors import ShapeError, SpecError, Suggestion
 from polyshape.lowering.types import Array, DType, TreeDef
@@ -42,7 +43,8 @@ def stack(examples: Iterable[Any], dynamic_axes: Any, buckets: Any = None, shard
         The same structure. A leaf with a dynamic axis is a `ps.Ragged`, and any other a plain
         stacked array.
     """
-    structure, paths, columns = _columns(examples)
+    structure, paths, given = _columns(examples)
+    columns = [*map(_arrays, paths, given)]
     count = len(columns[0])
     if count % checked_int(shards, "shards", 1):
         raise ShapeError(
@@ -64,11 +66,12 @@ def stack(examples: Iterable[Any], dynamic_axes: Any, buckets: Any = None, shard
         for name, dim in dims.items()
     }
 
-    def stacked(spec: ArraySpec, column: Sequence[Array]) -> Any:
+    def stacked(spec: ArraySpec, column: Sequence[Array], values: Sequence[Any]) -> Any:
         data = _joined(spec.shape, spec.dtype, column, space)
         used = sorted(names(*spec.shape))
         if not used:
-            return data
+            is_weak = all(type(x) in (int, float, complex) for x in values)
+            return compat.weakly_typed(data) if is_weak else data
         return Ragged(
             data,
             {name: sizes[name] for name in used},
@@ -77,11 +80,11 @@ def stack(examples: Iterable[Any], dynamic_axes: Any, buckets: Any = None, shard
             tuple(declared[name] for name in used),
         )
 
-    return structure.unflatten(map(stacked, specs.values(), columns))
+    return structure.unflatten(map(stacked, specs.values(), columns, given))
 
 
 def _columns(examples: Iterable[Any]) -> tuple[TreeDef, list[Path], list[Sequence[Array]]]:
-    """The examples' structure, and each leaf's path and arrays."""
+    """The examples' structure, and each leaf's path and values."""
     if isinstance(examples, Mapping | str) or not isinstance(examples, Iterable):
         raise SpecError(f"ps.stack takes a list of examples; got a {type(examples).__name__}.")
     listed = list(examples)
@@ -97,8 +100,7 @@ def _columns(examples: Iterable[Any]) -> tuple[TreeDef, list[Path], list[Sequenc
                 Suggestion("give all examples the same keys, with arrays and not lists in them."),
             )
     paths = [(_ROOT, *path) for path, _ in trees.describe(listed[0]).leaves()]
-    columns = zip(*(leaves for leaves, _ in flattened), strict=True)
-    return structure, paths, [*map(_arrays, paths, columns)]
+    return structure, paths, [*zip(*(leaves for leaves, _ in flattened), strict=True)]
 
 
 def _arrays(path: Path, column: Sequence[Any]) -> Sequence[Array]:
@@ -242,6 +244,8 @@ def _split(x: Ragged) -> list[Array]:
     block = Room.of(next(iter(x.carriers.values()))).block
     if count % block:
         raise cut_apart(count, block)
+    for name, sizes in x.sizes.items():
+        require_room(np.asarray(sizes), Room.of(x.carriers[name]), "a ps.Ragged")
     columns = zip(*(np.asarray(each).tolist() for each in x.sizes.values()), strict=True)
     points = [dict(zip(x.sizes, values, strict=True)) for values in columns]
     shapes = [{axis: evaluate(size, point) for axis, size in axes.items()} for point in points]
@@ -255,6 +259,15 @@ def _split(x: Ragged) -> list[Array]:
         for rows, own in zip(np.split(data, len(lengths)), lengths, strict=True)
         for part in np.split(rows, np.cumsum(own))[:-1]
     ]
+
+
+def require_room(sizes: Array, room: Room, label: str) -> None:
+    totals = sizes.reshape(-1, room.block).sum(1)
+    if sizes.min() < 0 or sizes.max() > room.longest or totals.max() > room.rows:
+        raise ShapeError(
+            f"The sizes of {label} no longer fit its data. jax.tree.map changes them too.",
+            Suggestion("change only the data, as x.with_data(...) does, or use ps.vmap."),
+        )
 
 
 def cut_apart(examples: int, block: int) -> ShapeError:

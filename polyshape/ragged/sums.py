@@ -38,6 +38,7 @@ _IN_ONE = {
 _COTANGENT = {
     **dict.fromkeys(survey.PRODUCTS, 1),
     "scatter-add": 2,
+    "dynamic_update_slice": 1,
     "reduce_sum": 0,
     "pad": 0,
 }
@@ -65,10 +66,12 @@ def attach(run: Run, eqn: Equation, operands: Sequence[Value], results: Sequence
 
 
 def _is_transpose(eqn: Equation, operands: Sequence[Value], result: Value) -> bool:
-    """Whether one of these ops is linear, and rounds as its transpose does."""
-    floats = {x.dtype for x in operands if arrays.is_differentiable(x.dtype)}
-    fills = eqn.primitive.name == "pad" and getattr(eqn.invars[1], "val", None) != 0
-    return floats == {result.dtype} and not fills
+    """Whether one of these ops is linear in its cotangent, over one kind of number."""
+    name = eqn.primitive.name
+    kinds = {x.dtype.kind == "c" for x in (*operands, result) if arrays.is_differentiable(x.dtype)}
+    background = {"pad": operands[-1], "dynamic_update_slice": operands[0]}.get(name)
+    is_float = arrays.is_differentiable(operands[_COTANGENT[name]].dtype)
+    return is_float and len(kinds) == 1 and (background is None or background.is_zero)
 
 
 def _linear_operands(eqn: Equation, operands: Sequence[Value]) -> list[int]:

@@ -50,6 +50,7 @@ class Value:
         shape: That of one example.
         layout: For `data` in lanes, that of its `Operand`.
         is_mask: As for an `Operand`.
+        is_zero: Whether it is known to be all zeros.
         summing: If set, it gives the sum over the examples without making each one's value.
     """
 
@@ -63,7 +64,7 @@ class Value:
     ) -> None:
         self.frame, self.shape, self.form, self.data, self.layout = frame, shape, form, data, layout
         self.axes = ragged_axes(shape)
-        self.is_mask = False
+        self.is_mask = self.is_zero = False
         self._allow(form)
         self.summing: Callable[[], Array] | None = None
         is_merged = any(isinstance(order, tuple) for order in layout or ())
@@ -85,6 +86,12 @@ class Value:
         inner = Value(frame, self.shape, self.form, self.data, self.layout)
         inner._forms, inner.is_mask = dict(self._forms), self.is_mask
         return inner
+
+    def outside(self, frame: Frame) -> Value:
+        """The same value, once it has left a scope that all live examples went through."""
+        outer = self.within(frame)
+        outer.summing = self.summing
+        return outer
 
     def held(self, form: Form) -> Array:
         """The array of a form."""

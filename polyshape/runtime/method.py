@@ -87,7 +87,7 @@ class Method:
                 key += (x.shape, x.dtype)
         if usage := runner.usages.get(key):
             results = runner.run(usage, self.weights, [*args])
-            tree = usage.decision.result
+            tree = usage.decided(results).result
             return results[0] if tree.is_array else tree.unflatten(results)
 
         match, arrays = self.flatten(args, kwargs)
@@ -100,7 +100,8 @@ class Method:
         else:
             is_as_given = match.is_all_leaves and not runner.package.signature.integers
             usage = runner.find(arrays, keep_padding, key if is_as_given else None)
-            tree, results = usage.decision.result, runner.run(usage, self.weights, [*arrays])
+            results = runner.run(usage, self.weights, [*arrays])
+            tree = usage.decided(results).result
             if runner.placement.mesh is not None:
                 results = runner.placement.for_caller(results, arrays)
         return tree.unflatten(results, match.originals)

@@ -8,14 +8,14 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from polyshape.bucketing.policies import checked_int
 from polyshape.logs import ProgressBar, logger
 from polyshape.lowering.errors import FallbackWarning, ShapeError, SpecError
 from polyshape.lowering.types import Array
 from polyshape.runtime.batching import mapping
-from polyshape.runtime.calling import coverage
+from polyshape.runtime.calling import counting, coverage
 from polyshape.runtime.calling.launch import Launch
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.executables.instance import Executable, Instance, ModuleInstance
@@ -74,10 +74,21 @@ def _instances(
             if in_lanes and batches and lanes and (endless or (only_map and lanes < most)):
                 continue
             calls = [decision, runner.decide(sizes, grows=True)] if padded else [decision]
-            found |= {c.instance.key: c.instance for c in calls if isinstance(c, Launch)}
+            if decision.variant.deferred:
+                calls += [runner.in_variant(variant, sizes) for variant in runner.all_paths(sizes)]
+            launches = (
+                each for c in calls if isinstance(c, Launch) for each in _roomier(runner, c)
+            )
+            found |= {launch.instance.key: launch.instance for launch in launches}
         if len(found) > limit:
             raise too_many
     return list(found.values())
+
+
+def _roomier(runner: Runner, launch: Launch) -> Iterator[Launch]:
+    """The launch with each amount of room for its data-dependent sizes."""
+    for rooms in counting.rungs(launch.variant, launch.instance.capacities):
+        yield runner.with_room(launch, rooms) if launch.variant.sized else launch
 
 
 def compile_all(

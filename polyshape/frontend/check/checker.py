@@ -41,6 +41,11 @@ class Checker:
         self.runs = Runs(function, lazily=self._lazily)
         self._spread: set[Hashable] = set()
 
+    def at_counts(self, counts: Sizes) -> Checker:
+        """One for the path that the function takes at these values of data-dependent variables."""
+        function = dataclasses.replace(self._function, counts=dict(counts))
+        return Checker(function, self._sizes, self._buckets if self._lazily else None)
+
     def trace_at(self, point: Sizes, fixed: Mapping[str, Report]) -> tuple[Trace, Failure | None]:
         """Traces at `point`, making concrete the `fixed` dimensions and as few others as possible.
 
@@ -108,12 +113,19 @@ class Checker:
     def difference(self, trace: Trace, sizes: Sizes) -> Difference | None:
         """How a symbolic trace differs from the truth at sizes that meet its guards."""
         try:
-            found = self.runs.truth(sizes).difference(trace.stand_in or trace)
+            truth = self.runs.truth(sizes)
+            at = {**trace.point, **truth.trace.point}
+            is_elsewhere = any(trace.point[name] != size for name, size in sizes.items())
+            if is_elsewhere and not all(guard.condition.holds(at) for guard in trace.deferred):
+                return None  # At these sizes, such counts take another path.
+            found = truth.difference(trace.stand_in or trace)
             if found is not None and trace.twins:
                 # Where a twin stood in for a function of JAX, it does so at real ints too.
                 mirror, _ = self.runs.settle(sizes, self._dims, mirrored=trace)
                 found = Truth(mirror).difference(trace.stand_in or trace)
         except Failure as failure:
+            if not all(guard.condition.holds({**trace.point, **sizes}) for guard in trace.deferred):
+                return None
             error = frames.summary(failure.error)
             return Difference(f"a result in place of {error}", failure.location)
         return found

@@ -52,7 +52,7 @@ class Truth:
     ) -> tuple[list[Value], list[str], Hashable]:
         at = self._numbering
         variables = {name: v.value(sizes[v.dim]) for name, v in trace.variables.items()}
-        counts = {name: trace.point[name] for name in trace.computed}
+        counts = {name: sizes.get(name, trace.point[name]) for name in trace.computed}
         values = at.read(trace.written, variables | counts)
         types = [
             f"{'weak ' * aval.weak_type}{aval.dtype}{list(x.shape)}"

@@ -69,6 +69,11 @@ class Doubts:
         known, _, _ = self._calls.setdefault(call, ({}, caller, caller.f_lineno))
         known.update((id(size), size) for size in sizes)  # A set would compare them.
 
+    def forget(self, error: BaseException) -> None:
+        """For an error that polyshape itself has caught, to run the call again in another way."""
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            self._calls.pop(frame, None)
+
     def after_return(self, variables_of: Any) -> None:
         """The function has returned, so it has caught the error of any such call that raised."""
         running = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}

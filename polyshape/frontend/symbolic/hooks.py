@@ -46,6 +46,12 @@ def _is_size(value: Any, like: Extent) -> bool:
     return isinstance(value, int | np.integer)
 
 
+def _varies_by_step(dim: Extent, other: Any, observer: Observer, frame: FrameType) -> bool:
+    """Whether the user compares a size of a loop's body with a number. That gives a traced bool."""
+    is_inner = type(other) is int and not variables_of(dim).isdisjoint(observer.inner)
+    return is_inner and frames.asker(frame) is Owner.USER
+
+
 def _equality(original: Method, negate: bool) -> Method:
     def method(self: Extent, other: Any) -> Any:
         if original(self, other):
@@ -53,6 +59,8 @@ def _equality(original: Method, negate: bool) -> Method:
         observer, frame = observer_of(self), sys._getframe(1)
         if observer is None:
             return negate
+        if _varies_by_step(self, other, observer, frame):
+            return (jnp.not_equal if negate else jnp.equal)(jnp.asarray(self), other)
         if isinstance(other, complex | fractions.Fraction | decimal.Decimal):
             why = f"the size is compared with a {type(other).__name__}"
             observer.doubts.add(variables_of(self), why, frame)
@@ -85,6 +93,8 @@ def _ordering(name: str, original: Method) -> Method:
         try:
             return original(self, other)
         except jax.errors.InconclusiveDimensionOperation:
+            if _varies_by_step(self, other, observer, sys._getframe(1)):
+                return getattr(operator, name)(jnp.asarray(self), other)
             answer = observer.ask(Question(self, _ORDER[name], other), sys._getframe(1))
             if answer is None:
                 raise

@@ -1,13 +1,14 @@
 """The twins of indexing.
 
-Slices and single positions give the ops that they give with ints. A mask that depends on data, and
-a size among arrays of positions, become such arrays.
+Slices and single positions give the ops that they give with ints. A mask or a slice that depends on
+data, and a size among arrays of positions, become such arrays.
 """
 
 from __future__ import annotations
 
+import operator
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,15 +16,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from polyshape.bucketing.extents import from_jax
 from polyshape.frontend.symbolic import observer, selection
-from polyshape.frontend.symbolic.observer import Observer, Question
+from polyshape.frontend.symbolic.observer import Observer, Question, variables_of
 from polyshape.frontend.symbolic.twins import Original, is_symbolic, stands_in
 from polyshape.lowering import compat
+from polyshape.lowering.dims import INT32_MAX
 from polyshape.lowering.types import Array, Extent
 
 
 def take(original: Original, x: Array, index: Any, **options: Any) -> Array:
     """`x[index]`. With ints, JAX makes slices where it can; with symbolic sizes, only gathers."""
+    if any(map(_has_traced_end, index if isinstance(index, tuple) else [index])):
+        return _cut(original, x, index if isinstance(index, tuple) else (index,), options)
     slices = (i for i in (index if isinstance(index, tuple) else [index]) if isinstance(i, slice))
     if (steps := [i.step for i in slices if i.step is not None]) and stands_in("step", *steps):
         return original(x, index, **options | {"strategy": compat.indexing_strategy("GATHER")})
@@ -46,6 +51,78 @@ def take(original: Original, x: Array, index: Any, **options: Any) -> Array:
         if stands_in("strided", *call, if_symbolic=may_vanish):
             return original(x, index, **options | {"strategy": compat.indexing_strategy("GATHER")})
     return _sliced(x, plain, windows, picked) if has_symbols else original(x, index, **options)
+
+
+def _has_traced_end(index: Any) -> bool:
+    return isinstance(index, slice) and any(map(selection.is_integer, (index.start, index.stop)))
+
+
+def _axes(indices: Sequence[Any], rank: int) -> Iterator[int]:
+    """The first axis that each index takes."""
+    axis = 0
+    for index in indices:
+        yield axis
+        skipped = rank - sum(map(_axes_taken, indices)) if index is Ellipsis else 0
+        axis += _axes_taken(index) + skipped
+
+
+def _positions(index: slice, size: Extent) -> Array:
+    """Those of a slice with a traced end, by Python's rules. Equal slices get one size."""
+    watching, step = observer.current.get(), 1 if index.step is None else operator.index(index.step)
+    assert watching is not None
+    if step == 0:
+        raise ValueError("slice step cannot be zero")
+    length = jnp.asarray(size, np.int32)
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def end(given: Any, default: Array) -> Array:
+        if given is None:
+            return default
+        given = jnp.asarray(given)
+        if jnp.iinfo(given.dtype).max > INT32_MAX:
+            given = jnp.clip(given, -INT32_MAX if given.dtype.kind == "i" else 0, INT32_MAX)
+        given = given.astype(np.int32)
+        return jnp.clip(jnp.where(given < 0, given + length, given), low, high)
+
+    first, last = (low, high) if step > 0 else (high, low)
+    first, last = end(index.start, first), end(index.stop, last)
+    ends = (id(x) if selection.is_data(x) else str(x) for x in (index.start, index.stop))
+    if (key := (*ends, step, from_jax(size))) not in watching.counts:
+        count = jnp.maximum(-((first - last) // step), 0).astype(np.int32)
+        watching.counts[key] = index, selection.size_from(watching, count, -(-size // abs(step)))
+    return first + step * lax.iota(np.int32, watching.counts[key][1])
+
+
+def _cut(original: Original, x: Array, indices: Sequence[Any], options: Any) -> Array:
+    """`x[indices]`, with each slice that has a traced end taken first."""
+    for index, axis in zip(indices, [*_axes(indices, x.ndim)], strict=True):
+        if _has_traced_end(index) and axis < x.ndim:
+            x = selection.take(x, _positions(index, x.shape[axis]), axis)
+    rest = tuple(slice(None) if _has_traced_end(index) else index for index in indices)
+    return take(original, x, rest, **options)
+
+
+def _as_grid(indices: Sequence[Any], shape: Sequence[Extent]) -> list[Any]:
+    """For `x.at[indices]`: the slices from the first traced one to the last, as crossed arrays."""
+    kinds = (slice, int, np.integer, compat.DimExpr)
+    is_basic = (i is Ellipsis or isinstance(i, kinds) or selection.is_integer(i) for i in indices)
+    picking = [
+        k
+        for k, i in enumerate(indices)
+        if _has_traced_end(i) or not (isinstance(i, slice) or i is Ellipsis)
+    ]
+    span = range(picking[0], picking[-1] + 1)
+    if not all(is_basic) or any(indices[k] is Ellipsis for k in span):
+        return list(indices)
+    changed, axes = list(indices), [*_axes(indices, len(shape))]
+    sliced = [k for k in span if isinstance(indices[k], slice)]
+    for place, k in enumerate(sliced):
+        index, size = indices[k], shape[axes[k]]
+        along = (
+            _positions(index, size) if _has_traced_end(index) else lax.iota(np.int32, size)[index]
+        )
+        changed[k] = lax.expand_dims(along, [i for i in range(len(sliced)) if i != place])
+    return changed
 
 
 def _is_traced(index: Any) -> bool:
@@ -97,6 +174,8 @@ def _window(index: Any, size: Extent, watching: Observer) -> tuple[Extent, int, 
     if isinstance(index, slice):
         first, step, count = compat.slice_window(index, size)
         return first, step, watching.scope.shortened(count, size - first) if step == 1 else count
+    if not variables_of(size).isdisjoint(watching.computed):  # The program checks that it has one.
+        return jnp.asarray(index), 1, 1
     if not size > 0:
         raise IndexError("index is out of bounds for an axis with size 0")
     if _is_traced(index):
@@ -132,14 +211,8 @@ def _sliced(x: Array, plain: Sequence[Any], windows: Sequence[Any], picked: Sequ
     return lax.expand_dims(lax.squeeze(x, picked), [a for a, i in enumerate(kept) if i is None])
 
 
-def _is_data(x: Array) -> bool:
-    """Whether its values are unknown, in a trace that can have data-dependent sizes."""
-    is_traced = isinstance(x, jax.core.Tracer) and observer.current.get() is not None
-    return is_traced and x.to_concrete_value() is None
-
-
 def _is_mask(x: Array) -> bool:
-    return _is_data(x) and x.dtype == np.bool_ and x.ndim > 0
+    return selection.is_data(x) and x.dtype == np.bool_ and x.ndim > 0
 
 
 def _axes_taken(index: Any) -> int:
@@ -150,11 +223,12 @@ def _axes_taken(index: Any) -> int:
 
 def parse_indices(original: Original, indices: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
     """JAX's own takes neither a size nor a traced mask. Both become arrays of positions."""
+    if any(map(_has_traced_end, indices)):
+        indices = tuple(_as_grid(indices, shape))
     if not any(isinstance(x, compat.DimExpr) or _is_mask(x) for x in indices):
         return original(indices, shape, *args, **kwargs)
-    axis = 0
     changed: list[Any] = []
-    for index in indices:
+    for index, axis in zip(indices, _axes(indices, len(shape)), strict=True):
         if _is_mask(index):
             if index.shape != shape[axis : axis + index.ndim]:
                 raise IndexError(
@@ -163,23 +237,4 @@ def parse_indices(original: Original, indices: Any, shape: Any, *args: Any, **kw
             changed += selection.nonzero(index)
         else:
             changed.append(jnp.asarray(index) if isinstance(index, compat.DimExpr) else index)
-        skipped = len(shape) - sum(map(_axes_taken, indices)) if index is Ellipsis else 0
-        axis += _axes_taken(index) + skipped
     return original(tuple(changed), shape, *args, **kwargs)
-
-
-def nonzero(original: Original, a: Array, **options: Any) -> Any:
-    if _is_data(a) and options.get("size") is None:
-        return selection.nonzero(a)
-    return original(a, **options)
-
-
-def unique(original: Original, ar: Array, *args: Any, **options: Any) -> Any:
-    flags = {
-        name: value for name, value in options.items() if name.startswith(("return_", "equal_"))
-    }
-    others = [value for name, value in options.items() if name not in flags and name != "sorted"]
-    is_plain = len(args) <= 3 and all(value is None or value is True for value in others)
-    if _is_data(ar) and is_plain:
-        return selection.unique(ar, *args, **flags)
-    return original(ar, *args, **options)

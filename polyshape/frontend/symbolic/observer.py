@@ -10,14 +10,17 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import itertools
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from polyshape.bucketing.extents import from_jax
+from polyshape.bucketing.rules.computed import require_p
 from polyshape.frontend import frames
 from polyshape.frontend.frames import Owner
 from polyshape.frontend.symbolic import callsites, sites
@@ -25,7 +28,7 @@ from polyshape.frontend.symbolic.doubts import Doubts
 from polyshape.ir.sizes import Guard, Symbols, in_dimensions
 from polyshape.ir.trace import Trace, Twin
 from polyshape.lowering import compat
-from polyshape.lowering.dims import Condition, Size, names, substitute
+from polyshape.lowering.dims import Condition, Size, direction, names, substitute
 from polyshape.lowering.errors import ExportError, Suggestion
 from polyshape.lowering.types import Extent
 
@@ -34,8 +37,23 @@ current: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("obser
 _running: dict[int, Observer] = {}
 
 # The value at which questions about a data-dependent size are answered: any unremarkable one.
-_TYPICAL_COUNT = 5041
+TYPICAL_COUNT = 5041
 _MAX_NOTED = 64
+# The answers that a size of 1 or more gives.
+_IF_NOT_EMPTY = {
+    (">=", 1): True,
+    (">", 0): True,
+    ("<", 1): False,
+    ("<=", 0): False,
+    ("==", 0): False,
+}
+
+
+class NeedsScope(BaseException):
+    """A data-dependent size is made in a body that has no scope. It is the `depth`th around."""
+
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
 
 
 class Question(NamedTuple):
@@ -71,7 +89,10 @@ class Observer:
         codes: The function's `checkify` codes, of which this run has had `codes_used`.
         is_stale: Whether the function must run again, now that more is patched.
         make_ready: Called before a data-dependent size is made, to patch JAX if it is not yet.
-        relied_on: The facts that anything asked about, other than the shape checks of indexing.
+        inner: The data-dependent variables of loops and branches, and `tied` as in a `Trace`.
+        bodies: For each loop or branch that is being traced, whether it has a scope.
+        takes_integers: Whether a traced integer may be used as a size.
+        until_done: Contexts that last for the rest of the run.
     """
 
     def __init__(
@@ -100,7 +121,11 @@ class Observer:
         self.codes: list[int] = []
         self.codes_used = 0
         self.make_ready: Callable[[], None] = lambda: None
-        self.relied_on: set[Condition] = set()
+        self.inner: set[str] = set()
+        self.tied: set[str] = set()
+        self.bodies: list[bool] = []
+        self.takes_integers = True
+        self.until_done = contextlib.ExitStack()
         self._known = {fact.condition for fact in facts}
         self._noted: list[Question] = []
         self._shortcuts: dict[tuple[int, int], Question] = {}
@@ -113,6 +138,7 @@ class Observer:
         dims = {**trace.dims, "": trace.scope}
         observer = Observer(trace.symbols, list(trace.facts), trace.point, dims)
         observer.computed.update(trace.computed)
+        observer.inner |= trace.inner
         return observer
 
     @staticmethod
@@ -135,7 +161,8 @@ class Observer:
         made.aliases += earlier.aliases
         made.told_apart = earlier.told_apart
         made.twins += earlier.twins
-        made.relied_on |= earlier.relied_on
+        made.inner |= earlier.inner
+        made.tied |= earlier.tied
         made._shortcuts |= earlier._shortcuts  # noqa: SLF001
         return made
 
@@ -151,9 +178,21 @@ class Observer:
     def active(self) -> Iterator[None]:
         token = current.set(self)
         try:
-            yield
+            with self.until_done:
+                yield
         finally:
             current.reset(token)
+
+    @contextlib.contextmanager
+    def body(self, *, is_scoped: bool) -> Iterator[None]:
+        """While the body of a loop or a branch is traced."""
+        counts = dict(self.counts)
+        self.bodies.append(is_scoped)
+        try:
+            yield
+        finally:
+            self.bodies.pop()
+            self.counts = counts
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -208,11 +247,18 @@ class Observer:
         if not logs and not callsites.writes_a_message(actor):
             self.doubts.add(variables, "the code makes text of the size", frame)
 
-    def require(self, condition: Condition, frame: FrameType) -> None:
-        """Adds a guard on a data-dependent size, to be checked after each call."""
-        self._known.add(condition)
-        self.relied_on.add(condition)
-        self.facts.append(Guard(condition, frames.frame_location(frame)))
+    def largest(
+        self, size: Size, after: str | None = None, only: Container[str] | None = None
+    ) -> Size:
+        """A size with data-dependent variables at the ends that make it largest, where that is known.
+
+        They are all, or those made `after` one, or `only` some.
+        """
+        for name in itertools.takewhile(lambda name: name != after, reversed(self.computed)):
+            if name in names(size) and (only is None or name in only):
+                end = {1: self.computed[name], -1: 1}.get(direction(size, name) or 0)
+                size = size if end is None else substitute(size, {name: end})
+        return size
 
     def _is_impossible(self, condition: Condition) -> bool:
         """Whether it is an equality that bounds rule out, as for a data-dependent size of -1."""
@@ -220,16 +266,33 @@ class Observer:
             return False
         return self.scope.bounds.decide(condition) is False
 
+    def _is_checked_later(self, question: Question, frame: FrameType) -> bool:
+        """Whether JAX only asks if a data-dependent size is 0, in order to raise."""
+        left, op, right = question
+        if type(right) is not int or (op, right) not in _IF_NOT_EMPTY:
+            return False
+        if variables_of(left).isdisjoint(self.computed) or frames.asker(frame) is not Owner.JAX:
+            return False
+        site = sites.site(frame)
+        if site in compat.REDUCES_ELEMENTS and self.is_running:
+            reason = "A selection of 0 elements meets a reduction that has no identity."
+            require_p.bind(jnp.asarray(left) > 0, reason=reason)
+        return site in compat.REDUCES_ELEMENTS or site in compat.PICKS_ELEMENTS
+
     def new_variable(self, limit: Extent) -> Extent:
         """A fresh variable for a data-dependent size. It is that size plus 1."""
         if error := compat.lacking(compat.Feature.SYMBOLIC_TRACES):
             raise error
+        if False in self.bodies:
+            raise NeedsScope(self.bodies.index(False))
         self.make_ready()
         name = f"count{len(self.computed)}_plus1"
         while name in self.dims or name in self.symbols.sizes:
             name += "_"
         self.computed[name] = from_jax(limit) + 1
-        self.point[name] = _TYPICAL_COUNT
+        self.point.setdefault(name, TYPICAL_COUNT)
+        if self.bodies:
+            self.inner.add(name)
         self.dims[name] = self.scope.variable(name)
         return self.dims[name]
 
@@ -243,6 +306,8 @@ class Observer:
             asked = Condition.of(from_jax(question.left), question.op, from_jax(question.right))
             if (proven := self.scope.bounds.decide(asked)) is not None:
                 return proven
+        if self.computed and self._is_checked_later(question, frame):
+            return _IF_NOT_EMPTY[question.op, question.right]
         internal = frames.asker(frame) is Owner.JAX
         internal = internal and (not self.is_running or sites.is_harmless(frame))
         if not internal and question.op == "==" and callsites.calls_a_cache(frames.acting(frame)):
@@ -262,18 +327,16 @@ class Observer:
                 self._note(question, frame)
                 return None
             self._learn(fact, frame)
-        if frame.f_code.co_name not in compat.INDEXING_CHECKS:
-            self.relied_on.add(fact)
         if answer and question.op == "==":
             self.aliases.append((from_jax(question.left), from_jax(question.right)))
         return answer
 
     def _learn(self, fact: Condition, frame: FrameType) -> None:
         location = frames.frame_location(frame)
-        if fact.names & self.computed.keys() and frames.asker(frame) is Owner.USER:
+        if fact.op != "==" and fact.names & self.inner and frames.asker(frame) is Owner.USER:
             raise ExportError(
-                "Python code branches on a data-dependent size, which is not known while tracing.",
-                Suggestion("use jnp.where or lax.cond on ps.ops.dimension_size(x, axis)."),
+                "Python code branches on a size that differs between the steps of a loop.",
+                Suggestion("use lax.cond or jnp.where on ps.ops.dimension_size(x, axis)."),
                 location=location,
             )
         self._known.add(fact)

@@ -21,12 +21,14 @@ import jax.numpy as jnp
 
 from polyshape.frontend import frames
 from polyshape.frontend.symbolic import (
+    bodies,
     floats,
     hooks,
     indexing,
     observer,
     pretence,
     resizing,
+    sized,
     twins,
 )
 from polyshape.lowering import arithmetic, compat
@@ -117,7 +119,7 @@ def _for_jax() -> Iterator[Change]:
         ([jax.lax], "associative_scan", twins.associative_scan),
         ([jax.lax], "ragged_dot_general", twins.ragged_dot_general),
         ([jax.random], "permutation", twins.permutation),
-        ([jax.lax], "scan", twins.scan),
+        ([jax.lax], "scan", bodies.scan),
         ([jax.lax], "fori_loop", twins.fori_loop),
         ([], "_reduce_jvp", twins.reduce_jvp),
         ([], "_get_window_mask", twins.window_mask),
@@ -192,8 +194,15 @@ def _for_users() -> Iterator[Change]:
     for name in ("shape", "size"):
         yield jax.core.Tracer, name, _lending_type(vars(jax.core.Tracer)[name])
     yield from _diverted([jax.export], "is_symbolic_dim", _asked_if_symbolic)
-    yield from _diverted([jnp], "nonzero", indexing.nonzero)
-    yield from _diverted([jnp], "unique", indexing.unique)
+    for name in sized.IN_NUMPY:
+        yield from _diverted([jnp], name, getattr(sized, name))
+    for name in ("sum", "prod", "max", "min"):
+        yield from _diverted([jax.ops], f"segment_{name}", sized.segments)
+    for module, functions in sized.TAKE_SIZES.items():
+        for name, parameters in functions.items():
+            yield from _diverted([module], name, functools.partial(sized.taking_sizes, parameters))
+    for name in ("while_loop", "cond", "switch"):
+        yield from _diverted([jax.lax], name, getattr(bodies, name))
     for name in ("array", "asarray"):  # They may return their argument, which must be an array.
         yield from _diverted(
             [jnp], name, lambda fn, *args, **kwargs: fn(*map(floats.plain, args), **kwargs)

@@ -1,12 +1,12 @@
 """Ops whose result has a size that depends on data.
 
-The size is a fresh dimension, possibly 0, whose capacity is that of the input. Outside a trace,
+The size is a fresh dimension, possibly 0, whose limit is the input's size. Outside a trace,
 on concrete arrays, they are their `jnp` counterparts.
 """
 
 from __future__ import annotations
 
-import sys
+import math
 from typing import Any
 
 import jax
@@ -15,16 +15,18 @@ import numpy as np
 from jax import lax
 
 from polyshape.bucketing import arrays
-from polyshape.bucketing.rules.computed import define_size_p
+from polyshape.bucketing.rules.computed import UNBOUNDED, define_size_p, require_p
 from polyshape.frontend.symbolic import observer
+from polyshape.frontend.symbolic.observer import Observer
 from polyshape.inputs.statics import static_key
-from polyshape.lowering.dims import Condition, var
+from polyshape.lowering.dims import INT32_MAX
 from polyshape.lowering.errors import ExportError, ShapeError, Suggestion
 from polyshape.lowering.types import Array, Extent
 
 # Part of the key of `jax.jit`'s caches: a nested one that makes a size must serve no other trace.
 _cache_key = jax.make_user_context()
 _generation = 0
+_BAD_COUNTS = "The counts of repeat must be 0 or more, with a sum of at most max_total."
 
 
 def own_caches(*, apart: bool) -> Any:
@@ -41,9 +43,57 @@ def forget_nested_traces() -> None:
     _generation += 1
 
 
-def _define(variable: Extent, value: Array) -> None:
+def is_data(x: Array) -> bool:
+    """Whether its values are unknown, in a trace that can have data-dependent sizes."""
+    is_traced = isinstance(x, jax.core.Tracer) and observer.current.get() is not None
+    return is_traced and x.to_concrete_value() is None
+
+
+def is_integer(x: Array) -> bool:
+    """Whether it is a traced integer that may be used as a size."""
+    watching = observer.current.get()
+    if watching is None or not watching.takes_integers or not is_data(x):
+        return False
+    return not x.ndim and bool(jnp.issubdtype(x.dtype, np.integer))
+
+
+def _define(watching: Observer, value: Array, limit: Extent, **params: bool) -> Extent:
+    variable = watching.new_variable(limit)
     forget_nested_traces()
-    define_size_p.bind(value, variable=variable)
+    watching.until_done.enter_context(own_caches(apart=True))  # Each call makes its own size.
+    define_size_p.bind(value, variable=variable, **params)
+    return variable - 1
+
+
+def size_from(watching: Observer, value: Array, limit: Extent, is_tied: bool = False) -> Extent:
+    """A new size, for an int32 from 0 to `limit`."""
+    size = _define(watching, value + np.int32(1), limit)
+    if is_tied:
+        watching.tied.add(str(size + 1))
+    return size
+
+
+def size_of(value: Array) -> Extent:
+    """A traced integer as a size: 0 if it is negative. One array gives one size."""
+    watching = observer.current.get()
+    assert watching is not None
+    if (key := (id(value), "size")) not in watching.counts:
+        count = jnp.clip(arrays.as_index(value), 0, INT32_MAX - 1)
+        watching.counts[key] = value, size_from(watching, count, UNBOUNDED)
+    return watching.counts[key][1]
+
+
+def room(watching: Observer) -> Extent:
+    """A size that is as large as the call has made room for."""
+    return _define(watching, np.int32(INT32_MAX), UNBOUNDED, is_room=True)
+
+
+def require(holds: Array, reason: str) -> None:
+    """Makes the call fail with a `ShapeError` unless a traced bool holds."""
+    watching = observer.current.get()
+    assert watching is not None
+    watching.make_ready()
+    require_p.bind(holds, reason=reason)
 
 
 class StaticSizeError(ExportError):
@@ -70,16 +120,14 @@ def _positions(mask: Array) -> Array:
         return np.zeros(0, np.int32)
     # One mask gives one size, so that what it selects from different arrays can be combined.
     if id(mask) not in trace.counts:
-        variable = trace.new_variable(length)
-        _define(variable, mask.sum(dtype=np.int32) + 1)
-        trace.counts[id(mask)] = mask, variable - 1
+        trace.counts[id(mask)] = mask, size_from(trace, mask.sum(dtype=np.int32), length)
     slots = jnp.where(mask, jnp.cumsum(mask, dtype=np.int32) - 1, length)
     blank = jnp.zeros(trace.counts[id(mask)][1], np.int32)
     numbers = lax.ScatterDimensionNumbers((), (0,), (0,))
     return lax.scatter(blank, slots[:, None], lax.iota(np.int32, length), numbers, mode="drop")
 
 
-def _take(x: Array, positions: Array, axis: int) -> Array:
+def take(x: Array, positions: Array, axis: int) -> Array:
     # One spare row keeps the gather valid when the source may be empty.
     return arrays.take(arrays.pad_axes(x, {axis: (0, 1, 0)}), axis, jnp.asarray(positions))
 
@@ -108,7 +156,7 @@ def compress(mask: Array, x: Any, axis: int = 0) -> Any:
                 f"compress got a mask of shape {mask.shape} for axis {axis} of shape {leaf.shape}."
             )
         flat = leaf.reshape(*leaf.shape[:start], mask.size, *leaf.shape[start + mask.ndim :])
-        return _take(flat, positions, start)
+        return take(flat, positions, start)
 
     return jax.tree.map(select, x)
 
@@ -118,18 +166,23 @@ def nonzero(x: Array) -> tuple[jax.Array, ...]:
     mask = _as_mask(x)
     if not mask.ndim:
         raise ShapeError("nonzero needs an array with at least one axis.")
-    grids = (lax.broadcasted_iota(int, mask.shape, axis) for axis in range(mask.ndim))
-    return tuple(compress(mask, list(grids)))
+    rest = jnp.asarray(_positions(mask if mask.ndim == 1 else mask.reshape(mask.size)), int)
+    found = []
+    for size in mask.shape[:0:-1]:
+        divisor = jnp.maximum(jnp.asarray(size, rest.dtype), 1)
+        found.append(lax.rem(rest, divisor))
+        rest = lax.div(rest, divisor)
+    return rest, *found[::-1]
 
 
-def repeat(x: Array, counts: Array, max_total: Extent, axis: int = 0) -> jax.Array:
+def repeat(x: Array, counts: Array, max_total: Extent | None = None, axis: int = 0) -> jax.Array:
     """As `jnp.repeat(x, counts, axis)`, for counts that depend on data.
 
     Args:
         x: An array.
         counts: How often to repeat each element along `axis`, or one number for all.
         max_total: The most that they may add up to, which may be made from sizes. A call in which
-            they add up to more, or one is negative, is refused.
+            they add up to more, or one is negative, is refused. `ps.vmap` needs it.
         axis: The axis that grows.
     """
     x, trace = jnp.asarray(x), observer.current.get()
@@ -144,22 +197,22 @@ def repeat(x: Array, counts: Array, max_total: Extent, axis: int = 0) -> jax.Arr
     length, axis = x.shape[axis], axis % x.ndim
     if trace is None:
         counts = np.broadcast_to(_concrete(counts), (length,))
-        if counts.min(initial=0) < 0 or counts.sum() > max_total:
-            raise ShapeError(
-                f"The counts of repeat must be 0 or more, and add up to at most {max_total}."
-            )
+        if counts.min(initial=0) < 0 or (max_total is not None and counts.sum() > max_total):
+            raise ShapeError(_BAD_COUNTS)
         return jnp.repeat(x, counts.astype(np.int32), axis)
     each = jnp.broadcast_to(arrays.as_index(jnp.asarray(counts)), (length,))
     # The same counts give the same size.
     identity = static_key(counts) if isinstance(counts, np.ndarray) else id(counts)
     if (key := (identity, str(length), str(max_total))) not in trace.counts:
-        variable = trace.new_variable(max_total)
-        ends = jnp.cumsum(each)
-        # A sum that wraps around turns negative first. The value 0 is one that no size has.
-        is_valid = ((each >= 0) & (ends >= 0) & (ends <= jnp.asarray(max_total))).all()
-        _define(variable, jnp.where(is_valid, each.sum() + 1, 0).astype(np.int32))
-        trace.require(Condition.of(var(str(variable)), ">=", 1), sys._getframe(1))
-        trace.counts[key] = counts, variable - 1
+        ends, most = jnp.cumsum(each), INT32_MAX - 1 if max_total is None else max_total
+        # A sum that wraps around turns negative first.
+        is_valid = ((each >= 0) & (ends >= 0) & (ends <= jnp.asarray(most))).all()
+        require(is_valid, _BAD_COUNTS)
+        total = jnp.where(is_valid, each.sum(), 0).astype(np.int32)
+        trace.counts[key] = (
+            counts,
+            size_from(trace, total, UNBOUNDED if max_total is None else most),
+        )
     blank, numbers = (
         jnp.zeros(trace.counts[key][1], np.int32),
         lax.ScatterDimensionNumbers((), (0,), (0,)),
@@ -167,7 +220,14 @@ def repeat(x: Array, counts: Array, max_total: Extent, axis: int = 0) -> jax.Arr
     steps = lax.scatter_add(
         blank, jnp.cumsum(each)[:, None], jnp.ones_like(each), numbers, mode="drop"
     )
-    return _take(x, jnp.cumsum(steps), axis)  # type: ignore[no-any-return]
+    return take(x, jnp.cumsum(steps), axis)  # type: ignore[no-any-return]
+
+
+def differs_from_last(x: Array, equal_nan: bool = True) -> Array:
+    """For each row, whether it is the first, or differs from the one before."""
+    before = arrays.pad_axes(x, {0: (1, -1, 0)})
+    differs = (x != before) & ~(jnp.isnan(x) & jnp.isnan(before) & equal_nan)
+    return differs.any(range(1, x.ndim)) | (lax.iota(np.int32, x.shape[0]) == 0)
 
 
 def unique(
@@ -175,24 +235,26 @@ def unique(
     return_index: bool = False,
     return_inverse: bool = False,
     return_counts: bool = False,
+    axis: int | None = None,
     *,
     equal_nan: bool = True,
 ) -> Any:
-    """As `jnp.unique` over all elements: the sorted distinct values, by default with one NaN."""
+    """As `jnp.unique`: the sorted distinct values or slices, by default with one NaN."""
     x = jnp.asarray(x)
-    flat = x.reshape(x.size)
-    order = jnp.argsort(flat, stable=True)
-    ordered = _take(flat, order, 0)
-    before = arrays.pad_axes(ordered, {0: (1, -1, 0)})
-    differs = (ordered != before) & ~(jnp.isnan(ordered) & jnp.isnan(before) & equal_nan)
-    first = differs | (lax.iota(np.int32, flat.shape[0]) == 0)
+    flat = x.reshape(x.size) if axis is None else jnp.moveaxis(x, axis, 0)
+    keys = flat.reshape(flat.shape[0], math.prod(flat.shape[1:]))
+    order = jnp.lexsort([keys[:, i] for i in reversed(range(keys.shape[1]))] or [keys.sum(1)])
+    ordered = take(flat, order, 0)
+    first = differs_from_last(ordered, equal_nan)
     starts = jnp.asarray(_positions(first), order.dtype)
-    results = [_take(ordered, starts, 0)]
+    results = [jnp.moveaxis(take(ordered, starts, 0), 0, axis or 0)]
     if return_index:
-        results.append(_take(order, starts, 0))
+        results.append(take(order, starts, 0))
     if return_inverse:
         groups = jnp.cumsum(first, dtype=order.dtype) - 1
-        results.append(_take(groups, jnp.argsort(order), 0).reshape(x.shape))
+        results.append(
+            take(groups, jnp.argsort(order), 0).reshape(x.shape if axis is None else order.shape)
+        )
     if return_counts:
         total = jnp.asarray(flat.shape[0], starts.dtype)
         results.append(arrays.pad_axes(starts, {0: (-1, 1, 0)}, total) - starts)

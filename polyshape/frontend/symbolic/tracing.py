@@ -5,30 +5,35 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 
 from polyshape.bucketing import expansion, survey
 from polyshape.bucketing.extents import from_jax
+from polyshape.bucketing.rules.computed import defined
 from polyshape.frontend import frames, replay
 from polyshape.frontend.function import Function
+from polyshape.frontend.search import TYPICAL, uncovered
 from polyshape.frontend.symbolic import audit, patches, selection
-from polyshape.frontend.symbolic.observer import Observer, variables_of
+from polyshape.frontend.symbolic.observer import TYPICAL_COUNT, Observer, variables_of
 from polyshape.frontend.symbolic.region import Region
+from polyshape.inputs.dim import Dim
 from polyshape.inputs.trees import Tree
 from polyshape.ir.sizes import Guard, Report, in_dimensions
 from polyshape.ir.trace import Trace
 from polyshape.ir.wording import reword
 from polyshape.lowering import compat
-from polyshape.lowering.dims import Condition, Size, names, product, substitute, var
+from polyshape.lowering.dims import Condition, Size, names, product, substitute
 from polyshape.lowering.dims.bounds import is_zero
 from polyshape.lowering.dims.expr import atoms
 from polyshape.lowering.errors import Error, ExportError, ShapeError, Suggestion
-from polyshape.lowering.types import Array, Jaxpr, Var
+from polyshape.lowering.types import Array, Jaxpr
 
 MAX_RETRACES = 48
+_MAX_GUESSES = 8
 # Called after each run that had symbolic sizes.
 CleanUp: TypeAlias = Callable[[Observer], None]
 
@@ -41,6 +46,7 @@ class Failure(Exception):
         guards: The sizes at which it fails in this way.
         suspects: The dimensions known to need a concrete size.
         concrete: Set if the function fails at concrete sizes too: what `jax.jit` would raise.
+        inner: The data-dependent variables of loops and branches, which `guards` may name.
     """
 
     error: BaseException
@@ -49,6 +55,7 @@ class Failure(Exception):
     region: Region
     suspects: frozenset[str] = frozenset()
     concrete: BaseException | None = None
+    inner: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         reword(self.error, self.region.symbols.variables)
@@ -77,6 +84,7 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Any, Tree]:
         for spec in function.specs
     ]
     results, observer.codes = [], function.codes
+    observer.takes_integers = not function.has_settings
 
     def traced(*arrays: Array) -> list[Array]:
         structure, outputs = function(arrays)
@@ -95,11 +103,11 @@ def _run(function: Function, observer: Observer) -> tuple[Any, Any, Tree]:
             patch()
         if observer.symbols.variables:  # Doubts keep frames, whose arrays would count as leaks.
             stack.enter_context(jax.check_tracer_leaks(False))
-        stack.enter_context(observer.running())
-        specs = [spec.struct(observer.dims) for spec in inputs]
         stack.enter_context(
             selection.own_caches(apart=observer.needs_own_caches or bool(function.codes))
         )
+        stack.enter_context(observer.running())
+        specs = [spec.struct(observer.dims) for spec in inputs]
         if function.is_inner:
             whole = jax.make_jaxpr(function.named(traced))(*specs)
             written = replay.without_high_level_ops(whole)
@@ -144,7 +152,7 @@ def patched(function: Function) -> contextlib.AbstractContextManager[None]:
 
 def trace_again(function: Function, like: Trace, clean_up: CleanUp) -> Trace:
     """The trace that the function gives now, with the answers that an earlier one was given."""
-    point = {name: size for name, size in like.point.items() if name not in like.computed}
+    point = like.point
     ints = [name for name, size in like.symbols.sizes.items() if isinstance(size, int)]
     earlier = function.earlier.run_at(point, ints) if function.earlier else None
     with patched(function):
@@ -196,23 +204,6 @@ def _guard_reshapes(jaxpr: Jaxpr, observer: Observer) -> Guard | None:
     return None
 
 
-def _is_needed(guard: Guard, jaxpr: Jaxpr, observer: Observer) -> bool:
-    """Whether a guard on a data-dependent size matters.
-
-    JAX wants the operand of any gather not to be empty. That is moot, as in `x[::-1]`, where an
-    empty operand means an empty result.
-    """
-    name = min(guard.condition.names)
-    if guard.condition in observer.relied_on or guard.condition != Condition.of(var(name), ">", 1):
-        return True
-
-    def vanishes(v: Var) -> bool:
-        return any(substitute(from_jax(dim), {name: 1}) == 0 for dim in v.aval.shape)
-
-    gathers = (eqn for eqn in survey.equations(jaxpr) if eqn.primitive.name == "gather")
-    return any(vanishes(eqn.invars[0]) and not vanishes(eqn.outvars[0]) for eqn in gathers)
-
-
 def aliases_of(observer: Observer) -> dict[Size, Size]:
     """For sizes that guards make equal, the one to use in place of the others."""
     order = list(observer.computed)
@@ -228,7 +219,38 @@ def aliases_of(observer: Observer) -> dict[Size, Size]:
     return {size: min(group, key=rank) for size, group in groups.items()}
 
 
-def settle(
+def settle(function: Function, point: Mapping[str, int], *how: Any) -> tuple[Trace, Observer]:
+    """`_settle`, at values of the data-dependent variables that the function does not fail on.
+
+    Those in `function.counts` are given. The others start from an unremarkable one.
+    """
+    given, failures = {**point, **function.counts}, []
+    counts: dict[str, int] | None = {}
+    while counts is not None and len(failures) < _MAX_GUESSES:
+        try:
+            return _settle(function, given | counts, *how)
+        except Failure as failure:
+            failures.append(failure)
+        covered = [
+            [Condition(substitute(g.condition.size, given), g.condition.op) for g in f.guards]
+            for f in failures
+        ]
+        counts = other_counts({}, covered)
+    first = failures[0]
+    first.guards = tuple(g for g in first.guards if g.condition.names.isdisjoint(first.inner))
+    raise first
+
+
+def other_counts(
+    dims: Mapping[str, Dim], covered: Sequence[Sequence[Condition]]
+) -> dict[str, int] | None:
+    """`search.uncovered`, in which the other names of `covered` are data-dependent variables."""
+    counts = sorted({name for each in covered for c in each for name in c.names} - dims.keys())
+    aims = [*itertools.islice(itertools.cycle(TYPICAL), len(dims)), *[TYPICAL_COUNT] * len(counts)]
+    return uncovered({**dims, **{name: Dim(name) for name in counts}}, covered, aims)
+
+
+def _settle(
     function: Function,
     point: Mapping[str, int],
     fixed: Collection[str],
@@ -302,13 +324,17 @@ def settle(
             )
             raised = (doubt for doubt in doubts if doubt.error is failure)
             _, cause, location = next(raised, doubts[0])
-            raise Failure(cause, location, guards(), before, suspects)
+            raise Failure(
+                cause, location, guards(), before, suspects, inner=frozenset(observer.inner)
+            )
         if misfit is not None:
             cause = TypeError("cannot reshape: the numbers of elements differ")
-            raise Failure(cause, misfit.location, guards(misfit), region)
+            raise Failure(
+                cause, misfit.location, guards(misfit), region, inner=frozenset(observer.inner)
+            )
         if failure is None:
             early = tuple(g for g in guards() if g.condition.names <= dims.keys())
-            late = tuple(g for g in guards() if g not in early and _is_needed(g, jaxpr, observer))
+            late = tuple(g for g in guards() if g not in early)
             trace = Trace(
                 jaxpr=jaxpr,
                 written=written,
@@ -322,6 +348,8 @@ def settle(
                 deferred=late,
                 computed=observer.computed,
                 aliases=aliases_of(observer),
+                inner=frozenset(observer.computed.keys() - {*defined(jaxpr, outside_bodies=True)}),
+                tied=frozenset(observer.tied),
                 twins=tuple(observer.twins),
                 told_apart=frozenset(
                     variables[n].dim for n in observer.told_apart & variables.keys()
@@ -335,8 +363,9 @@ def settle(
             asked = observer.candidates(failure)
             telling = [c for c, routine in asked if not routine] or [c for c, _ in asked]
             unmet = (Guard(c.negated(), location) for c in telling)
-            failing = tuple(g for g in guards(*unmet) if g.condition.names <= dims.keys())
-            raise Failure(failure, location, failing, region)
+            raise Failure(
+                failure, location, guards(*unmet), region, inner=frozenset(observer.inner)
+            )
         facts.append(Guard(news, location))
         region = Region(dims, facts, point, fixed)
     endless = RuntimeError(f"the code was still comparing sizes after {MAX_RETRACES} traces")

@@ -25,7 +25,7 @@ from polyshape.runtime.arrays.padded import own_copy
 from polyshape.runtime.batching.joining import run_joined
 from polyshape.runtime.calling import lanes
 from polyshape.runtime.calling.accounts import Bucket
-from polyshape.runtime.calling.launch import Launch
+from polyshape.runtime.calling.launch import Launch, Miscounted
 from polyshape.runtime.calling.rows import Split, joined, row_axis, rows_of
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.calling.usage import Usage
@@ -71,6 +71,11 @@ def _lane_launch(runner: Runner, decision: Launch | Split) -> Launch | None:
     variant = decision.variant
     is_padded = not isinstance(decision, Launch) or decision.instance.program is variant.main
     if "batched" not in variant.programs or not is_padded:
+        return None
+    if (
+        isinstance(decision, Launch)
+        and variant.with_most_room(own := decision.instance.capacities) != own
+    ):
         return None
     if variant.lanes_are_rows:
         decision = runner.decide({**decision.sizes, variant.row_dim: 1})
@@ -202,6 +207,8 @@ class Mapper:
             request.done = rows.stop
             try:
                 results = lane.crop_on_host([x[place.start : place.stop] for x in outputs])
+            except Miscounted:  # It runs again by itself.
+                request.lane = None
             except (ShapeError, CheckError) as error:
                 request.error = request.error or error
             else:
@@ -213,7 +220,8 @@ class Mapper:
         usage, variant = request.usage, request.usage.decision.variant
         if request.lane is None or request.done < request.lanes:
             self._between()
-            return usage.decision, self._runner.run(usage, self._weights, request.arrays)
+            results = self._runner.run(usage, self._weights, request.arrays)
+            return usage.decided(results), results
         usage.calls += 1
         results = joined(variant, request.parts)
         if usage.on_device:

@@ -235,6 +235,7 @@ class Steps:
             assert program.layout.lanes is not None
             buckets = {name: n - plan.growth.get(name, 0) for name, n in capacities.items()}
             chosen = variant.capacities(plan.launch.sizes, program.layout.padded, buckets)
+            chosen = variant.with_most_room(chosen)
             chosen[program.layout.lanes] = max(self.lanes(capacities), 1)
             found = StepInstance(self._package, self.runner.placement, variant, program, chosen)
             self._instances.put(key, found)

@@ -33,7 +33,7 @@ def sizes_to_try(runner: Runner, name: str, growing: bool = False, empty: bool =
     if not empty and dim.min == 0 and not dim.sizes:
         dim = dataclasses.replace(dim, min=1)
         conditions = [c for c in conditions if c != Condition.of(var(name), ">=", 1)]
-    irregular = any(name in c.names for c in conditions)
+    irregular = any(name in c.names for c in conditions if c.names <= package.signature.dims.keys())
     for v in package.variants:
         report, program = v.reports.get(name), v.program("growing") if growing else None
         irregular |= report is not None and report.strategy in ("retraced", "exact", "traced")

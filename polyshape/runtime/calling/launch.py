@@ -9,8 +9,9 @@ import numpy as np
 
 from polyshape.bucketing import host
 from polyshape.bucketing.arrays import is_key
-from polyshape.ir.checks import raise_for
+from polyshape.ir.checks import STOPPED, raise_for
 from polyshape.ir.package import Package
+from polyshape.ir.sizes import Guard
 from polyshape.ir.wording import shown
 from polyshape.lowering.dims import Condition, names
 from polyshape.lowering.errors import ShapeError, Suggestion
@@ -22,6 +23,35 @@ from polyshape.runtime.executables.instance import Instance
 
 # The kernels never read the padding of an argument this large, so clearing it would be a waste.
 _LARGE = 1 << 15
+
+
+class Miscounted(ShapeError):
+    """A run's results are void: a count has failed `guard`, or is past its room if that is None.
+
+    `counts` has those of the data-dependent variables that can be trusted.
+    """
+
+    counts: Mapping[str, int]
+    guard: Guard | None
+
+    @staticmethod
+    def of(counts: Mapping[str, int], guard: Guard | None) -> Miscounted:
+        if guard is None:
+            made = Miscounted("A data-dependent size is past its room.")
+        else:
+            found = (
+                str(value - 1) for name, value in counts.items() if name in guard.condition.names
+            )
+            made = Miscounted(
+                f"The data gave a selection of {' and '.join(found)} elements, but this line was "
+                f"traced for {Condition(shown(guard.condition.size, {}), guard.condition.op)}.",
+                Suggestion(
+                    "move any print or callback after the selection, so that it may run again."
+                ),
+                location=guard.location,
+            )
+        made.counts, made.guard = counts, guard
+        return made
 
 
 class Launch:
@@ -78,6 +108,7 @@ class Launch:
             elif names(*spec.shape):
                 self._full.append(i)
 
+        self._rooms = variant.largest(capacities)
         self.shapes = None if variant.computed else self._true_shapes(values)
         self._dynamic = [
             i
@@ -159,30 +190,28 @@ class Launch:
     def _true_shapes(self, values: Mapping[str, int]) -> list[tuple[int, ...]]:
         return self._vouched.crop((spec.at(values) for spec in self.variant.outputs), self.sizes)
 
+    def counts(self, outputs: Sequence[Array]) -> dict[str, int]:
+        """The value of each data-dependent variable, from an executable's outputs."""
+        computed = self.variant.computed
+        given = outputs[len(outputs) - len(computed) :]
+        return {name: np.asarray(x).item() for name, x in zip(computed, given, strict=True)}
+
     def _measured(self, outputs: list[Array]) -> tuple[list[Array], list[tuple[int, ...]]]:
         """The results among the outputs, and their true shapes. It raises for a failed check."""
-        count = len(self.variant.outputs)
-        if self.variant.checks:
-            raise_for(self.variant.checks, outputs[count])
-            outputs = [*outputs[:count], *outputs[count + 1 :]]
-        if self.shapes is not None:
-            return outputs, self.shapes
-        counts = (np.asarray(x).item() for x in outputs[count:])
-        computed = dict(zip(self.variant.computed, counts, strict=True))
-        for guard in self.variant.deferred:
-            if not guard.condition.holds({**self.sizes, **computed}):
-                found = [computed[name] - 1 for name in computed if name in guard.condition.names]
-                if -1 in found:
-                    raise ShapeError(
-                        "The counts of repeat must be 0 or more, with a sum of at most max_total.",
-                        Suggestion("give it a larger max_total, or clip the counts."),
-                        location=guard.location,
-                    )
-                needed = Condition(shown(guard.condition.size, {}), guard.condition.op)
-                raise ShapeError(
-                    f"The data gave a selection of {' and '.join(map(str, found))} elements, which "
-                    f"an op that follows cannot take (it needs {needed}).",
-                    Suggestion("give reductions an initial= value, or select more elements."),
-                    location=guard.location,
+        variant, count, counts = self.variant, len(self.variant.outputs), self.counts(outputs)
+        code = int(np.asarray(outputs[count]).max()) if variant.checks else STOPPED
+        if code not in (0, STOPPED):  # It came first, so nothing before it was miscounted.
+            raise_for(variant.checks, code)
+        known: dict[str, int] = {}
+        for name, value in counts.items():  # A count is right if all before it are.
+            if value > self._rooms[name]:
+                raise Miscounted.of(counts, None)
+            known[name] = value
+            for guard in variant.deferred:
+                is_last = (
+                    name in guard.condition.names
+                    and guard.condition.names & counts.keys() <= known.keys()
                 )
-        return outputs[:count], self._true_shapes(self._values | computed)
+                if is_last and not guard.condition.holds({**self.sizes, **known}):
+                    raise Miscounted.of(known, guard)
+        return outputs[:count], self.shapes or self._true_shapes(self._values | counts)

@@ -22,7 +22,8 @@ from polyshape.runtime.arrays.weights import Weights
 from polyshape.runtime.calling import lanes, rows
 from polyshape.runtime.calling.accounts import Account, Bucket, Charge
 from polyshape.runtime.calling.buckets import BucketPlan, Sizes
-from polyshape.runtime.calling.launch import Launch
+from polyshape.runtime.calling.counting import Counter, Results
+from polyshape.runtime.calling.launch import Launch, Miscounted
 from polyshape.runtime.calling.rows import Split
 from polyshape.runtime.calling.usage import Usage, Usages, kinds
 from polyshape.runtime.executables.instance import Instance, ModuleInstance, label
@@ -49,6 +50,8 @@ class Runner:
         self._adapts = store.options.promote and placement.mesh is None and not unpadded
         self._unpadded = unpadded
         self._opened = 0
+        self._counter = Counter()
+        self._launches: Table[Hashable, Launch] = Table()
         self._instances: Table[Bucket, Instance] = Table()
 
     def variant(self, sizes: Sizes) -> Variant:
@@ -59,6 +62,8 @@ class Runner:
         return ModuleInstance(self.package, self.placement, variant, program, capacities)
 
     def instance(self, variant: Variant, bucket: Bucket) -> Instance:
+        if variant.sized:
+            bucket = bucket.but(variant.with_rooms(bucket.capacities, bucket.capacities))
         found = self._instances.get(bucket)
         if found is None:
             self._instances.put(bucket, found := self.new_instance(variant, bucket))
@@ -71,9 +76,10 @@ class Runner:
         unpadded: bool = False,
         grows: bool = False,
         held: Sizes | None = None,
+        variant: Variant | None = None,
     ) -> Launch | Split:
         """How to run calls of these sizes in their own bucket. See `BucketPlan.own`."""
-        variant = self.variant(sizes)
+        variant = variant or self.variant(sizes)
         bucket = self.plan.tightest(variant, sizes) if unpadded or self._unpadded else None
         try:
             return self._launch(
@@ -87,6 +93,35 @@ class Runner:
     def _launch(self, variant: Variant, bucket: Bucket, sizes: Sizes) -> Launch:
         instance = self.instance(variant, bucket)
         return Launch(self.package, instance, sizes, self.store.options.may_compile)
+
+    def with_room(self, like: Launch, rooms: Sizes) -> Launch:
+        """The launch with these capacities for its data-dependent variables."""
+        bucket = like.bucket.but({name: rooms[name] for name in like.variant.sized})
+        key = bucket, *like.sizes.values()
+        if (found := self._launches.get(key)) is None:
+            self._launches.put(key, found := self._launch(like.variant, bucket, like.sizes))
+        return found
+
+    def all_paths(self, sizes: Sizes) -> list[Variant]:
+        """The variants for these sizes: one for each way to branch on data-dependent ones."""
+        first, traced = self.variant(sizes), self.package.traced_sizes(sizes)
+        others = (v for v in self.package.variants if v.deferred and v.applies(traced))
+        return [first, *(v for v in others if v is not first)] if first.deferred else [first]
+
+    def elsewhere(self, failed: Launch, why: Miscounted, tried: list[Variant]) -> Launch:
+        """That of a variant which has not been `tried`, and whose guards hold for the counts."""
+        known = {**failed.sizes, **why.counts}
+        for variant in self.all_paths(failed.sizes):
+            if variant not in tried and variant.admits(known):
+                return self.in_variant(variant, failed.sizes)
+        raise self.package.refusal(known) or why
+
+    def in_variant(self, variant: Variant, sizes: Sizes) -> Launch:
+        if (found := self._launches.get(key := (variant, *sizes.values()))) is None:
+            launch = Runner.decide(self, sizes, variant=variant)
+            assert isinstance(launch, Launch)
+            self._launches.put(key, found := launch)
+        return found
 
     def bind(self, avals: Sequence[Aval]) -> dict[str, int]:
         """The sizes of the dimensions in a call with arrays of these types."""
@@ -130,6 +165,8 @@ class Runner:
         has_padded = any(isinstance(x, Padded) for x in arrays)
         stays = has_padded or keep_padding  # Its capacities are the caller's to rely on.
         adapts = self._adapts and isinstance(decision, Launch) and not stays
+        if isinstance(decision, Launch) and not decision.instance.is_final:
+            adapts = False  # Its bucket follows its counts.
         return Usage(decision, decision, on_device or stays, has_padded, keep_padding, adapts)
 
     def run(self, usage: Usage, weights: Weights, arrays: list[Array]) -> list[Array]:
@@ -138,6 +175,10 @@ class Runner:
         if usage.adapts:
             self._charge(usage)
         launch = usage.current
+        if launch.variant.computed:
+            assert isinstance(launch, Launch)
+            with host.own_transfers():
+                return self.store.counting(self._run_counted, launch, usage, weights, arrays)
         # Tiny calls spend their time here.
         if not usage.on_device and type(launch) is Launch and not launch.instance.is_placed:
             lane = launch, arrays, lanes.ONLY
@@ -163,11 +204,32 @@ class Runner:
                 parts.append(self.run(Usage(piece, piece), weights, some))
             results = rows.joined(launch.variant, parts)
             return self.placement.results(results, launch.variant) if usage.on_device else results
+        outputs = self._outputs(launch, usage, weights, arrays)
+        return launch.crop(outputs, usage.on_device, usage.keeps_padding)
+
+    def _outputs(
+        self, launch: Launch, usage: Usage, weights: Weights, arrays: list[Array]
+    ) -> list[Array]:
         if usage.has_padded:
             arrays = [*map(at_capacity, arrays, launch.instance.targets)]
         lane = launch, arrays, lanes.ONLY
-        outputs = lanes.run(launch.instance, self.store, weights, (lane,), usage.on_device)
-        return launch.crop(outputs, usage.on_device, usage.keeps_padding)
+        return lanes.run(launch.instance, self.store, weights, (lane,), usage.on_device)
+
+    def _run_counted(
+        self, first: Launch, usage: Usage, weights: Weights, arrays: list[Array]
+    ) -> Results:
+        if usage.has_padded and self.package.vouched.dims:
+            arrays = [*map(cropped, arrays)]
+
+        def attempt(launch: Launch) -> tuple[list[Array], Sizes]:
+            outputs = self._outputs(launch, usage, weights, [*arrays])
+            counts = launch.counts(outputs)
+            return launch.crop(outputs, usage.on_device, usage.keeps_padding), counts
+
+        results = self._counter.run(self, first, attempt)
+        if results.launch.variant is not first.variant:  # The next call is likely to go this way.
+            usage.current = results.launch
+        return results
 
     def _charge(self, usage: Usage) -> None:
         """Moves a shape to the bucket that suits it by now, and counts this call's padding."""

@@ -65,6 +65,10 @@ class Usage:
     changes: int = -1
     calls: int = 0
 
+    def decided(self, results: list[Array]) -> Launch | Split:
+        """What describes these results of a call. The data may have chosen their variant."""
+        return getattr(results, "launch", self.decision)
+
 
 class Usages(Table[Hashable, Usage]):
     """The calls of a shape that is dropped still count in `observed`."""

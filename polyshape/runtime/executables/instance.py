@@ -56,6 +56,7 @@ class Instance(abc.ABC):
         key: Equal for two instances only if one executable serves both.
         targets: The shapes that the executable takes the arguments in.
         elements: How many the dynamic ones have, padding included.
+        is_final: Whether no data can make a call run again, so that it may donate its arguments.
         constants: Weights that the program itself holds.
         is_placed: Whether it runs anywhere but on JAX's default device.
         uses_kernels: Whether it calls the CPU kernels, and takes its variant's weights packed.
@@ -73,6 +74,8 @@ class Instance(abc.ABC):
         self.variant = variant
         self.program = program
         self.capacities = capacities
+        has_room = not variant.sized or variant.with_most_room(capacities) == capacities
+        self.is_final = has_room and not (variant.deferred and variant.may_repeat)
         self.targets = [spec.at(capacities) for spec in program.layout.arguments]
         self.elements = sum(math.prod(self.targets[i]) for i in package.signature.dynamic_positions)
 
@@ -82,6 +85,8 @@ class Instance(abc.ABC):
         for name, capacity in self.capacities.items():
             if variable := self.variant.variables.get(name):
                 sizes[variable.dim] = variable.size(capacity)
+            elif name in self.variant.sized:
+                sizes[name.rpartition("_plus1")[0]] = capacity - 1
             else:
                 sizes[name] = capacity
         return sizes
@@ -157,7 +162,7 @@ class ModuleInstance(Instance):
         return self.program.inline(self.capacities, inputs, shapes, kernels=self.uses_kernels)
 
     def _donated(self) -> Sequence[int]:
-        return self._package.donated
+        return self._package.donated if self.is_final else ()
 
     def _compile(self, name: str) -> jax.stages.Compiled:
         program, (inputs, outputs) = self.program, self._types

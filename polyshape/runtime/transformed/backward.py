@@ -59,16 +59,18 @@ class Backward:
     Args:
         make: Builds a program. None for a loaded model.
         stored: The programs that the file held.
+        is_whole: Whether `make` has only the program for all results, as a `jax.export` artifact.
     """
 
     def __init__(
         self,
         make: Callable[[Part], Pullback] | None,
         stored: Mapping[Part, Pullback] | None = None,
+        is_whole: bool = False,
     ) -> None:
         self._make = make
         self._programs: dict[Part, Pullback] = dict(stored or {})
-        self.is_stored = make is None
+        self.is_stored = make is None or is_whole
 
     def program(self, part: Part) -> Pullback:
         if part not in self._programs and self._make is not None:
@@ -91,6 +93,8 @@ class Backward:
 
     def to_store(self, variants: Sequence[Variant]) -> dict[Part, Pullback]:
         if self.is_stored:
+            for index, variant in enumerate(variants) if self._make else ():
+                self.program(Part(index, variant.float_results))
             return self._programs
         found: dict[Part, Pullback] = {}
         for index, variant in enumerate(variants):

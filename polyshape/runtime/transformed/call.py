@@ -19,18 +19,20 @@ import numpy as np
 from jax import lax
 
 from polyshape.bucketing import arrays, host
+from polyshape.bucketing.extents import Capacities, to_jax
 from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.site import Site, rule
 from polyshape.call_op import Callee, Derivative, Extents, Flags, Forward, call_p, chosen
 from polyshape.frontend.meshes import sharded_like
 from polyshape.frontend.raising import checked
+from polyshape.frontend.reporting import CUT_A_FIXED_ARRAY
 from polyshape.inputs.arguments import type_of
 from polyshape.inputs.trees import Tree
 from polyshape.ir.checks import Check
 from polyshape.ir.program import Program
 from polyshape.ir.variant import Variant
 from polyshape.lowering import backend, compat
-from polyshape.lowering.dims import names
+from polyshape.lowering.dims import names, var
 from polyshape.lowering.errors import Error, Suggestion
 from polyshape.lowering.types import Array, Aval, AxisData, Extent
 from polyshape.runtime.arrays.weights import Weights
@@ -146,6 +148,17 @@ class _Model(Callee):
         vector = [jnp.stack(true_sizes).astype(np.int32)] if program.layout.padded else []
         placement, fills = self.runner.placement, self.runner.package.vouched.fills
         shardings = placement.arguments if placement.mesh is not None else ()
+        if self.variant.unbounded:
+            raise Error(
+                f"The model {self} has a size that no shape bounds, so it cannot be part of a "
+                "program that may not run again.",
+                Suggestion("call it outside jit and vmap."),
+                CUT_A_FIXED_ARRAY,
+            )
+        ranges = {name: (v.low, v.high) for name, v in self.variant.variables.items()}
+        most = Capacities(ranges, program.layout.padded, self.variant.computed, {}).of
+        rooms = {name: to_jax(most(var(name)), capacities) for name in self.variant.sized}
+        capacities = {**capacities, **rooms}
         return program.inline(capacities, [*vector, *inputs], shapes, fills, shardings)
 
 
