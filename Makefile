@@ -104,6 +104,7 @@ fuzz: $(VENV)/has-test
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.programs.fuzz
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.programs.fuzz --kind groups
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.programs.fuzz --kind ragged
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.programs.fuzz --kind counts
 	$(BIN)/python -m tests.programs.fuzz --kind ties
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.programs.fuzz_python
 

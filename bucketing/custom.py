@@ -115,6 +115,7 @@ _opaque_p.multiple_results = True
 _opaque_p.def_impl(lambda *args, fn, **_: fn(*args))
 _opaque_p.def_abstract_eval(lambda *_, results, **__: results)
 compat.register_lowering(_opaque_p, compat.lower_fun(_opaque_p.impl, multiple_results=True))
+compat.needs_devices(_opaque_p)  # As `custom_partitioning` does.
 ad.primitive_jvps[_opaque_p] = lambda primals, tangents, *, fn, **_: jax.jvp(
     fn, tuple(primals), tuple(map(ad.instantiate_zeros, tangents))
 )

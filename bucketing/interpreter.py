@@ -18,6 +18,7 @@ from jax.extend import core, source_info_util
 from polyshape.bucketing import arrays, custom, rules
 from polyshape.bucketing.extents import Extents
 from polyshape.bucketing.operand import Operand
+from polyshape.bucketing.rules import sharded
 from polyshape.bucketing.site import RULES, Rule, Site, Unpaddable, map_dims
 from polyshape.bucketing.survey import DEBUG_EFFECTS, Survey, makes_mask, runs_any
 from polyshape.lowering import compat
@@ -26,6 +27,8 @@ from polyshape.lowering.types import Array, Aval, Equation, Jaxpr, Var
 
 # The operand of each variable of the jaxpr that is being run.
 Env: TypeAlias = MutableMapping[Var, Operand]
+# JAX cannot lower a composite with symbolic sizes, so it is replaced by its body.
+_ALWAYS_REPLACED = frozenset({"composite", *sharded.TYPED})
 
 
 def gives_mask(eqn: Equation, operands: Sequence[Any]) -> bool:
@@ -59,7 +62,7 @@ class Interpreter:
         self._constants = constants
         self._stripped = frozenset(DEBUG_EFFECTS if strip_debug else ())
         self._same_scope = same_scope
-        self._survey = Survey(frozenset(constants), self._stripped | {"composite"})
+        self._survey = Survey(frozenset(constants), self._stripped | _ALWAYS_REPLACED)
 
     def shape_of(self, aval: Aval) -> Shape:
         return self.extents.capacities.shape(getattr(aval, "shape", ()))
@@ -126,8 +129,8 @@ class Interpreter:
         site = Site(self, eqn, uses.variables)
         padded = uses.variables & self.extents.capacities.padded
         rule = forced or custom.rule_for(eqn) or RULES.get(site.name)
-        # JAX cannot lower a composite with symbolic sizes, so it is always replaced by its body.
         must_enter = forced or (uses.inner and (not self._same_scope or site.name == "composite"))
+        must_enter = must_enter or site.name in sharded.TYPED
         must_enter = must_enter or (self.extents.live is not None and runs_any(eqn, ["while"]))
         if not padded and not must_enter and not (uses.marked and rule):
             results = site.bind(*(x.data for x in operands))

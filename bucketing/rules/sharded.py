@@ -11,12 +11,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax import lax
 
 from polyshape.bucketing.operand import Operand, regroup
 from polyshape.bucketing.site import Site, rule
 from polyshape.lowering import compat
 from polyshape.lowering.dims import Shape
 from polyshape.lowering.types import Array, Jaxpr
+
+# These need types that say what differs between shards, which a masked body does without.
+TYPED = ("pvary", "psum_invariant", "all_gather_invariant")
 
 
 def _regrouped(
@@ -69,10 +73,15 @@ def shard_map(
     ]
 
 
-@rule(*"psum psum_invariant pmax pmin ppermute pbroadcast".split())
+@rule(*"psum pmax pmin ppermute pbroadcast".split())
 def across_shards(site: Site, *operands: Operand, **_: object) -> Any:
     """These combine or move whole arrays, element by element."""
     return site.bind(*(x.data for x in operands))
+
+
+@rule("psum_invariant")
+def psum_invariant(site: Site, *operands: Operand, axes: Sequence[str]) -> list[Array]:
+    return [lax.psum(x.data, axes) for x in operands]
 
 
 @rule("pvary")
@@ -84,7 +93,11 @@ def pvary(site: Site, *operands: Operand, **_: object) -> list[Operand]:
 def all_gather(
     site: Site, x: Operand, *, all_gather_dimension: int, axis_size: int, tiled: bool, **_: object
 ) -> Array:
-    data, axis = site.bind(x.data), all_gather_dimension
+    axis, params = all_gather_dimension, site.eqn.params
+    groups = params.get("axis_index_groups")
+    data = lax.all_gather(
+        x.data, params["axis_name"], axis_index_groups=groups, axis=axis, tiled=tiled
+    )
     if not tiled or not x.padded_axes([axis]):
         return data
     return regroup(site.extents, data, axis, (axis_size, x.shape[axis]), (site.shape[axis],))

@@ -64,6 +64,7 @@ from polyshape.lowering.compat.lowerings import (
     lowered_function,
     lowerings,
     merge_module,
+    needs_devices,
     sampler,
 )
 from polyshape.lowering.compat.names import JAXLIB_VERSION, Feature, MissingName, lacking

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax.experimental import checkify
+from jax.extend import source_info_util
 
 from polyshape.lowering.compat.names import private
 from polyshape.lowering.types import TreeDef
@@ -38,6 +39,8 @@ def plain_exception(treedef: TreeDef) -> tuple[Any, ...] | None:
 
 
 def exception_structure(name: str, children: Any, static: Any) -> TreeDef:
+    here = source_info_util.current().traceback  # `throw` needs one.
+    static = here if static is None else (here, *static[1:])
     return jax.tree.structure(_EXCEPTIONS[name].tree_unflatten(static, children))
 
 

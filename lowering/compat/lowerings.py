@@ -29,6 +29,10 @@ geqp3: Callable[..., Any] = private("lax.linalg:geqp3")
 _poisson = private("random.core:_poisson_impl_local")
 _gamma = private("random.core:_gamma_impl_local", "random.core:_gamma_impl")
 _ragged_dot = private("lax.lax:_ragged_dot_general_impl")
+# Tells `jax.jit` that a primitive may lower to one that must know its devices.
+needs_devices: Callable[[Any], None] = private(
+    "dispatch:prim_requires_devices_during_lowering.add", otherwise=lambda _: None
+)
 
 
 def merge_module(ctx: LoweringContext, module: IrModule) -> str:

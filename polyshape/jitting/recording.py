@@ -92,7 +92,10 @@ class Recordings:
     def keep(self, recording: Recording, size: int = 0) -> None:
         """Makes it the one to use at its sizes."""
         watching = recording.observer
-        key = (*recording.ints.items(), bool(watching.mirrored))
+        path = frozenset(
+            f.condition for f in watching.facts if f.condition.names & watching.computed.keys()
+        )
+        key = (*recording.ints.items(), bool(watching.mirrored), path)
         self._table.put(key if recording.is_real else recording, recording, size)
 
     def newest(self) -> list[Recording]:

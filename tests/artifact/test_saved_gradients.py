@@ -11,7 +11,7 @@ from jax import lax
 
 import polyshape as ps
 from tests import golden
-from tests.harness import count_compiles, strategies
+from tests.harness import assert_same, count_compiles, floats, strategies
 
 AXES = ({0: ps.Dim("n", max=8)},)
 
@@ -199,3 +199,20 @@ def test_a_file_without_a_selective_program_is_right_or_says_so(transform, reloa
     assert_right(model, golden.heads, (1, 2), ramp(5) + 1, transform)
     with pytest.raises((ps.CheckError, jax.errors.JaxRuntimeError), match="Export the model again"):
         transform(gradient(model, (1, 2)))(ramp(5)).block_until_ready()
+
+
+def test_a_jax_export_artifact_keeps_its_gradient(tmp_path):
+    def fn(w, x, ids):
+        return jax.nn.logsumexp(jnp.tanh(x @ w)[ids]), ids + 1
+
+    (n,) = jax.export.symbolic_shape("n")
+    types = ((4,), np.float32), ((n, 4), np.float32), ((n,), np.int32)
+    exported = jax.export.export(jax.jit(fn))(*(jax.ShapeDtypeStruct(*t) for t in types))
+    model = ps.from_exported(exported.serialize(vjp_order=1))
+    args = floats(4), floats(5, 4), np.arange(5, dtype=np.int32) // 2
+    expected = jax.grad(fn, (0, 1), has_aux=True)(*args)
+    model.save(tmp_path / "model", vjp=True)
+    for each in model, ps.load(tmp_path / "model"):
+        assert_same(jax.grad(each, (0, 1), has_aux=True)(*args), expected)
+    with pytest.raises(ps.Error, match="no backward program"):
+        jax.grad(ps.from_exported(exported.serialize()), has_aux=True)(*args)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
@@ -164,3 +165,53 @@ def test_a_wrapped_function_can_be_transformed():
 def test_bad_registrations(target, rule):
     with pytest.raises(ps.SpecError):
         ps.register_padding(target, rule)
+
+
+def _in_blocks(x, scale):
+    assert len(x) % 8 == 0
+    return jax.nn.softmax(x.reshape(-1, 8, 4) * scale).reshape(x.shape), x.T
+
+
+def _partitioned():
+    fn = custom_partitioning(lambda x: jax.nn.softmax(x))
+    fn.def_partition(
+        lambda mesh, taken, made: (mesh, jax.nn.softmax, made.sharding, (taken[0].sharding,)),
+        sharding_rule="i j k -> i j k",
+    )
+    return fn
+
+
+@pytest.mark.parametrize("how", ["jit", "file"])
+def test_a_kernel_that_takes_only_whole_blocks(how, reloaded):
+    def fn(x):
+        rows, columns = ps.with_padding(_in_blocks, "n _, _")(x, jnp.arange(4.0))
+        return rows.mean(0), columns
+
+    calls = [(floats(n, 4),) for n in (3, 19, 24, 27)]
+    options = {"dynamic_axes": ([0],), "buckets": [4, 32], "strict": True}
+    model = ps.jit(fn, **options) if how == "jit" else reloaded(ps.export(fn, *calls[1], **options))
+    check(model, lambda x: (jax.nn.softmax(x * jnp.arange(4.0)).mean(0), x.T), calls, compiles=2)
+
+
+def test_a_block_that_the_kernel_does_not_check():
+    def whole_blocks(x):
+        return jnp.where(jnp.arange(len(x)) < len(x) // 6 * 6, 2 * x, np.nan)
+
+    assert_same(ps.with_padding(whole_blocks, "n", multiple_of=6)(floats(7)), 2 * floats(7))
+    with pytest.raises(ps.SpecError, match="cannot be cut"):
+        ps.with_padding(lambda x: x.reshape(-1, 8).sum(1), "n")(floats(7))
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_kernel_with_custom_partitioning(is_sharded):
+    kernel = _partitioned()
+
+    def fn(x):
+        return ps.with_padding(kernel, "_ n _")(x).mean(1)
+
+    mesh = jax.sharding.Mesh(jax.devices(), "data")
+    calls = [(floats(4, n, 3),) for n in (5, 7, 8)]
+    if is_sharded:
+        calls = jax.device_put(calls, jax.NamedSharding(mesh, jax.P("data")))
+    jitted = ps.jit(fn, dynamic_axes=([1],), strict=True)
+    assert_same([jitted(*x) for x in calls], [jax.nn.softmax(*x).mean(1) for x in calls])

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import io_callback
+from jax.experimental import checkify, io_callback
 
 import polyshape as ps
 from tests.harness import assert_same, check, floats, line_of, strategies
@@ -245,3 +245,21 @@ def test_a_stripped_callback_is_no_check():
         return lax.cond(x.max() > 9, CALLBACKS["debug_callback"], jnp.sqrt, positive(x))
 
     assert_same(export(fn, strip_debug=True)(bad(5, 10)), bad(5, 10))
+
+
+def test_a_checkify_error_survives_a_file(reloaded):
+    def logs(x):
+        checkify.check(x[0] > 0, "{} is not positive, nor {name}", x[0], name=x[:2].sum())
+        return jnp.log(x).mean()
+
+    fn = checkify.checkify(logs, checkify.user_checks | checkify.float_checks)
+    model = reloaded(ps.export(fn, floats(5), dynamic_axes=([ps.Dim("n", min=2)],)))
+    messages = []
+    for x in np.float32([[1, 2, 3, 4, 5], [-1, 2, 3, 4, 5], [1, -2, 3, 4, 5]]):
+        (error, found), (expected, value) = model(x), jax.jit(fn)(x)
+        assert_same(found, value)
+        assert error.get() == expected.get()
+        messages.append(error.get())
+    assert len(set(messages)) == 3
+    with pytest.raises(checkify.JaxRuntimeError, match="nan generated"):
+        error.throw()

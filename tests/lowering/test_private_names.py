@@ -12,13 +12,14 @@ from polyshape.lowering.compat import names
 from tests.harness import ROOT, run_python
 
 PLACES = """
-    array:ArrayImpl checkify:next_code config:_check_vma config:config._value_holders
-    config:disable_jit
-    config:hlo_source_file_canonicalization_regex config:persistent_cache_min_compile_time_secs
-    config:trace_context config:trace_context_names config:traceback_in_locations_limit
-    core:auto_insert_reshard core:canonicalize_slice core:concrete_or_error core:dimension_as_value
-    core:no_axis_name core:top_axis_env core:trace_ctx core:trace_state_clean
-    dispatch:BACKEND_COMPILE_EVENT effects:control_flow_allowed_effects.add_type
+    array:ArrayImpl checkify:DivisionByZeroError checkify:ErrorEffect checkify:FailedCheckError
+    checkify:NaNError checkify:OOBError checkify:next_code config:_check_vma
+    config:config._value_holders config:disable_jit config:hlo_source_file_canonicalization_regex
+    config:persistent_cache_min_compile_time_secs config:trace_context config:trace_context_names
+    config:traceback_in_locations_limit core:auto_insert_reshard core:canonicalize_slice
+    core:concrete_or_error core:dimension_as_value core:no_axis_name core:top_axis_env
+    core:trace_ctx core:trace_state_clean dispatch:BACKEND_COMPILE_EVENT
+    dispatch:prim_requires_devices_during_lowering.add effects:control_flow_allowed_effects.add_type
     effects:custom_derivatives_allowed_effects.add_type effects:remat_allowed_effects.add_type
     export.shape_poly:BoundsPrecision.BEST export.shape_poly:ShapeConstraints
     export.shape_poly:SymbolicScope export.shape_poly:_DimExpr._from_var
@@ -35,22 +36,23 @@ PLACES = """
     jax.core:ShapedArray.str_short jax.core:Tracer.shape jax.core:Tracer.size jax.numpy:array_equal
     jax.numpy:array_equiv jax.numpy:corrcoef jax.numpy:cov jax.tree_util:PyTreeDef.__getstate__
     jaxlib.xla_client:DeviceList jaxlib.xla_client:custom_call_targets
-    lax.control_flow.loops:associative_scan lax.convolution:operator lax.lax:_clamp_and_cast_index
+    lax.control_flow.loops:associative_scan lax.control_flow.loops:scan
+    lax.control_flow.loops:while_loop lax.convolution:operator lax.lax:_clamp_and_cast_index
     lax.lax:_convert_element_type lax.lax:_ragged_dot_general_impl lax.lax:_reduce_jvp
     lax.lax:ragged_dot_general lax.linalg:geqp3 lax.linalg:geqrf lax.linalg:initialize_lapack
-    lax.slicing:_gather_shape_rule lax.slicing:_scatter_shape_rule lax.utils:int_dtype_for_dim
-    lax.utils:int_dtype_for_shape mesh:get_concrete_mesh monitoring:get_event_duration_listeners
-    nn.functions:_get_window_mask numpy.einsum:_poly_einsum_handlers numpy.einsum:opt_einsum
-    numpy.fft:operator numpy.indexing:IndexingStrategy numpy.indexing:_normalize_index
-    numpy.indexing:_parse_indices numpy.indexing:rewriting_take numpy.lax_numpy:_arange
-    numpy.lax_numpy:_conv numpy.lax_numpy:_interp numpy.lax_numpy:_pad_wrap numpy.lax_numpy:_split
-    numpy.lax_numpy:diag_indices numpy.lax_numpy:digitize numpy.lax_numpy:histogram
-    numpy.lax_numpy:nonzero numpy.lax_numpy:roll numpy.lax_numpy:searchsorted
-    numpy.polynomial:polyfit numpy.setops:_unique numpy.setops:_unique_sorted_mask
-    numpy.setops:operator numpy.setops:unique random.core:_gamma_impl_local
-    random.core:_poisson_impl_local random.core:_shuffle sharding_impls:_internal_use_concrete_mesh
-    source_info_util:_source_info_context source_info_util:user_frames util:register_cache
-    xla_bridge:canonicalize_platform
+    lax.utils:int_dtype_for_dim lax.utils:int_dtype_for_shape literals:TypedNdArray
+    mesh:get_concrete_mesh monitoring:get_event_duration_listeners nn.functions:_get_window_mask
+    numpy.einsum:_poly_einsum_handlers numpy.einsum:opt_einsum numpy.fft:operator
+    numpy.indexing:IndexingStrategy numpy.indexing:_normalize_index numpy.indexing:_parse_indices
+    numpy.indexing:rewriting_take numpy.lax_numpy:_arange numpy.lax_numpy:_conv
+    numpy.lax_numpy:_interp numpy.lax_numpy:_pad_wrap numpy.lax_numpy:_split
+    numpy.lax_numpy:compress numpy.lax_numpy:diag_indices numpy.lax_numpy:digitize
+    numpy.lax_numpy:histogram numpy.lax_numpy:nonzero numpy.lax_numpy:repeat numpy.lax_numpy:roll
+    numpy.lax_numpy:searchsorted numpy.polynomial:polyfit numpy.setops:_unique
+    numpy.setops:_unique_sorted_mask numpy.setops:operator numpy.setops:unique
+    random.core:_gamma_impl_local random.core:_poisson_impl_local random.core:_shuffle
+    sharding_impls:_internal_use_concrete_mesh source_info_util:_source_info_context
+    source_info_util:user_frames util:register_cache xla_bridge:canonicalize_platform
 """.split()
 # Some supported JAX lacks these, and has no need of them.
 NOT_IN_ALL = {

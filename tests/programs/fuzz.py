@@ -18,6 +18,7 @@ from jax import lax
 import polyshape as ps
 from polyshape.bucketing import host
 from tests import harness
+from tests.programs.fuzz_counts import check_counts
 from tests.programs.fuzz_kernels import check_groups, check_ties
 from tests.ragged import examples as ragged
 
@@ -323,6 +324,7 @@ def check_ragged(seed):
 
 
 CHECKS = {
+    "counts": check_counts,
     "ragged": check_ragged,
     "plain": check_program,
     "growing": check_growing,
@@ -338,7 +340,7 @@ def _attempt(kind, seed):
     try:
         CHECKS[kind](seed)
     except Exception:
-        described = "" if kind in ("groups", "ties", "ragged") else program(seed)[1]
+        described = "" if kind in ("groups", "ties", "ragged", "counts") else program(seed)[1]
         return f"seed {seed}: {described}\n{traceback.format_exc(limit=-2)[-900:]}"
     return None
 

@@ -192,3 +192,35 @@ def test_jit_rounds_buckets_to_the_mesh():
     axes = ({0: ps.Dim("n", max=30)},)
     jitted = ps.jit(lambda x: x - x.mean(0), dynamic_axes=axes, buckets=[10, 50], in_shardings=rows)
     check(jitted, lambda x: x - x.mean(0), [(floats(n, 2),) for n in (4, 8, 16, 28)], compiles=2)
+
+
+def _in_shards(body, taken, made):
+    return jax.shard_map(body, mesh=mesh_of(4), in_specs=taken, out_specs=made)
+
+
+def _pooled(x):
+    return jax.lax.pmean(jax.nn.logsumexp(x, axis=-1).mean(), "data")
+
+
+def _exchanged(x):
+    whole = jax.lax.all_gather(x - x.mean(1, keepdims=True), "data", axis=1, tiled=True)
+    turned = jax.lax.ppermute(x, "data", [(i, (i + 1) % 4) for i in range(4)])
+    return jax.lax.psum_scatter(whole.cumsum(1), "data", scatter_dimension=1, tiled=True) + turned
+
+
+SHARDED = {
+    "free_length": lambda x: _in_shards(_pooled, P("data"), P())(x),
+    "gradient": lambda x: jax.grad(_in_shards(_pooled, P("data"), P()))(x),
+    "split_length": lambda x: _in_shards(_exchanged, P(None, "data"), P(None, "data"))(x),
+    "pmap": lambda x: jax.pmap(_pooled, "data")(x.reshape(4, 2, -1)),
+}
+
+
+@pytest.mark.parametrize("how", ["jit", pytest.param("file", marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", SHARDED)
+def test_shard_map_is_padded(name, how, reloaded):
+    fn, calls = SHARDED[name], [(floats(8, n),) for n in (20, 24, 32)]
+    options = {"dynamic_axes": ({1: "n"},), "buckets": [32], "strict": True}
+    model = ps.jit(fn, **options) if how == "jit" else reloaded(ps.export(fn, *calls[0], **options))
+    assert_same([model(*call) for call in calls], [jax.jit(fn)(*call) for call in calls])
+    assert model.stats.compiles == 1

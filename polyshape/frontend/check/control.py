@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import Any
 
 from polyshape.frontend import replay
 from polyshape.frontend.check.forms import Values, form
@@ -45,6 +46,32 @@ def cond(at: Numbering, eqn: Equation, operands: Values) -> Values:
     for values, out in zip(columns, eqn.outvars, strict=True):
         results.append(made := at.made("cond", (), [*before, *values], out))
         at.outcomes[made.base] = key, values
+    return results
+
+
+@form("shard_map")
+def shard_map(at: Numbering, eqn: Equation, operands: Values) -> Values:
+    """A backward pass gets its residuals from an earlier one, which puts together what it splits."""
+    params, jaxpr = eqn.params, compat.open_jaxpr(eqn.params["jaxpr"])[0]
+    mesh = at.key_of((params["mesh"], params["newly_manual_axes"]))
+
+    def shard(x: Value, spec: Any, v: Var) -> Value:
+        if not any(spec):
+            return x
+        is_whole = isinstance(x, Strided) and x == Strided.whole(x.base, x.shape)
+        earlier, parts = at.outcomes.get(at.view(x).base, (None, ())) if is_whole else (None, ())
+        return parts[0] if earlier == (mesh, spec) else at.made("shard", (mesh, spec), [x], v)
+
+    given = [*map(shard, operands, params["in_specs"], jaxpr.invars)]
+    *parts, effects = at.body(params["jaxpr"], given)
+    if eqn.effects:
+        at.effect("shard_map", (), [effects])
+    results = []
+    for part, spec, out in zip(parts, params["out_specs"], eqn.outvars, strict=True):
+        if any(spec):
+            whole = at.made("shards", (mesh, spec, part.shape), [part], out)
+            at.outcomes[whole.base], part = ((mesh, spec), [part]), whole
+        results.append(part)
     return results
 
 

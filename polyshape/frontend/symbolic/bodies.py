@@ -88,22 +88,29 @@ def _groups(*trees: Any, known: Groups = ()) -> Groups:
     return [*found.values()]
 
 
+def _start_again(watching: Observer, why: BaseException, asked: tuple[int, int]) -> None:
+    """What the abandoned trace of a body has asked says nothing about the next."""
+    watching.doubts.forget(why)
+    watching.take_back(*asked)
+    selection.trace_afresh(watching)
+
+
 def _attempt(plain: Callable[[], Any], sized: Callable[[Observer], Any]) -> Any:
     watching = observer.current.get()
     if watching is None or not watching.is_running:
         return plain()
-    depth = len(watching.bodies)
+    depth, known = len(watching.bodies), (len(watching.facts), len(watching.aliases))
     try:
         with watching.body(is_scoped=False):
             return plain()
     except NeedsScope as need:
         if need.depth != depth:
             raise
-        watching.doubts.forget(need)
+        _start_again(watching, need, known)
     except TypeError as error:
         if _OTHER_SHAPES not in str(error):
             raise
-        watching.doubts.forget(error)
+        _start_again(watching, error, known)
     return sized(watching)
 
 
@@ -119,6 +126,7 @@ def _loop(watching: Observer, run: Callable[..., Any], init: Any, steps: Extent 
     for a function that only reads the carry.
     """
     groups: Groups = ()
+    asked = len(watching.facts), len(watching.aliases)
     while True:
         buffers = _Buffers(watching, groups)
 
@@ -145,7 +153,7 @@ def _loop(watching: Observer, run: Callable[..., Any], init: Any, steps: Extent 
             return buffers.taken(last), rest
         except _Changes as changes:
             groups = changes.groups
-            watching.doubts.forget(changes)
+            _start_again(watching, changes, asked)
 
 
 def _largest(watching: Observer, first: Size, old: Size, new: Size, steps: Extent | None) -> Size:

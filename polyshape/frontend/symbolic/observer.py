@@ -238,6 +238,13 @@ class Observer:
         if call is not None and self.is_running:
             self.doubts.entered(call, caller, *sizes)
 
+    def take_back(self, facts: int, aliases: int) -> None:
+        """Forgets what was asked about data-dependent sizes since there were so many of each."""
+        dropped = [f for f in self.facts[facts:] if f.condition.names & self.computed.keys()]
+        self.facts[facts:] = [fact for fact in self.facts[facts:] if fact not in dropped]
+        self._known -= {fact.condition for fact in dropped}
+        del self.aliases[aliases:]
+
     def wrote(self, variables: frozenset[str], frame: FrameType) -> None:
         actor, logs = frames.acting(frame), False
         for inner, _ in traceback.walk_stack(frame):

@@ -43,6 +43,11 @@ def forget_nested_traces() -> None:
     _generation += 1
 
 
+def trace_afresh(watching: Observer) -> None:
+    """Has the rest of this run find nothing in the caches of `jax.jit`."""
+    watching.until_done.enter_context(own_caches(apart=True))
+
+
 def is_data(x: Array) -> bool:
     """Whether its values are unknown, in a trace that can have data-dependent sizes."""
     is_traced = isinstance(x, jax.core.Tracer) and observer.current.get() is not None
@@ -60,7 +65,7 @@ def is_integer(x: Array) -> bool:
 def _define(watching: Observer, value: Array, limit: Extent, **params: bool) -> Extent:
     variable = watching.new_variable(limit)
     forget_nested_traces()
-    watching.until_done.enter_context(own_caches(apart=True))  # Each call makes its own size.
+    trace_afresh(watching)  # Each call of a nested `jax.jit` makes a size of its own.
     define_size_p.bind(value, variable=variable, **params)
     return variable - 1
 
@@ -111,20 +116,29 @@ def _concrete(x: Array) -> Array:
 
 
 def _positions(mask: Array) -> Array:
-    """Where a vector of booleans is true."""
+    """Where an array of booleans is true, as positions among all its elements."""
     trace = observer.current.get()
     if trace is None or not isinstance(mask, jax.core.Tracer):
         return np.flatnonzero(_concrete(mask))
-    length = mask.shape[0]
-    if type(length) is int and length == 0:
+    if any(type(size) is int and size == 0 for size in mask.shape):
         return np.zeros(0, np.int32)
     # One mask gives one size, so that what it selects from different arrays can be combined.
     if id(mask) not in trace.counts:
-        trace.counts[id(mask)] = mask, size_from(trace, mask.sum(dtype=np.int32), length)
-    slots = jnp.where(mask, jnp.cumsum(mask, dtype=np.int32) - 1, length)
+        trace.counts[id(mask)] = mask, size_from(trace, mask.sum(dtype=np.int32), mask.size)
+    # Axis by axis, since to flatten padded axes would move all their elements.
+    before: Array = np.int32(0)
+    position: Array = np.int32(0)
+    for axis, size in enumerate(mask.shape):
+        counts = mask.sum(range(axis + 1, mask.ndim), np.int32, keepdims=True)
+        before = before + (lax.cumsum(counts, axis) - counts)
+        position = position * jnp.asarray(size, np.int32) + lax.broadcasted_iota(
+            np.int32, counts.shape, axis
+        )
+    slots = lax.expand_dims(jnp.where(mask, before, INT32_MAX), (mask.ndim,))
     blank = jnp.zeros(trace.counts[id(mask)][1], np.int32)
-    numbers = lax.ScatterDimensionNumbers((), (0,), (0,))
-    return lax.scatter(blank, slots[:, None], lax.iota(np.int32, length), numbers, mode="drop")
+    return lax.scatter(
+        blank, slots, position, lax.ScatterDimensionNumbers((), (0,), (0,)), mode="drop"
+    )
 
 
 def take(x: Array, positions: Array, axis: int) -> Array:
@@ -144,7 +158,7 @@ def compress(mask: Array, x: Any, axis: int = 0) -> Any:
     pytree of arrays.
     """
     mask = _as_mask(mask)
-    positions = _positions(mask if mask.ndim == 1 else mask.reshape(mask.size))
+    positions = _positions(mask if mask.ndim else mask.reshape(1))
 
     def select(leaf: Array) -> Array:
         leaf = jnp.asarray(leaf)
@@ -166,7 +180,7 @@ def nonzero(x: Array) -> tuple[jax.Array, ...]:
     mask = _as_mask(x)
     if not mask.ndim:
         raise ShapeError("nonzero needs an array with at least one axis.")
-    rest = jnp.asarray(_positions(mask if mask.ndim == 1 else mask.reshape(mask.size)), int)
+    rest = jnp.asarray(_positions(mask), int)
     found = []
     for size in mask.shape[:0:-1]:
         divisor = jnp.maximum(jnp.asarray(size, rest.dtype), 1)

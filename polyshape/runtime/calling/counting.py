@@ -28,7 +28,7 @@ from polyshape.tables import Table
 # The most bytes of one array whose size no shape bounds.
 MAX_ARRAY_BYTES = 2**31
 # Past this, a carry that grows by a thousandth at a time is taken to be in an endless loop.
-MAX_SLOW_GROWTH = 2**16
+MAX_SLOW_GROWTH = 2**15
 _CALLS_REMEMBERED = 8
 _ROOMS = three_bit(min=LEAST_ROOM)
 _CHECK_THE_DATA = Suggestion("check the data, and that each loop ends; or work on it in pieces.")
