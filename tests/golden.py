@@ -12,6 +12,7 @@ import typing
 import jax
 import jax.numpy as jnp
 import msgspec
+import numpy as np
 
 import polyshape as ps
 from polyshape.artifact import codec, schema
@@ -36,6 +37,12 @@ def guarded(params, x):
 
 def selected(x):
     return ps.ops.compress(x > 0, x), ps.ops.compress(x > 0, x).max()
+
+
+def counted(x):
+    if len(kept := x[x > 1]) == 0:
+        return x
+    return jnp.arange(40 * (x > 0).sum()) * kept.max()
 
 
 def per_row_kernel(x):
@@ -166,6 +173,12 @@ MODELS = {
         [(floats(5), 3), (floats(7), 6)],
         1,
     ),
+    "counted": (
+        counted,
+        lambda: ps.export(counted, floats(2), dynamic_axes=([0],), buckets=[8]),
+        [(np.float32(x),) for x in ([2, -1, 3, 1], [1, 0, 1], [0, 5, 0])],
+        3,
+    ),
     "heads": (heads, lambda: ps.export(heads, floats(2), dynamic_axes=([0],)), _vectors(5, 7), 1),
     "activated": (
         activated,
@@ -178,7 +191,7 @@ MODELS = {
 }
 
 FIRST_FORMAT = dict.fromkeys(MODELS, 1) | {"kernels": 3, "checked": 4, "heads": 4, "activated": 4}
-FIRST_FORMAT["windows"] = 5
+FIRST_FORMAT |= {"windows": 5, "counted": 6}
 
 
 def fields():

@@ -63,7 +63,7 @@ def with_weak_type(x: Array, weak: bool) -> Array:
 
 
 def weakly_typed(x: Array) -> Array:
-    """A NumPy array that JAX promotes as it does Python's scalars, also once it has been pickled."""
+    """A NumPy array that JAX promotes as it does Python's scalars, also after pickling."""
     return _Typed(x, jax.core.ShapedArray(x.shape, x.dtype, weak_type=True)) if _Typed else x
 
 

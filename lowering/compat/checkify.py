@@ -26,7 +26,7 @@ def plain_effect(key: Any) -> Any:
 
 
 def plain_exception(treedef: TreeDef) -> tuple[Any, ...] | None:
-    """The structure of one of `checkify`'s exceptions, without its traceback. None for any other."""
+    """That of one of `checkify`'s exceptions, without its traceback. None for any other."""
     exception = treedef.unflatten([0] * treedef.num_leaves)
     if type(exception) not in _EXCEPTIONS.values():
         return None

@@ -42,7 +42,7 @@ _CLEAR = np.int32(0)
 Around: TypeAlias = Sequence[Equation]
 _ON_SIZES = ("define_size", "need_room", "require")
 CUT_A_FIXED_ARRAY = Suggestion(
-    "bound it by a shape: cut an array of fixed size, as in jnp.arange(100)[:count], or pass length=."
+    "cut an array of fixed size, as in jnp.arange(100)[:count], or pass length= or size=."
 )
 
 
@@ -99,7 +99,7 @@ def reporting(trace: Trace, callbacks: Collection[str] = ()) -> Trace:
 
 
 def with_report(trace: Trace, jaxpr: Jaxpr, callbacks: Collection[str]) -> tuple[Jaxpr, Reporter]:
-    """A jaxpr over the trace's sizes that returns the code, if it has checks, and the counts too."""
+    """The jaxpr with its code after its results, if it has checks, and then the counts."""
     reporter = Reporter(trace, callbacks)
 
     def reported(*args: Array) -> list[Array]:
@@ -294,7 +294,7 @@ class Reporter:
                 report = report.failing(is_right, STOPPED)
                 continue
             needed = Condition(shown(guard.condition.size, {}), guard.condition.op)
-            why = f"In a loop or a branch, the data gave a size that this line cannot take: it needs {needed}."
+            why = f"In a loop or a branch, this line needs {needed}, which the data does not meet."
             report = self._checking(report, is_right, why, guard.location)
         return report, results
 

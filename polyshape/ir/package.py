@@ -158,8 +158,8 @@ class Package:
                 where = " and ".join(str(Condition(shown(c.size, {}), c.op)) for c in conditions)
                 return ShapeError(
                     f"The function cannot take {given}"
-                    f"{''.join(map(self.signature.origin, involved))}. Where {where}, it fails with "
-                    f"{refusal.reason}",
+                    f"{''.join(map(self.signature.origin, involved))}. Where {where}, it "
+                    f"fails with {refusal.reason}",
                     location=refusal.location,
                 )
         return None

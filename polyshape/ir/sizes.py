@@ -90,7 +90,7 @@ def with_rooms(
     capacities: Mapping[str, int],
     wanted: Mapping[str, int],
 ) -> dict[str, int]:
-    """`capacities`, and one for each `sized` variable: as `wanted`, but no more than it can need."""
+    """`capacities`, and one for each `sized` variable: as `wanted`, up to what it can need."""
     found = dict(capacities)
     for name, limit in computed.items() if sized else ():
         ends = {n: (1, found[n]) for n in names(limit)}

@@ -55,7 +55,7 @@ def _batch(
 ) -> tuple[list[Array], list[int | None]]:
     if any(getattr(effect, "name", None) == axis.name for effect in program.effects):
         raise ExportError(
-            f"Inside ps.vmap, a collective cannot use the axis {axis.name!r} of a jax.vmap around it.",
+            f"Inside ps.vmap, a collective cannot use the axis {axis.name!r} of an outer jax.vmap.",
             Suggestion("return the value, and apply the collective outside ps.vmap."),
         )
     if all(each is None for each in axes):

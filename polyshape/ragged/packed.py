@@ -218,7 +218,7 @@ def reduction(op: Op, x: Value, *, axes: Sequence[int], **_: object) -> Results:
 
 
 def _is_plain_number(dtype: Any) -> bool:
-    return (dtype.kind in "iuf" and dtype.isbuiltin == 1) or dtype == jnp.bfloat16
+    return bool(dtype == jnp.bfloat16 or (dtype.kind in "iuf" and dtype.isbuiltin == 1))
 
 
 def _by_example(frame: Frame, size: Size, data: Array, name: str) -> Array:

@@ -82,7 +82,7 @@ class Plan:
             )
         if any(trace.computed[name] == UNBOUNDED + 1 for name in defined(trace.written)):
             raise ExportError(
-                "The function has a size that no shape bounds, and ps.vmap cannot run again with more room.",
+                "The function has a size that no shape bounds, so ps.vmap cannot make room for it.",
                 CUT_A_FIXED_ARRAY,
                 location=self.batch.location,
             )
@@ -117,8 +117,8 @@ class Plan:
             trace = program.trace
             members = left & meet((g.condition for g in trace.guards), sizes, examples)
             if len(trace.conditions) > len(trace.guards):  # The data decides too.
-                fixed = jax.tree.map(lax.stop_gradient, (consts, block.data))
-                _, frame = self._run_one(_only_counting(program), *fixed, sizes, members)
+                fixed, data = jax.tree.map(lax.stop_gradient, (consts, block.data))
+                _, frame = self._run_one(_only_counting(program), fixed, data, sizes, members)
                 members &= meet(trace.conditions, sizes | frame.counts(), examples)
             memberships.append(members)
             left &= ~members

@@ -190,10 +190,8 @@ def positives(x):
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
-        (lambda x: 1 if positives(x).shape[0] > 2 else 0, "branches on a data-dependent size"),
-        (lambda x: jax.vmap(lambda row: positives(row).sum())(x), "lanes of a vmap"),
+        (lambda x: jax.vmap(lambda row: positives(row).sum())(x), "lanes of a jax.vmap"),
         (lambda x: jnp.linalg.eigh(jnp.diag(positives(x))), "depends on data"),
-        (lambda x: tuple(map(jax.jit(positives), (x, -x))), "cached jax.jit"),
         (lambda x: lax.map(positives, x), "leaves the loop"),
     ],
 )

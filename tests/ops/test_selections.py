@@ -259,7 +259,10 @@ def test_cases(name, how, reloaded):
 @pytest.mark.large
 @pytest.mark.parametrize(
     "name",
-    "untaken_branch_would_fail branch_on_the_length top_three integers_in_slices groups_in_a_scan gradient_through_a_scan branches_of_different_sizes carry_grows_five_times".split(),
+    """
+    untaken_branch_would_fail branch_on_the_length top_three integers_in_slices groups_in_a_scan
+    gradient_through_a_scan branches_of_different_sizes carry_grows_five_times
+    """.split(),
 )
 def test_cases_in_a_ragged_batch(name):
     fn, _ = CASES[name]

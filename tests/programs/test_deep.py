@@ -150,8 +150,8 @@ def test_an_export_names_no_variable_of_its_own(dim, fn, shown):
 
 def test_a_call_names_no_variable_of_its_own():
     axes = ({0: ps.Dim("n", multiple_of=8)},)
-    model = ps.export(lambda x: x[x > 0].max(), floats(8), dynamic_axes=axes)
-    with pytest.raises(ps.ShapeError, match="it needs <selected count> >= 1"):
+    model = ps.export(lambda x: jax.lax.top_k(x[x > 0], 2), floats(8), dynamic_axes=axes)
+    with pytest.raises(ps.ShapeError, match="Where <selected count> <= 1"):
         model(-np.ones(8, np.float32))
     model = ps.export(lambda x: jnp.outer(x, x).ravel(), floats(8), dynamic_axes=axes)
     with pytest.raises(ps.ShapeError, match="past the int32 limit") as caught:

@@ -45,7 +45,7 @@ def test_it_is_numpy_and_only_dynamic_leaves_are_ragged():
     with count_compiles() as seen:
         batch = ps.stack([{"x": floats(n, 2), "y": n / 2} for n in SIZES], {"x": {0: "n"}})
     assert not seen
-    assert all(type(x) is np.ndarray for x in jax.tree.leaves(batch))
+    assert all(isinstance(x, np.ndarray) for x in jax.tree.leaves(batch))
     assert_same(batch["y"], np.float32(SIZES) / 2)
     assert isinstance(batch["x"], ps.Ragged)
     assert (len(batch["x"]), batch["x"].sizes["n"].tolist()) == (4, list(SIZES))
@@ -107,12 +107,23 @@ def test_bad_examples(examples, axes, options, message):
         ps.stack(examples, axes, **options)
 
 
+def test_python_scalars_stay_weak():
+    def fn(example):
+        return (example["x"] * example["k"]).max()
+
+    examples = [{"x": np.full(n, 100, np.int8), "k": 2} for n in SIZES]
+    batch = pickle.loads(pickle.dumps(ps.stack(examples, {"x": "n"})))
+    assert_same(ps.unstack(jax.jit(ps.vmap(fn))(batch)), [*map(jax.jit(fn), examples)])
+
+
 def test_what_cannot_be_unstacked():
     batch = ps.stack([*map(floats, SIZES)], "n")
     with pytest.raises(ps.ShapeError, match="one number of examples"):
         ps.unstack((batch, np.float32(1)))
     with pytest.raises(ps.ShapeError, match="cut to 2"):
         ps.unstack(jax.tree.map(lambda x: x[:2], batch))
+    with pytest.raises(ps.ShapeError, match="no longer fit"):
+        ps.unstack(jax.tree.map(lambda x: 2 * x, batch))
     with pytest.raises(ps.ShapeError, match="while JAX traces"):
         jax.jit(ps.unstack)(batch)
     with pytest.raises(ps.ShapeError, match="not one array"):

@@ -51,6 +51,10 @@ def untaken_branch_is_nan(w, x):
     return lax.cond(total > 0, lambda: jnp.sqrt(total) * x @ w, lambda: x * w[1])
 
 
+def nobody_takes_the_branch(w, x):
+    return lax.cond(x.sum() > 99, lambda: x @ (w * np.inf), lambda: x @ w)
+
+
 def shared_predicate(w, x):
     return lax.switch(w.argmax() % 2, [lambda: x @ w, lambda: jnp.sin(x @ w.T)])
 
@@ -82,6 +86,7 @@ def gradient_clipped_per_example(w, x):
         shared_predicate,
         layers_by_index,
         gradient_clipped_per_example,
+        nobody_takes_the_branch,
     ),
 )
 def test_values_and_gradients(fn):
@@ -159,6 +164,15 @@ def dense_layers(w, x):
     return jnp.tanh(jax.nn.softmax(h @ h[-1]) @ h @ w["square"])
 
 
+def moved_rows(w, x):
+    return jnp.concatenate([x] * 5).ravel().sum() * (x > 0).any(0) * w["square"][0]
+
+
+def one_row_each(w, x):
+    row = w["table"][x[0, 0].astype(int)]
+    return jnp.dot(x.astype(jnp.bfloat16), w["square"]) * row
+
+
 def scanned_layers(w, x):
     return lax.scan(lambda h, m: (jnp.tanh(h @ m), None), x, jnp.stack([w["square"]] * 2))[0]
 
@@ -180,7 +194,7 @@ def _scratch(fn, lengths, width):
 
 
 @pytest.mark.parametrize(
-    "fn", some_long(dense_layers, embedding, positions, scanned_layers, step=4)
+    "fn", some_long(dense_layers, embedding, positions, moved_rows, scanned_layers, step=5)
 )
 def test_memory_follows_the_sum_of_the_lengths(fn):
     one_padded_array = 4 * 64 * 1000 * 32
@@ -189,7 +203,7 @@ def test_memory_follows_the_sum_of_the_lengths(fn):
 
 @pytest.mark.parametrize(
     "fn",
-    some_long(recurrent, dense_layers, embedding, positions, scanned_layers, convolution, step=6),
+    some_long(recurrent, dense_layers, embedding, positions, scanned_layers, convolution, one_row_each, step=7),
 )
 def test_a_shared_gradient_is_not_held_per_example(fn):
     one_for_each = 4 * 64 * 512 * 512
@@ -302,6 +316,26 @@ def test_bad_calls(call, message):
         call(*ps.stack(rows(2, 5), N))
 
 
+@pytest.mark.long
+def test_jaxs_debugging_tools_find_nothing():
+    def loss(w, x):
+        return jax.nn.softmax(x / jnp.linalg.norm(x, axis=1, keepdims=True) @ w @ x.T).std()
+
+    examples = rows(2, 5)
+    expected = jax.grad(lambda w: sum(loss(w, x) for (x,) in examples))(W)
+    with jax.checking_leaks(), jax.debug_nans(True):
+        found = jax.grad(lambda w: ps.vmap(loss, (None, 0))(w, *ps.stack(examples, N)).sum())(W)
+    assert_same(found, expected)
+
+
+def test_a_collective_over_an_outer_vmap_is_refused():
+    def inner(w):
+        return ps.vmap(lambda x: lax.pmean(w * x.sum(), "e"))(*ps.stack(rows(2, 5), N))
+
+    with pytest.raises(ps.ExportError, match="collective"):
+        jax.vmap(inner, axis_name="e")(jnp.arange(2.0))
+
+
 def test_ps_jit_warns_once_of_a_list_of_examples():
     total, rng = ps.jit(lambda xs: sum(x.sum() for x in xs)), np.random.default_rng(0)
     with pytest.warns(ps.FallbackWarning, match="ps.stack") as seen:
@@ -311,6 +345,7 @@ def test_ps_jit_warns_once_of_a_list_of_examples():
     with warnings.catch_warnings(action="error"):  # The levels of a pyramid are no examples.
         total.clear_cache()
         for n in (8, 20, 40, 90, 200, 500):
+            total((floats(n, 2), floats(600 - n), floats(n % 7 + 1, 2, 2)))
             total([floats(n), floats(n // 2), floats(n // 4)])
 
 

@@ -51,7 +51,7 @@ def cond(at: Numbering, eqn: Equation, operands: Values) -> Values:
 
 @form("shard_map")
 def shard_map(at: Numbering, eqn: Equation, operands: Values) -> Values:
-    """A backward pass gets its residuals from an earlier one, which puts together what it splits."""
+    """A backward pass splits the residuals that an earlier one has put together."""
     params, jaxpr = eqn.params, compat.open_jaxpr(eqn.params["jaxpr"])[0]
     mesh = at.key_of((params["mesh"], params["newly_manual_axes"]))
 

@@ -73,7 +73,7 @@ class _Buffers:
 
 
 def _groups(*trees: Any, known: Groups = ()) -> Groups:
-    """The axes at which the trees differ, and those `known`. What else differs is JAX's to refuse."""
+    """The axes at which the trees differ, and those `known`. Other differences are JAX's."""
     if len({jax.tree.structure(tree) for tree in trees}) > 1:
         return known
     earlier = {place: number for number, places in enumerate(known) for place in places}
@@ -139,7 +139,7 @@ def _loop(watching: Observer, run: Callable[..., Any], init: Any, steps: Extent 
                 raise _Changes(found)
             ends = zip(*map(buffers.sizes, (init, old, new)), strict=True)
             for group, sizes in enumerate(ends):
-                buffers.limit(group, _largest(watching, *map(from_jax, sizes), steps))
+                buffers.limit(group, _largest(watching, steps, *map(from_jax, sizes)))
             return buffers.stored(new), rest
 
         def step(fn: Any, *args: Any, one: Any = one) -> Any:
@@ -156,7 +156,7 @@ def _loop(watching: Observer, run: Callable[..., Any], init: Any, steps: Extent 
             _start_again(watching, changes, asked)
 
 
-def _largest(watching: Observer, first: Size, old: Size, new: Size, steps: Extent | None) -> Size:
+def _largest(watching: Observer, steps: Extent | None, first: Size, old: Size, new: Size) -> Size:
     """The most that a carry's axis can reach, if it goes from `old` to `new` in each step."""
     (own,) = names(old)
     new = watching.largest(new, after=own)

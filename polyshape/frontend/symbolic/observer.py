@@ -257,7 +257,7 @@ class Observer:
     def largest(
         self, size: Size, after: str | None = None, only: Container[str] | None = None
     ) -> Size:
-        """A size with data-dependent variables at the ends that make it largest, where that is known.
+        """A size with data-dependent variables at the ends that make it largest, if known.
 
         They are all, or those made `after` one, or `only` some.
         """

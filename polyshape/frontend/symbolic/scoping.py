@@ -30,7 +30,7 @@ def scoped(fn: Callable[..., Any], *args: Any) -> Any:
     returned = names(*(from_jax(size) for aval in closed.out_avals for size in aval.shape))
     if not returned.isdisjoint(defined(closed)):
         raise ExportError(
-            "A data-dependent size leaves the loop that computed it, and differs from step to step.",
+            "A data-dependent size leaves the loop that computed it, and differs at each step.",
             Suggestion("join the pieces onto the carry, or reduce them inside the loop."),
             location=frames.equation_location(*closed.eqns[-1:]),
         )

@@ -224,7 +224,8 @@ def settle(function: Function, point: Mapping[str, int], *how: Any) -> tuple[Tra
 
     Those in `function.counts` are given. The others start from an unremarkable one.
     """
-    given, failures = {**point, **function.counts}, []
+    given = {**point, **function.counts}
+    failures: list[Failure] = []
     counts: dict[str, int] | None = {}
     while counts is not None and len(failures) < _MAX_GUESSES:
         try:
