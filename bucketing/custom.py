@@ -69,7 +69,7 @@ def with_padding(
     only multiples of its block along the axes that a declaration names, those are padded to one.
 
     Args:
-        multiple_of: That block. It is found by trying, if `fn` raises for sizes that do not fit.
+        multiple_of: That block. A power of two is found by trying, if `fn` raises for other sizes.
     """
     parsed = _as_rule(rule)
     if multiple_of is not None:

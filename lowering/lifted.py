@@ -41,8 +41,9 @@ def format_sizes(sizes: Mapping[str, int]) -> str:
 
 
 def past_int32(what: str, value: int, sizes: Mapping[str, int], at: str | None) -> ShapeError:
+    where = f" at {format_sizes(sizes)}" if sizes else ""
     return ShapeError(
-        f"{what} is {value} at {format_sizes(sizes)}, past the int32 limit of {INT32_MAX}.",
+        f"{what} is {value}{where}, past the int32 limit of {INT32_MAX}.",
         Suggestion("split the input, or use smaller buckets."),
         location=at,
     )

@@ -41,6 +41,8 @@ _CLEAR = np.int32(0)
 # The equations that one is inside of, innermost first.
 Around: TypeAlias = Sequence[Equation]
 _ON_SIZES = ("define_size", "need_room", "require")
+# These are effects where the function closes over a `jax.Ref`.
+_WRITES = ("swap", "addupdate")
 CUT_A_FIXED_ARRAY = Suggestion(
     "cut an array of fixed size, as in jnp.arange(100)[:count], or pass length= or size=."
 )
@@ -92,15 +94,26 @@ def reporting(trace: Trace, callbacks: Collection[str] = ()) -> Trace:
         jaxpr=jaxpr,
         checks=tuple(reporter.checks),
         deferred=tuple(g for g in trace.deferred if g.condition.names.isdisjoint(trace.inner)),
-        sized=() if reporter.early_effect else tuple(n for n in trace.computed if n in made),
+        sized=() if reporter.early_effect else tuple(_worth_a_room(trace, jaxpr, made)),
         may_repeat=reporter.early_effect is None,
         original=trace,
     )
 
 
+def _worth_a_room(trace: Trace, jaxpr: Jaxpr, made: Collection[str]) -> list[str]:
+    """A count that is only a number costs nothing at its limit."""
+    in_shapes = names(*survey.int32_sizes(jaxpr), *trace.computed.values())
+    return [
+        name
+        for name, limit in trace.computed.items()
+        if name in made and (name in in_shapes or limit == UNBOUNDED + 1)
+    ]
+
+
 def with_report(trace: Trace, jaxpr: Jaxpr, callbacks: Collection[str]) -> tuple[Jaxpr, Reporter]:
     """The jaxpr with its code after its results, if it has checks, and then the counts."""
-    reporter = Reporter(trace, callbacks)
+    has_refs = any(isinstance(x, jax.Ref) for x in compat.open_jaxpr(jaxpr)[1])
+    reporter = Reporter(trace, callbacks, _WRITES if has_refs else ())
 
     def reported(*args: Array) -> list[Array]:
         start = Report(_CLEAR, dict.fromkeys(trace.computed, np.int32(0)))
@@ -160,7 +173,7 @@ class Reporter:
         early_effect: An effect that a size can come after, so that a second run would repeat it.
     """
 
-    def __init__(self, trace: Trace, callbacks: Collection[str]) -> None:
+    def __init__(self, trace: Trace, callbacks: Collection[str], writes: Collection[str]) -> None:
         self.checks: list[Check] = []
         self.early_effect: Around | None = None
         self._trace, self._callbacks = trace, callbacks
@@ -168,8 +181,8 @@ class Reporter:
         self._starts: dict[tuple[Check, ...], int] = {}
         self._values: dict[str, Array] = {}
         self._with_reports = survey.Survey(frozenset(), frozenset({*callbacks, *_ON_SIZES}))
-        stopping = {"while", *(survey.CALLBACKS if trace.computed else ())}
-        self._with_stops = survey.Survey(frozenset(), frozenset(stopping))
+        self._effects = frozenset((*survey.CALLBACKS, *writes) if trace.computed else ())
+        self._with_stops = survey.Survey(frozenset(), self._effects | {"while"})
 
     def run(self, closed: Jaxpr, around: Around, report: Report, args: Sequence[Array]) -> Reported:
         jaxpr, _ = compat.open_jaxpr(closed)
@@ -215,7 +228,7 @@ class Reporter:
             return self._checking(report, operands[0], params["reason"], location), []
         if name in _ON_SIZES:
             return self._count(eqn, report, operands[0])
-        if name in survey.CALLBACKS and self._trace.computed:
+        if name in self._effects:
             self._effect = self._effect or (around if eqn.effects else None)
             return report, self._unless_stopped(eqn, report, operands)
         if self._must_enter(eqn, report) and not custom.rule_for(eqn):
@@ -301,7 +314,7 @@ class Reporter:
     def _unless_stopped(
         self, eqn: Equation, report: Report, operands: Sequence[Array]
     ) -> list[Array]:
-        """A callback must not see what a run that has failed goes on to compute."""
+        """An effect must not see what a run that has failed goes on to compute."""
 
         def call() -> list[Array]:
             return [*replay.as_written(eqn, operands)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
@@ -193,6 +194,17 @@ class Variant:
             if abs(value) > INT32_MAX:
                 what = f"The size {wording.shown(size, self.variables)}"
                 raise past_int32(what, value, shown, None)
+
+    def check_counts(self, sizes: Mapping[str, int], counts: Mapping[str, int]) -> None:
+        """The same for the numbers that follow from data-dependent variables, once known."""
+        compared = [guard.condition.size for guard in self.deferred]
+        for listed, known in (self.intermediates, self.values(sizes)), (compared, sizes):
+            for size in listed:
+                # A count of 0 may be a divisor in a branch that is not taken.
+                with contextlib.suppress(ZeroDivisionError):
+                    if abs(value := evaluate(size, {**known, **counts})) > INT32_MAX:
+                        what = f"The size {wording.shown(size, self.variables)}"
+                        raise past_int32(what, value, sizes, None)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,9 +28,11 @@ from polyshape.inputs.ragged import Room, Space
 from polyshape.ir.checks import Check
 from polyshape.ir.content import Composed
 from polyshape.ir.trace import Trace
-from polyshape.ir.wording import in_users_words
+from polyshape.ir.wording import in_users_words, shown
 from polyshape.lowering import compat
+from polyshape.lowering.dims import INT32_MAX, names
 from polyshape.lowering.errors import ExportError, Suggestion
+from polyshape.lowering.lifted import past_int32
 from polyshape.lowering.types import Array, Aval, Jaxpr
 from polyshape.ragged.frame import Frame, Shapes
 from polyshape.ragged.interpreter import BatchInterpreter
@@ -159,6 +161,7 @@ class Program(Composed):
             results = BatchInterpreter(frame, Form.SUMMED in self.outputs, {}).run(
                 frame, body, values
             )
+            _refuse_wrapping(frame, body)
             pairs = [*zip(results, self.outputs, self.jaxpr.out_avals, strict=False)]
             forms[:] = [form or x.form for x, form, _ in pairs]
             # What goes to a derivative keeps its garbage. Nothing else may see any.
@@ -198,6 +201,15 @@ class Program(Composed):
             return jaxpr, ()
         jaxpr, reporter = with_report(self.trace, jaxpr, ())
         return jaxpr, reporter.checks
+
+
+def _refuse_wrapping(frame: Frame, body: Jaxpr) -> None:
+    """Python's arithmetic on a count never wraps, and a batch has no run that could check ours."""
+    for size in survey.intermediates(body) if frame.trace.computed else ():
+        if names(size) & frame.trace.computed.keys():
+            most = frame.capacity(size)
+            if isinstance(most, int) and most > INT32_MAX:
+                raise past_int32(f"The most that {shown(size, {})} may be", most, {}, None)
 
 
 def _calls_back(eqn: Any) -> bool:

@@ -222,6 +222,29 @@ def a_jitted_selection_twice(x):
     return select(x), select(1 - x).sum(0)
 
 
+@case()
+def appending_in_a_branch(x):
+    def step(found, v):
+        return lax.cond(v > 0.5, lambda: jnp.append(found, v), lambda: found), None
+
+    return lax.scan(step, jnp.zeros(0), x[:, 0])[0]
+
+
+@case()
+def carries_that_swap(x):
+    start = kept(x)[:, 1], x[:, 2]
+    return lax.fori_loop(0, 3, lambda _, c: (c[1], jnp.append(c[0], 1.0)), start)
+
+
+@case()
+def beam_search(x):
+    def step(beams, row):
+        scores = (beams[:, None] + row).ravel()
+        return lax.top_k(scores, jax.core.min_dim(4, len(scores)))[0], None
+
+    return lax.scan(step, jnp.zeros(1), x)[0]
+
+
 IN_MAKE_TEST = "early_return untaken_branch_would_fail groups_in_a_scan suppression".split()
 
 

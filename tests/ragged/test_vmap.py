@@ -203,7 +203,16 @@ def test_memory_follows_the_sum_of_the_lengths(fn):
 
 @pytest.mark.parametrize(
     "fn",
-    some_long(recurrent, dense_layers, embedding, positions, scanned_layers, convolution, one_row_each, step=7),
+    some_long(
+        recurrent,
+        dense_layers,
+        embedding,
+        positions,
+        scanned_layers,
+        convolution,
+        one_row_each,
+        step=7,
+    ),
 )
 def test_a_shared_gradient_is_not_held_per_example(fn):
     one_for_each = 4 * 64 * 512 * 512

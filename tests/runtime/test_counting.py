@@ -165,3 +165,59 @@ def test_the_neighbour_list_of_the_example():
         expected = jax.jit(jax.value_and_grad(neighbours.energy_by_hand), static_argnums=1)
         assert_same(energy(points), expected(points, n * n), 1e-4)
     assert energy.stats.compiles <= 3
+
+
+def test_a_ref_from_outside_is_written_once():
+    early, late = jax.new_ref(jnp.zeros(())), jax.new_ref(jnp.zeros(()))
+
+    def before(x):
+        early[...] += 1
+        return x[x > 0].sum()
+
+    def after(x):
+        if len(kept := x[x > 0]):
+            late[...] += 1 + kept.sum()
+
+    ps.jit(before)(np.ones(1000, np.float32))
+    adding = ps.jit(after)
+    adding(np.ones(1000, np.float32))
+    adding(-np.ones(1000, np.float32))
+    assert (early[...], late[...]) == (1, 1001)
+
+
+def test_a_count_that_is_only_a_number_needs_no_room():
+    fn = ps.jit(lambda x: x[:5] if len(x[x > 0]) > 100 else x[:2], **OPTIONS)
+    found = [len(fn((np.arange(4000) < k).astype(np.float32))) for k in (5, 900, 0, 3000)]
+    assert (found, fn.stats.compiles) == ([2, 5, 2, 5], 2)
+
+
+def per_pair(x):
+    n = len(x[x > 0])
+    return x.sum() / (n * (n - 1))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        ps.jit(per_pair),
+        ps.jit(lambda x: x if len(x[x > 0]) ** 2 > 9 else -x),
+        lambda x: ps.vmap(per_pair)(ps.stack([x], "n")),
+    ],
+)
+def test_arithmetic_on_a_count_does_not_wrap(run):
+    with pytest.raises(ps.ShapeError, match="past the int32 limit"):
+        run(np.ones(50000, np.float32))
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_range_whose_ends_are_far_apart(x64):
+    end, step = (4 * 10**18 * 2, 3 * 10**18) if x64 else (2 * 10**9, 10**9)
+    with jax.enable_x64(x64):
+        fn = ps.jit(lambda ends: jnp.arange(*ends))
+        for ends in (-end, end, step), (end, -end, -step), (end, -end, 1):
+            assert fn(np.array(ends)).tolist() == list(range(*ends))
+
+
+def test_complex_nans_are_one_value():
+    x = np.array([1 + 1j, complex(0, np.nan), complex(np.inf, np.nan), 0], np.complex64)
+    np.testing.assert_array_equal(ps.jit(lambda x: jnp.unique(x))(x), jnp.unique(x))

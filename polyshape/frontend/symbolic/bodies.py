@@ -134,12 +134,16 @@ def _loop(watching: Observer, run: Callable[..., Any], init: Any, steps: Extent 
             fn: Any, stored: Any, *args: Any, buffers: _Buffers = buffers, known: Groups = groups
         ) -> Any:
             old = buffers.taken(stored)
+            outside = {*watching.computed}
             new, rest = fn(old, *args)
             if (found := _groups(old, new, known=known)) != known:
                 raise _Changes(found)
             ends = zip(*map(buffers.sizes, (init, old, new)), strict=True)
-            for group, sizes in enumerate(ends):
-                buffers.limit(group, _largest(watching, steps, *map(from_jax, sizes)))
+            for group, (first, before, after) in enumerate(ends):
+                most = watching.largest(from_jax(after), kept=outside)
+                buffers.limit(
+                    group, _largest(watching, steps, from_jax(first), from_jax(before), most)
+                )
             return buffers.stored(new), rest
 
         def step(fn: Any, *args: Any, one: Any = one) -> Any:
@@ -158,12 +162,12 @@ def _loop(watching: Observer, run: Callable[..., Any], init: Any, steps: Extent 
 
 def _largest(watching: Observer, steps: Extent | None, first: Size, old: Size, new: Size) -> Size:
     """The most that a carry's axis can reach, if it goes from `old` to `new` in each step."""
-    (own,) = names(old)
-    new = watching.largest(new, after=own)
     if names(new).isdisjoint(watching.inner):
         return maximum(first, new)
     if watching.scope.bounds.range(new - old)[1] <= 0:
         return first
+    if (most := watching.scope.bounds.range(new)[1]) < UNBOUNDED:
+        return maximum(first, most)
     if steps is None or not names(new - old).isdisjoint(watching.inner):
         return UNBOUNDED
     return first + from_jax(steps) * maximum(new - old, 0)
@@ -208,6 +212,7 @@ def _branches(call: Callable[..., Any], branches: Sequence[Any], operands: Seque
     """`call(branches)` takes one of them. Their results may differ in size."""
 
     def sized(watching: Observer) -> Any:
+        outside = {*watching.computed}
         with watching.body(is_scoped=True):
             types = [jax.eval_shape(lambda *given, fn=fn: fn(*given), *operands) for fn in branches]
         # A size that a branch makes is its own, so it differs from the others'.
@@ -215,7 +220,7 @@ def _branches(call: Callable[..., Any], branches: Sequence[Any], operands: Seque
         for group, sizes in enumerate(
             zip(*map(buffers.sizes, types if groups else ()), strict=True)
         ):
-            each = (watching.largest(from_jax(size), only=watching.inner) for size in sizes)
+            each = (watching.largest(from_jax(size), kept=outside) for size in sizes)
             buffers.limit(group, functools.reduce(maximum, each))
 
         def branch(fn: Any, *given: Any) -> Any:

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import itertools
 import traceback
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from types import FrameType
@@ -28,7 +27,7 @@ from polyshape.frontend.symbolic.doubts import Doubts
 from polyshape.ir.sizes import Guard, Symbols, in_dimensions
 from polyshape.ir.trace import Trace, Twin
 from polyshape.lowering import compat
-from polyshape.lowering.dims import Condition, Size, direction, names, substitute
+from polyshape.lowering.dims import INT32_MAX, Condition, Size, direction, names, substitute
 from polyshape.lowering.errors import ExportError, Suggestion
 from polyshape.lowering.types import Extent
 
@@ -254,15 +253,10 @@ class Observer:
         if not logs and not callsites.writes_a_message(actor):
             self.doubts.add(variables, "the code makes text of the size", frame)
 
-    def largest(
-        self, size: Size, after: str | None = None, only: Container[str] | None = None
-    ) -> Size:
-        """A size with data-dependent variables at the ends that make it largest, if known.
-
-        They are all, or those made `after` one, or `only` some.
-        """
-        for name in itertools.takewhile(lambda name: name != after, reversed(self.computed)):
-            if name in names(size) and (only is None or name in only):
+    def largest(self, size: Size, kept: Container[str]) -> Size:
+        """A size with its data-dependent variables, but those `kept`, where it is largest."""
+        for name in reversed(self.computed):
+            if name in names(size) and name not in kept:
                 end = {1: self.computed[name], -1: 1}.get(direction(size, name) or 0)
                 size = size if end is None else substitute(size, {name: end})
         return size
@@ -316,6 +310,8 @@ class Observer:
         if self.computed and self._is_checked_later(question, frame):
             return _IF_NOT_EMPTY[question.op, question.right]
         internal = frames.asker(frame) is Owner.JAX
+        if internal and self.computed and _is_past_int32(question.right):
+            return question.op in ("<", "<=")  # No axis is that long.
         internal = internal and (not self.is_running or sites.is_harmless(frame))
         if not internal and question.op == "==" and callsites.calls_a_cache(frames.acting(frame)):
             return None  # It tries other keys by chance, and a miss does no harm.
@@ -399,6 +395,10 @@ class Observer:
             found.setdefault(self.condition(question), routine and "mod(" not in str(left))
         undecided = isinstance(error, jax.errors.InconclusiveDimensionOperation)
         return sorted(found.items(), key=lambda c: (c[1], not undecided and c[0].op == ">="))
+
+
+def _is_past_int32(size: Extent) -> bool:
+    return type(size) is int and size > INT32_MAX
 
 
 def observer_of(dim: Extent) -> Observer | None:

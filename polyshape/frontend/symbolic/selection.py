@@ -26,7 +26,6 @@ from polyshape.lowering.types import Array, Extent
 # Part of the key of `jax.jit`'s caches: a nested one that makes a size must serve no other trace.
 _cache_key = jax.make_user_context()
 _generation = 0
-_BAD_COUNTS = "The counts of repeat must be 0 or more, with a sum of at most max_total."
 
 
 def own_caches(*, apart: bool) -> Any:
@@ -209,10 +208,12 @@ def repeat(x: Array, counts: Array, max_total: Extent | None = None, axis: int =
     if not jnp.issubdtype(jnp.result_type(counts), np.integer):
         raise ShapeError(f"repeat needs integer counts; got {jnp.result_type(counts)}.")
     length, axis = x.shape[axis], axis % x.ndim
+    bound = "that fits in int32" if max_total is None else "of at most max_total"
+    bad_counts = f"The counts of repeat must be 0 or more, with a sum {bound}."
     if trace is None:
         counts = np.broadcast_to(_concrete(counts), (length,))
         if counts.min(initial=0) < 0 or (max_total is not None and counts.sum() > max_total):
-            raise ShapeError(_BAD_COUNTS)
+            raise ShapeError(bad_counts)
         return jnp.repeat(x, counts.astype(np.int32), axis)
     each = jnp.broadcast_to(arrays.as_index(jnp.asarray(counts)), (length,))
     # The same counts give the same size.
@@ -221,7 +222,7 @@ def repeat(x: Array, counts: Array, max_total: Extent | None = None, axis: int =
         ends, most = jnp.cumsum(each), INT32_MAX - 1 if max_total is None else max_total
         # A sum that wraps around turns negative first.
         is_valid = ((each >= 0) & (ends >= 0) & (ends <= jnp.asarray(most))).all()
-        require(is_valid, _BAD_COUNTS)
+        require(is_valid, bad_counts)
         total = jnp.where(is_valid, each.sum(), 0).astype(np.int32)
         trace.counts[key] = (
             counts,
@@ -256,6 +257,8 @@ def unique(
     """As `jnp.unique`: the sorted distinct values or slices, by default with one NaN."""
     x = jnp.asarray(x)
     flat = x.reshape(x.size) if axis is None else jnp.moveaxis(x, axis, 0)
+    if jnp.iscomplexobj(x):  # As in JAX: NaNs with other parts would not sort side by side.
+        flat = jnp.where(jnp.isnan(flat), jnp.asarray(np.nan, x.dtype), flat)
     keys = flat.reshape(flat.shape[0], math.prod(flat.shape[1:]))
     order = jnp.lexsort([keys[:, i] for i in reversed(range(keys.shape[1]))] or [keys.sum(1)])
     ordered = take(flat, order, 0)

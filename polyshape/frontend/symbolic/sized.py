@@ -200,12 +200,28 @@ def arange(
         jnp.issubdtype(jnp.result_type(x), np.integer) for x in given
     ):
         return original(start, stop, step, *args, **options)
-    first, last, stride = (jnp.asarray(x).astype(np.int32) for x in given)
+    first, last, stride = map(_widest, given)
     selection.require(stride != 0, "The step of arange is 0.")
     is_plain = stop is None and step is None
-    count = as_sizes(start if is_plain else -((first - last) // stride), may_be_negative=True)
+    count = as_sizes(start if is_plain else _steps(first, last, stride), may_be_negative=True)
     dtype = (args[0] if args else options.get("dtype")) or jnp.result_type(*given)
-    return (first + stride * lax.iota(np.int32, count)).astype(jax.dtypes.canonicalize_dtype(dtype))
+    values = first + stride * lax.iota(first.dtype, count)
+    return values.astype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _widest(x: Array) -> Array:
+    wide = jnp.asarray(x).astype(int)
+    if jnp.result_type(x) == jax.dtypes.canonicalize_dtype(np.uint64):
+        selection.require(wide >= 0, f"An argument of arange does not fit in {wide.dtype}.")
+    return wide
+
+
+def _steps(first: Array, last: Array, stride: Array) -> Array:
+    """The length of a range. The distance between its ends may fit only an unsigned type."""
+    unsigned = jax.dtypes.canonicalize_dtype(np.uint64)
+    low, high = jnp.where(stride > 0, first, last), jnp.where(stride > 0, last, first)
+    count = (high - low - 1).astype(unsigned) // abs(stride).astype(unsigned) + 1
+    return jnp.where(low < high, count, 0)
 
 
 def segments(

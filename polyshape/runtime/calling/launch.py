@@ -46,7 +46,7 @@ class Miscounted(ShapeError):
                 f"The data gave a selection of {' and '.join(found)} elements, but this line was "
                 f"traced for {Condition(shown(guard.condition.size, {}), guard.condition.op)}.",
                 Suggestion(
-                    "move any print or callback after the selection, so that it may run again."
+                    "move any print or other effect after the selection, so that it may run again."
                 ),
                 location=guard.location,
             )
@@ -81,13 +81,14 @@ class Launch:
         self.bucket = Bucket.of(instance.program, instance.capacities)
         self._vouched = package.vouched
         layout, capacities = instance.program.layout, instance.capacities
-        self._values = values = variant.values(package.traced_sizes(sizes))
+        self._traced_sizes = package.traced_sizes(sizes)
+        self._values = values = variant.values(self._traced_sizes)
         variant.check_int32(values, sizes)
         padded = ((variant.variables[name], capacities[name]) for name in layout.padded)
         buckets = {f"{v.dim}'s bucket": v.size(capacity) for v, capacity in padded}
         variant.check_int32(capacities, {**sizes, **buckets}, are_true=False)
         self.vector = np.array([values[name] for name in layout.padded], np.int32)
-        self.result = variant.result_at(package.traced_sizes(sizes))
+        self.result = variant.result_at(self._traced_sizes)
         self.filled = variant.filling(sizes).arrays
         self._ends: tuple[list[Array], list[Array]] | None = None
         self._is_placed = instance.is_placed
@@ -214,4 +215,6 @@ class Launch:
                 )
                 if is_last and not guard.condition.holds({**self.sizes, **known}):
                     raise Miscounted.of(known, guard)
+        if counts and (variant.intermediates or variant.deferred):
+            variant.check_counts(self._traced_sizes, counts)
         return outputs[:count], self.shapes or self._true_shapes(self._values | counts)
