@@ -32,14 +32,16 @@ def test_exact(reloaded):
 
 def test_an_op_with_an_inner_program_makes_all_its_dimensions_exact(reloaded):
     def fn(x):
-        mesh = jax.sharding.Mesh(jax.devices()[:1], "d")
-        return jax.shard_map(
-            lambda v: v - v.mean(), mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d")
-        )(x)
+        mesh = jax.sharding.Mesh(jax.devices()[:2], "d")
 
-    with pytest.warns(ps.FallbackWarning, match="shard_map"):
-        model = reloaded(ps.export(fn, floats(2), dynamic_axes=("n",)))
-    check(model, lambda x: x - x.mean(), [(floats(5),), (floats(7),)], compiles=2)
+        def centred(v):
+            return jax.lax.all_to_all(v, "d", 0, 0, tiled=True) - jax.lax.pmean(v.mean(), "d")
+
+        return jax.shard_map(centred, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))(x)
+
+    with pytest.warns(ps.FallbackWarning, match="all_to_all"):
+        model = reloaded(ps.export(fn, floats(4), dynamic_axes=("4*n",)))
+    check(model, fn, [(floats(20),), (floats(28),)], compiles=2)
 
 
 @pytest.mark.parametrize(("impl", "partitionable"), [("rbg", True), ("threefry2x32", False)])

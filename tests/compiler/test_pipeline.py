@@ -71,7 +71,7 @@ def test_the_program_is_dumped_after_each_pass(monkeypatch, tmp_path):
         golden.export_attention()(floats(5, 3)), golden.attention(golden.MATRICES, floats(5, 3))
     )
     found = dumps()
-    assert list(found) == "trace refuse_callbacks group pack mask grow batch slots lower".split()
+    assert " ".join(found) == "trace refuse_callbacks group pack mask grow batch join slots lower"
     assert "select_n" not in found["trace"] and "select_n" in found["mask"]
     assert "// batched" not in found["grow"] and "// batched" in found["batch"]
     assert "kernel: " not in found["trace"] and "kernel: dot_general tanh" in found["group"]

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import lax
 
 import polyshape as ps
@@ -153,6 +152,7 @@ def linen():
 
 
 def flax_nnx():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It lags behind the newest JAX.
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(3, 4, rngs=rngs), nnx.LayerNorm(4, rngs=rngs), jnp.sin)
     return model, lambda model, x, key: model(x).mean(), nnx.grad
