@@ -99,14 +99,15 @@ def write_gpt2(path: pathlib.Path) -> None:
 
 @contextlib.contextmanager
 def serving(
-    program: str, weights: pathlib.Path, slots: int, capacity: int
+    program: str, weights: pathlib.Path, slots: int, capacity: int, caches: bool = False
 ) -> Iterator[Callable[[Sequence[Any], int], list[list[int]]]]:
     """Gives a function from prompts and a count to the greedy tokens of each."""
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     options = (
         f"--host 127.0.0.1 --port {port} --threads {os.cpu_count()} --parallel {slots} "
-        f"--ctx-size {slots * capacity} --cache-type-k f32 --cache-type-v f32 --cache-ram 0 "
+        f"--ctx-size {slots * capacity} --cache-type-k f32 --cache-type-v f32 "
+        f"--cache-ram {8192 * caches} "
         "--flash-attn off --kv-unified"  # Each of these is faster here than the default.
     )
 
@@ -117,7 +118,7 @@ def serving(
             "samplers": ["top_k"],
             "top_k": 1,
             "ignore_eos": True,
-            "cache_prompt": False,
+            "cache_prompt": caches,
             "return_tokens": True,
         }
         url = f"http://127.0.0.1:{port}/completion"

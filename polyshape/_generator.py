@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
+
+import jax
 
 from polyshape._model import Model, method_of
 from polyshape.bucketing.policies import checked_int
 from polyshape.generation import pair
+from polyshape.generation.drafts import Drafter, Lookup, SmallModel
 from polyshape.generation.engine import Engine, GeneratorStats
+from polyshape.generation.prefixes import DEFAULT_BYTES, Prefixes
+from polyshape.generation.prompts import Chunks, Prefill, Reader
+from polyshape.generation.rewinding import Rewinder
 from polyshape.generation.sampling import Sampling
+from polyshape.generation.single import Single
+from polyshape.generation.stepping import Stepper
 from polyshape.generation.stream import Stream, Tokens
 from polyshape.inputs import options
 from polyshape.ir.steps import MAX_BATCH
@@ -19,6 +27,28 @@ from polyshape.lowering import backend
 from polyshape.lowering.errors import Error, SpecError, Suggestion
 from polyshape.runtime.batching import mapping
 from polyshape.runtime.batching.steps import Steps
+from polyshape.runtime.method import Method
+
+
+def _method(role: str, model: object) -> Method:
+    if not isinstance(model, Model):
+        raise SpecError(
+            f"{role} must be a ps.Model; got a {type(model).__name__}.",
+            Suggestion(f'use ps.export, or ps.load(path, method="{role}").'),
+        )
+    return method_of(model)
+
+
+def _drafter(draft: object, singles: list[Single], max_batch: int) -> Drafter | None:
+    """A draft model is added to `singles`."""
+    if draft is None or draft == "lookup":
+        return None if draft is None else Lookup()
+    if not isinstance(draft, Model):
+        raise SpecError(f'draft must be "lookup" or a ps.Model; got {draft!r:.80}.')
+    if method_of(draft).package.x64 != singles[0].method.package.x64:
+        raise SpecError("The step and its draft model differ in JAX's x64 mode.")
+    singles.append(Single(method_of(draft), None, max_batch, None))
+    return SmallModel(singles[1], singles[0].vocabulary)
 
 
 class Generator:
@@ -27,39 +57,58 @@ class Generator:
     It is safe to use from many threads. Close it, or use it in a `with` block.
 
     Args:
-        prefill: From a request's arguments to `(logits, state)`, for one sequence.
-        decode: From `(token, state)` to `(logits, state)`. `token` has shape (1, 1), `logits` has
-            shape (1, vocabulary), and `state` is any pytree of arrays.
+        step: From `(tokens, state)` to `(logits, state)`, for one sequence. `tokens` has shape
+            (1, new), `logits` has shape (1, new, vocabulary), and `state` is any pytree of arrays.
+        decode: With it, the first model is `prefill`, from a request's arguments to
+            `(logits, state)`. `decode` takes one token. Their logits are (1, vocabulary).
+        initial_state: That of `step` before any token. Default: size 0 on each dynamic axis, and
+            zeros elsewhere.
+        draft: What guesses tokens for `step` to check: "lookup", or a smaller step model.
         max_batch: The most sequences that are live at once.
         max_waiting: How many more may wait. Past that, `stream` raises `BusyError`.
         memory_budget: The most bytes for the state of all sequences. Requests wait for their share.
+        prefix_cache_bytes: The most for the states that are kept of past sequences. It may be 0.
     """
 
     def __init__(
         self,
-        prefill: Model,
-        decode: Model,
+        step: Model | None = None,
+        decode: Model | None = None,
         *,
+        prefill: Model | None = None,
+        initial_state: Any = None,
+        draft: Literal["lookup"] | Model | None = None,
         max_batch: int = MAX_BATCH,
         max_waiting: int = 1024,
         memory_budget: int | None = None,
+        prefix_cache_bytes: int = DEFAULT_BYTES,
     ) -> None:
-        for role, model in ("prefill", prefill), ("decode", decode):
-            if not isinstance(model, Model):
-                raise SpecError(
-                    f"{role} must be a ps.Model; got a {type(model).__name__}.",
-                    Suggestion(f'use ps.export, or ps.load(path, method="{role}").'),
-                )
+        is_pair = decode is not None or prefill is not None
+        has_both = step is not None and prefill is not None
+        if is_pair and (has_both or draft is not None or initial_state is not None):
+            raise SpecError("With prefill and decode, there is no step, initial_state or draft.")
+        first = _method("prefill" if is_pair else "step", step if prefill is None else prefill)
+        last = _method("decode", decode) if is_pair else first
         max_batch = checked_int(max_batch, "max_batch", 1)
         max_waiting = checked_int(max_waiting, "max_waiting", 0)
         if memory_budget is not None:
             options.check_bytes("memory_budget", memory_budget)
-        self._prefill, step = method_of(prefill), method_of(decode)
-        pair.check(self._prefill, step)
-        self._steps = Steps(step.runner, max_batch, memory_budget)
-        with backend.precision(step.package.x64):
-            pair.check_first_steps(self._prefill.package, self._steps)
-        self._engine = Engine(self._prefill, step, self._steps, max_batch, max_waiting)
+        if prefix_cache_bytes != 0:
+            options.check_bytes("prefix_cache_bytes", prefix_cache_bytes)
+        reader: Reader
+        with backend.precision(last.package.x64), jax.transfer_guard("allow"):
+            if is_pair:
+                pair.check(first, last)
+                steps, rewinder = Steps(last.runner, max_batch, memory_budget), Rewinder(())
+                singles, prefixes, drafter = [], Prefixes(rewinder, 0), None
+                reader = Prefill(first, last, steps)
+            else:
+                singles = [single := Single(first, initial_state, max_batch, memory_budget)]
+                steps, rewinder = single.steps, single.rewinder
+                prefixes = Prefixes(rewinder, prefix_cache_bytes)
+                reader, drafter = Chunks(single, prefixes), _drafter(draft, singles, max_batch)
+        stepper = Stepper(last, steps, rewinder, drafter)
+        self._engine = Engine(reader, stepper, singles, prefixes, max_waiting, memory_budget)
         self._close = weakref.finalize(self, self._engine.close)
 
     def generate(
@@ -70,6 +119,13 @@ class Generator:
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        repetition_penalty: float = 1.0,
+        logit_bias: Mapping[int, float] | None = None,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
         seed: int | None = None,
         stop_tokens: Iterable[int] = (),
         return_exceptions: bool = False,
@@ -79,16 +135,13 @@ class Generator:
         The options are those of `stream`, and each request gets them all, the seed included.
 
         Args:
-            requests: Tuples of `prefill`'s arguments, or dicts of them by name.
+            requests: Each is `(tokens,)`, or a tuple of `prefill`'s arguments, or a dict by name.
             return_exceptions: Put a failed request's `ps.Error` in its place, and do not raise it.
         """
-        sampling = Sampling.of(max_tokens, temperature, top_k, top_p, seed, stop_tokens)
+        sampling = Sampling.of(locals())
 
         def accept(request: Any) -> Any:
             return self._engine.accept(*mapping.arguments_of(request), sampling)
-
-        def read(stream: Stream) -> Tokens:
-            return Tokens(list(stream), stream.finish_reason or "", stream.detail)
 
         def unless_failed(i: int, result: Any) -> Any:
             if isinstance(result, Error) and not return_exceptions:
@@ -102,7 +155,7 @@ class Generator:
                     listed[i] = stack.enter_context(Stream(sequence.outbox, self))
                     self._engine.submit(sequence, may_wait=True)
             return [
-                x if isinstance(x, Error) else unless_failed(i, mapping.caught(read, x))
+                x if isinstance(x, Error) else unless_failed(i, mapping.caught(Tokens, x))
                 for i, x in enumerate(listed)
             ]
 
@@ -114,21 +167,36 @@ class Generator:
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        repetition_penalty: float = 1.0,
+        logit_bias: Mapping[int, float] | None = None,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
         seed: int | None = None,
         stop_tokens: Iterable[int] = (),
         **kwargs: Any,
     ) -> Stream:
-        """Starts one request, with `prefill`'s arguments. The result yields each token as an int.
+        """Starts one request, with its tokens or `prefill`'s arguments. The result yields ints.
 
         Args:
             max_tokens: The most new tokens.
-            temperature: 0 is greedy. The default is 1 with `top_k` or `top_p`, and else 0.
+            temperature: 0 is greedy. The default is 1 with `top_k`, `top_p` or `min_p`, and else 0.
             top_k: Draw from so many of the likeliest tokens.
             top_p: Draw from the fewest of those that together have this probability.
+            min_p: Leave out those with less than this share of the likeliest one's.
+            presence_penalty: Is taken from the logit of each token that it has given.
+            frequency_penalty: The same, for each time that it has.
+            repetition_penalty: Divides the positive logits of those tokens and the prompt's, and
+                multiplies the negative ones.
+            logit_bias: By token, a number to add to its logit.
+            logprobs: Report each token's log-probability, and those of so many of the likeliest.
+            prompt_logprobs: The same for the prompt's tokens.
             seed: Makes the draws repeatable, whatever else is running.
             stop_tokens: The request ends with the first of these that it gives.
         """
-        sampling = Sampling.of(max_tokens, temperature, top_k, top_p, seed, stop_tokens)
+        sampling = Sampling.of(locals())
         sequence = self._engine.accept(args, kwargs, sampling)
         stream = Stream(sequence.outbox, self)
         self._engine.submit(sequence, may_wait=False)
@@ -140,7 +208,9 @@ class Generator:
 
     @property
     def stats(self) -> GeneratorStats:
-        """The counts `live`, `waiting`, `tokens`, `steps`, `compiles` and `state_bytes`."""
+        """The counts `live`, `waiting`, `tokens`, `steps`, `compiles`, `state_bytes`,
+        `cache_bytes`, `drafted` and `accepted`.
+        """
         return self._engine.stats
 
     def close(self) -> None:

@@ -24,11 +24,12 @@ TEXTS = (
 
 def main(argv: Sequence[str]) -> None:
     from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
+
+    from examples.text import read_tokenizer
 
     logging.set_verbosity(logging.WARNING)
     path = hf_hub_download("distilbert/distilgpt2", "tokenizer.json")
-    tokenizer, texts = Tokenizer.from_file(path).compile(), argv[1:] or TEXTS
+    tokenizer, texts = read_tokenizer(path), argv[1:] or TEXTS
     prefill, decode = (ps.load(flags.FLAGS.model, method=name) for name in ("prefill", "decode"))
     options = {"max_tokens": flags.FLAGS.tokens, "top_p": 0.9, "seed": 0, "stop_tokens": [END]}
     start = time.perf_counter()

@@ -31,11 +31,12 @@ def forget(cache: Any, count: int) -> Any:
 
 def main(argv: Sequence[str]) -> None:
     from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
+
+    from examples.text import read_tokenizer
 
     logging.set_verbosity(logging.WARNING)
     path = hf_hub_download("distilbert/distilgpt2", "tokenizer.json")
-    tokenizer = Tokenizer.from_file(path).compile()
+    tokenizer = read_tokenizer(path)
     prefill, decode = (ps.load(flags.FLAGS.model, method=name) for name in ("prefill", "decode"))
     prompt = tokenizer.encode(" ".join(argv[1:]) or "The history of the compiler began").ids
     steps = greedy(decode, *prefill.padded(np.int32([prompt])))

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 from absl import app, flags, logging
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import polyshape as ps
+from examples.text import read_tokenizer
 
 MODEL = flags.DEFINE_string("model", "minilm.polyshape", "The file that export.py saved.")
 SENTENCES = [
@@ -28,11 +28,11 @@ SENTENCES = [
 def main(argv: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     sentences = list(argv[1:]) or SENTENCES
-    tokenizer = Tokenizer.from_file(
+    tokenizer = read_tokenizer(
         hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "tokenizer.json")
-    ).compile()
+    )
     model = ps.load(MODEL.value)
-    tokens = [tokenizer.encode(sentence, padding=None).ids for sentence in sentences]
+    tokens = [tokenizer.encode(sentence).ids for sentence in sentences]
     vectors = np.concatenate([model(np.array([ids])) for ids in tokens])
     similarity = vectors @ vectors.T - 2 * np.eye(len(sentences))
     for sentence, vector, row in zip(sentences, vectors, similarity, strict=True):

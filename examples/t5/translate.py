@@ -23,11 +23,12 @@ SENTENCES = (
 
 def main(argv: Sequence[str]) -> None:
     from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
+
+    from examples.text import read_tokenizer
 
     logging.set_verbosity(logging.WARNING)
     path = hf_hub_download("google-t5/t5-small", "tokenizer.json")
-    tokenizer = Tokenizer.from_file(path).compile()
+    tokenizer = read_tokenizer(path)
     prefill, decode = (ps.load(flags.FLAGS.model, method=name) for name in ("prefill", "decode"))
     texts = [f"translate English to German: {text}" for text in argv[1:] or SENTENCES]
     requests = [(np.int32([tokenizer.encode(text).ids]),) for text in texts]

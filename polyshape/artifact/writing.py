@@ -72,6 +72,9 @@ def _executables(
     if any(map(steps.has_slots, runner.package.variants)):
         with backend.precision(runner.package.x64):
             more = steps.Steps(runner, max_batch or MAX_BATCH).instances()
+            if steps.reads_prompts(runner.package):
+                alone = steps.Steps(runner, max_batch or MAX_BATCH, reads_prompts=True)
+                more += alone.instances(checks_drafts=True)
         wanted = list({instance.key: instance for instance in (*wanted, *more)}.values())
     for instance in warmup.compile_all(runner, wanted, None):
         assert isinstance(instance, ModuleInstance)

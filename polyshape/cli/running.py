@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 
 from polyshape._compare import compare
@@ -111,7 +112,7 @@ def precompile_command(f: Flags, file: str) -> None:
     passed = options.given(f, "out", "max_batch", "padded")
     models = load_methods(file, Artifact(file).packages, promote=False, **passed)
     for model in models.values():
-        model.warmup(max_batch=f.max_batch, padded=f.padded, progress=True)
+        model.warmup(max_batch=f.max_batch, padded=f.padded)
     save(f.out or file, models, precompile=True, max_batch=f.max_batch, padded=f.padded)
     print(f"Saved {f.out or file}")
 
@@ -121,7 +122,12 @@ def precompile_command(f: Flags, file: str) -> None:
     "FILE",
     flag("string", "host", "The address to listen on.", "127.0.0.1"),
     flag("integer", "port", "The port. 0 takes any that is free.", 8000),
-    flag("string", "tokenizer", "A tokenizer.json, to serve /v1/completions too."),
+    flag("string", "tokenizer", "A tokenizer.json, to serve completions and chat."),
+    flag("string", "name", "The model's name. Default: the file's stem."),
+    flag("string", "api_key", "A key that clients must send. Default: $POLYSHAPE_API_KEY."),
+    flag("string", "draft", "'lookup', or a smaller step's file, for speculative decoding."),
+    flag("integer", "prefix_cache_bytes", "For the states of past prompts. Default: 256 MiB."),
+    flag("float", "drain_seconds", "How long requests may go on after SIGTERM. Default: 30."),
     flag("multi_string", "stop_tokens", "A token's id or name that ends completions."),
     flag("integer", "max_batch", "The most to run together. Default: 32, or 16 completions."),
     flag("integer", "max_queue", "The most requests that may wait. Default: 256."),
@@ -142,7 +148,7 @@ def precompile_command(f: Flags, file: str) -> None:
     _DEVICE,
 )
 def serve_command(f: Flags, file: str) -> None:
-    """Serves a model over HTTP, by the Open Inference Protocol and as OpenAI's completions."""
+    """Serves a model over HTTP, by the Open Inference Protocol and by OpenAI's APIs."""
     process = options.needing("serve", "polyshape.serving.process")
     if not f.host:
         raise SpecError("--host is empty.", Suggestion("for every interface, pass 0.0.0.0."))
@@ -150,4 +156,5 @@ def serve_command(f: Flags, file: str) -> None:
     if f.stop_tokens:
         words = filter(None, f.stop_tokens)
         given["stop_tokens"] = [int(w) if re.fullmatch("[0-9]{1,12}", w) else w for w in words]
+    given.setdefault("api_key", os.environ.get("POLYSHAPE_API_KEY"))
     process.run(process.Server(file, **given), f.host, f.port)

@@ -11,6 +11,7 @@ from polyshape.bucketing.extents import from_jax
 from polyshape.compiler.job import Job
 from polyshape.compiler.masking import masked
 from polyshape.ir.program import Program
+from polyshape.ir.steps import is_step, new_tokens
 from polyshape.ir.variant import Variant
 from polyshape.lowering.dims import Size, names, var
 
@@ -64,8 +65,8 @@ def _joined_results(job: Job) -> Iterator[tuple[Size, Size]]:
 def _growing_axes(job: Job) -> dict[str, tuple[Size, Size]]:
     """By variable: the size of an argument's axis, and the amount that is added to it.
 
-    Of two dynamic axes that are joined, the cache is the donated one. Failing that it is the
-    first, unless the example has the other over twice as long.
+    Of two dynamic axes that are joined, the cache is a step's state, or the donated one. Failing
+    that it is the first, unless the example has the other over twice as long.
     """
     trace = job.trace
     if trace.fixed:
@@ -79,9 +80,15 @@ def _growing_axes(job: Job) -> dict[str, tuple[Size, Size]]:
         *(size for path, spec in specs if path[0] in job.options.donated for size in spec.shape)
     )
 
-    def likelihood(pair: tuple[str, Size, Size]) -> tuple[bool, int]:
+    new = is_step(job.signature, trace.result) and new_tokens(job.signature)
+
+    def likelihood(pair: tuple[str, Size, Size]) -> tuple[bool, bool, int]:
         dim = trace.variables[pair[0]].dim
-        return dim in donated, job.example.get(dim, 0) * (2 if pair[1:] in joined else 1)
+        return (
+            dim != new,
+            dim in donated,
+            job.example.get(dim, 0) * (2 if pair[1:] in joined else 1),
+        )
 
     pairs.sort(key=likelihood, reverse=True)
     found: dict[str, tuple[Size, Size]] = {}

@@ -3,35 +3,30 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
+import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from polyshape.generation import pair, stacks
-from polyshape.generation.pool import Decoding, Pool, widest
-from polyshape.generation.sampling import Sampler, Sampling
-from polyshape.ir.steps import state_positions
-from polyshape.ir.variant import Variant
+from polyshape.generation import compiling
+from polyshape.generation.pool import widest
+from polyshape.generation.prefixes import Prefixes
+from polyshape.generation.prompts import Chunks, Reader
+from polyshape.generation.sampling import Sampling
+from polyshape.generation.sequence import Decoding
+from polyshape.generation.single import Single
+from polyshape.generation.slots import FAILURES
+from polyshape.generation.stepping import Stepper
 from polyshape.lowering import backend
-from polyshape.lowering.errors import BusyError, Error, ShapeError, Suggestion
-from polyshape.lowering.types import Array
-from polyshape.runtime import warmup
-from polyshape.runtime.arrays.padded import Padded, aval_of, own_copy
-from polyshape.runtime.batching.steps import AtLimit, Steps
-from polyshape.runtime.calling.buckets import Sizes
-from polyshape.runtime.calling.launch import Launch
-from polyshape.runtime.calling.usage import Usage
+from polyshape.lowering.errors import BusyError, Error, Suggestion
 from polyshape.runtime.executables.store import OverBudget
-from polyshape.runtime.method import Method
 
-# What may go wrong for some requests alone. Anything else is a bug, and stops the engine.
-_FAILURES = (Error, jax.errors.JaxRuntimeError, MemoryError)
+# With two models, stacks have all lanes, and so are slow to make. They are kept for this long.
+_IDLE_SECONDS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +37,10 @@ class GeneratorStats:
         live: Sequences that are being decoded.
         waiting: Requests in the queue.
         tokens: All that it has given.
-        steps: Runs of `decode`, each for all live sequences.
-        compiles: Those of both models, as in their own `stats`.
-        state_bytes: The memory that its slots hold.
+        steps: Those that give tokens, each for all live sequences.
+        compiles: Those of its models, as in their own `stats`.
+        state_bytes: The memory that its slots hold, and `cache_bytes` that of kept prefixes.
+        drafted: Tokens that have been guessed, of which `accepted` were right.
     """
 
     live: int
@@ -53,37 +49,46 @@ class GeneratorStats:
     steps: int
     compiles: int
     state_bytes: int
+    cache_bytes: int
+    drafted: int
+    accepted: int
 
 
 class Engine:
-    """Other threads touch only the queue, under `_changed`."""
+    """Other threads touch only the queue, under `_changed`.
+
+    Args:
+        singles: The model, if it is one step function, and then its draft model, if it has one.
+    """
 
     def __init__(
-        self, prefill: Method, decode: Method, steps: Steps, max_batch: int, max_waiting: int
+        self,
+        reader: Reader,
+        stepper: Stepper,
+        singles: Sequence[Single],
+        prefixes: Prefixes,
+        max_waiting: int,
+        budget: int | None,
     ) -> None:
-        self._prefill, self._decode, self._steps = prefill, decode, steps
-        self._max_batch, self._max_waiting = max_batch, max_waiting
+        self._reader, self._stepper, self._singles = reader, stepper, singles
+        self._prefixes, self._steps, self._budget = prefixes, stepper.steps, budget or math.inf
+        self._max_batch, self._max_waiting = stepper.steps.lane_counts[-1], max_waiting
+        self._slots = [stepper.slots, *([reader.slots] if isinstance(reader, Chunks) else [])]
+        self._x64 = stepper.method.package.x64
         self._changed = threading.Condition()
         self._waiting: collections.deque[Decoding] = collections.deque()
         self._live: list[Decoding] = []
-        self._pools: dict[Variant, Pool] = {}
         self._thread: threading.Thread | None = None
         self._closed: Error | None = None
         self._tokens = self._step_count = 0
         self._started: float | None = None
 
     def warm_up(self, progress: bool | None, stop: threading.Event | None = None) -> None:
-        prefill, decode = self._prefill.runner, self._decode.runner
-        with backend.precision(prefill.package.x64):
-            first, later = warmup.instances(prefill), self._steps.instances()
-            for runner, listed in (prefill, first), (decode, later):
-                warmup.compile_all(runner, listed, progress, stop)
-                if stop is not None and stop.is_set():
-                    return
-            decode.store.counting(stacks.compile_copies, decode, [*first, *later])
+        with backend.precision(self._x64):
+            compiling.warm_up(self._reader, self._stepper, self._singles, progress, stop)
 
     def busy_seconds(self) -> float | None:
-        """How long the prefill or the step under way has run, if there is one."""
+        """How long the prefill, the chunk or the step under way has run, if there is one."""
         started = self._started
         return None if started is None else time.monotonic() - started
 
@@ -94,41 +99,32 @@ class Engine:
 
     @property
     def stats(self) -> GeneratorStats:
-        stores = {self._prefill.runner.store, self._decode.runner.store}
+        stepper = self._stepper
+        methods = self._reader.method, stepper.method, *(model.method for model in self._singles)
         with self._changed:
             live, waiting = (
-                sum(sequence.outbox.ending is None for sequence in list(listed))
+                sum(not sequence.is_over for sequence in list(listed))
                 for listed in (self._live, self._waiting)
             )
-        compiles = sum(store.stats.compiles for store in stores)
-        held = sum(pool.bytes for pool in list(self._pools.values()))
-        return GeneratorStats(live, waiting, self._tokens, self._step_count, compiles, held)
+            tokens = self._tokens + sum(sequence.count for sequence in self._live)
+        compiles = sum(store.stats.compiles for store in {m.runner.store for m in methods})
+        held = sum(x.bytes for x in (*self._slots, stepper.drafter) if x is not None)
+        drafts = stepper.drafted, stepper.accepted
+        return GeneratorStats(
+            live, waiting, tokens, self._step_count, compiles, held, self._prefixes.bytes, *drafts
+        )
 
     def accept(self, args: Any, kwargs: Any, options: Sampling) -> Decoding:
         """Checks a request, in the caller's thread."""
-        prefill, package = self._prefill, self._prefill.package
-        match, arrays = prefill.flatten(args, kwargs)
-        if match.traced or any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays):
-            raise Error("A generator runs on arrays, not on tracers or shapes.")
-        with backend.precision(package.x64):
-            sizes = prefill.runner.bind([*map(aval_of, arrays, package.signature.arrays)])
-            logits, shapes = pair.prefilled(package, self._decode.package, sizes)
-            pair.check_logits("prefill", logits)
-            peak: Sizes | None = None
-            if options.max_tokens > 1:
-                with contextlib.suppress(AtLimit):
-                    peak = self._steps.peak_capacities(
-                        self._steps.plan(shapes), options.max_tokens - 1
-                    )
-        if peak is not None and not self._steps.lanes(peak):
+        with backend.precision(self._x64):
+            sequence = self._reader.accept(args, kwargs, options)
+        if (peak := sequence.peak) is not None and not self._steps.lanes(peak):
             raise OverBudget(
                 f"The request's state would grow to {self._steps.slot_bytes(peak)} bytes, past "
                 "what the generator's memory_budget has for it.",
                 Suggestion("shorten the prompt, lower max_tokens, or raise the budget."),
             )
-        with backend.precision(package.x64):
-            prompt = [*map(own_copy, arrays, package.signature.arrays)]
-        return Decoding(prompt, options, peak, Sampler(options))
+        return sequence
 
     def submit(self, sequence: Decoding, may_wait: bool) -> None:
         with self._changed:
@@ -141,7 +137,7 @@ class Engine:
                 self._changed.wait()
             if self._closed is not None:
                 raise Error(self._closed.reason) from self._closed.__cause__
-            if not sequence.options.max_tokens:
+            if not sequence.options.max_tokens and sequence.options.prompt_logprobs is None:
                 sequence.outbox.end(("length", "max_tokens is 0."))
                 return
             self._waiting.append(sequence)
@@ -167,11 +163,12 @@ class Engine:
 
     def _run(self) -> None:
         try:
-            with backend.precision(self._decode.package.x64), jax.transfer_guard("allow"):
+            with backend.precision(self._x64), jax.transfer_guard("allow"):
                 while self._has_work():
                     self._admit()
+                    self._read_prompts()
                     self._started = time.monotonic()
-                    self._decode.runner.store.counting(self._step)
+                    self._stepper.method.runner.store.counting(self._step)
         except BaseException as bug:
             self._closed = Error(f"The generator has stopped, because of {bug!r}.")
             self._closed.__cause__ = bug
@@ -182,155 +179,84 @@ class Engine:
                 assert self._closed is not None
                 for sequence in (*self._live, *self._waiting):
                     sequence.outbox.end(self._closed)
-                self._live, self._pools, self._waiting = [], {}, collections.deque()
-                self._changed.notify_all()
+                self._waiting.clear()
+            self._prefixes.limit(0)
+            self._drop_ended()
+            self._give_back()
 
     def _has_work(self) -> bool:
         """Waits for some, unless the generator is closed."""
+
+        def is_needed() -> object:
+            return self._closed or self._live or self._waiting
+
         self._drop_ended()
         self._started = None
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._live or self._waiting)
+            if not self._changed.wait_for(is_needed, 0 if self._singles else _IDLE_SECONDS):
+                self._give_back()
+                self._changed.wait_for(is_needed)
             return self._closed is None
 
-    def _drop_ended(self) -> None:
-        ended = [sequence for sequence in self._live if sequence.outbox.ending is not None]
-        for sequence in ended:
-            if sequence.pool is not None:
-                sequence.pool.leave(sequence)
-            sequence.state = []
-        if ended:
-            with self._changed:
-                self._live = [sequence for sequence in self._live if sequence not in ended]
-                self._changed.notify_all()
+    def _give_back(self) -> None:
+        for slots in self._slots:
+            slots.give_back()
 
-    @contextlib.contextmanager
-    def _failing(self, *sequences: Decoding) -> Iterator[None]:
-        try:
-            yield
-        except _FAILURES as error:
-            for sequence in sequences:
-                sequence.outbox.end(error)
+    def _drop_ended(self) -> None:
+        ended = [sequence for sequence in self._live if sequence.is_over]
+        for sequence in ended:
+            if (cursor := sequence.cursor) is not None:
+                if isinstance(sequence.outbox.ending, tuple):
+                    self._prefixes.keep(sequence.tokens, cursor, sequence.marks)
+                cursor.leave(with_state=False)
+                cursor.state, sequence.marks = [], {}
+            self._stepper.forget(sequence)
+        with self._changed:
+            self._live = [sequence for sequence in self._live if sequence not in ended]
+            self._tokens += sum(sequence.count for sequence in ended)
+            if ended:
+                self._changed.notify_all()
+        if ended:
+            self._share_budget()
 
     def _admit(self) -> None:
-        """In the order of arrival. It takes at most a batch, so that steps are not starved."""
-        for _ in range(self._max_batch):
-            sequence = self._next_in_line()
-            if sequence is None:
-                return
-            self._started = time.monotonic()
-            with self._failing(sequence):
-                self._start(sequence)
-                if sequence.outbox.ending is None:
-                    self._decode.runner.store.counting(self._assign_lane, sequence)
-            self._drop_ended()
-
-    def _next_in_line(self) -> Decoding | None:
+        """In the order of arrival."""
         with self._changed:
-            while self._waiting and self._waiting[0].outbox.ending is not None:
+            while self._waiting and not self._closed:
+                if not self._waiting[0].is_over:
+                    peaks = [s.peak for s in (*self._live, self._waiting[0]) if s.peak is not None]
+                    if len(self._live) >= (
+                        self._steps.lanes(widest(peaks)) if peaks else self._max_batch
+                    ):
+                        break
+                    self._live.append(self._waiting[0])
+                    self._share_budget()
                 self._waiting.popleft()
                 self._changed.notify_all()
-            if not self._waiting or self._closed:
-                return None
-            peaks = [s.peak for s in (*self._live, self._waiting[0]) if s.peak is not None]
-            if len(self._live) >= (self._steps.lanes(widest(peaks)) if peaks else self._max_batch):
-                return None
-            self._live.append(self._waiting.popleft())
-            return self._live[-1]
 
-    def _start(self, sequence: Decoding) -> None:
-        runner, arrays = self._prefill.runner, sequence.prompt
-        launch = runner.decide(
-            runner.bind([*map(aval_of, arrays, runner.package.signature.arrays)])
-        )
-        if not isinstance(launch, Launch):
-            raise ShapeError("The request is past the last bucket of prefill.")
-        sequence.prompt = []
-        self._run_alone(sequence, self._prefill, launch, arrays)
+    def _share_budget(self) -> None:
+        """Kept prefixes get what the live sequences can never need."""
+        if self._budget < math.inf and self._closed is None:
+            peak = widest(sequence.peak or {} for sequence in self._live)
+            lanes = self._steps.lanes_for(len(self._live), peak) + 1 if peak else 0
+            needed = lanes and lanes * self._steps.slot_bytes(peak)
+            self._prefixes.limit(self._budget - max(needed, sum(x.bytes for x in self._slots)))
 
-    def _run_alone(
-        self, sequence: Decoding, method: Method, launch: Launch, arrays: list[Array]
-    ) -> None:
-        usage = Usage(launch, launch, on_device=True, has_padded=True, keeps_padding=True)
-        results = method.runner.run(usage, method.weights, arrays)
-        positions = state_positions(self._decode.package.signature, launch.variant.result)
-        state = (results[i] for i in positions)
-        sequence.state = [x if isinstance(x, Padded) else Padded(x, x.shape) for x in state]
-        sequence.shapes = tuple(x.shape for x in sequence.state)
-        self._advance(sequence, np.asarray(results[0]))
-
-    def _advance(self, sequence: Decoding, logits: Array) -> None:
-        """Gives the next token, and plans the step that takes it, unless it is the last."""
-        options, outbox = sequence.options, sequence.outbox
-        sequence.token = token = sequence.sampler(logits)
-        sequence.count += 1
-        self._tokens += 1
-        outbox.put(token)
-        if token in options.stop_tokens:
-            outbox.end(("stop", f"The token {token} is a stop token."))
-        elif sequence.count == options.max_tokens:
-            outbox.end(("length", f"It has reached max_tokens, {options.max_tokens}."))
-        else:
+    def _read_prompts(self) -> None:
+        for sequence in self._reader.read([s for s in self._live if not s.count]):
+            self._started = time.monotonic()
             try:
-                sequence.plan = self._steps.plan(sequence.shapes)
-                pair.check_logits("decode", sequence.plan.logits)
-            except AtLimit as error:
-                outbox.end(("limit", f"The state has reached a limit of decode. {error.reason}"))
-
-    def _pool_for(self, sequence: Decoding) -> Pool | None:
-        variant = sequence.plan.launch.variant
-        if sequence.plan.capacities is not None and variant not in self._pools:
-            self._pools[variant] = Pool(self._steps, self._decode.weights)
-        return None if sequence.plan.capacities is None else self._pools[variant]
-
-    def _assign_lane(self, sequence: Decoding) -> None:
-        pool = self._pool_for(sequence)
-        if pool is None:
-            return
-        try:
-            pool.assign_lane(sequence)
-        except (jax.errors.JaxRuntimeError, MemoryError) as error:
-            self._abandon(pool, error)
-            raise
-
-    def _abandon(self, pool: Pool, error: BaseException) -> None:
-        """Its stacks can no longer be trusted."""
-        for member in pool.members:
-            member.outbox.end(error)
-            pool.leave(member)
-        self._pools = {
-            variant: other for variant, other in self._pools.items() if other is not pool
-        }
+                if not sequence.is_over and self._closed is None:
+                    self._reader.method.runner.store.counting(self._reader.advance, sequence)
+            except FAILURES as error:
+                sequence.outbox.end(error)
 
     def _step(self) -> None:
         self._drop_ended()
-        self._step_count += bool(self._live)
-        alone = [sequence for sequence in self._live if sequence.pool is None]
-        for pool in [pool for pool in self._pools.values() if pool.members]:
-            try:
-                results = list(pool.step())
-            except _FAILURES as error:
-                self._abandon(pool, error)
-                continue
-            for sequence, logits, more in results:
-                with self._failing(sequence):
-                    sequence.plan.launch.check(more)
-                    sequence.shapes = sequence.plan.after
-                    self._advance(sequence, logits)
-        token = next(iter(self._decode.package.signature.arrays.values()))
-        for sequence in alone:
-            with self._failing(sequence):
-                arrays = [np.full((1, 1), sequence.token, token.dtype), *sequence.state]
-                self._run_alone(sequence, self._decode, sequence.plan.launch, arrays)
-        self._reassign_lanes()
-
-    def _reassign_lanes(self) -> None:
-        """All who must leave a pool do so before it is resized for those who stay."""
-        self._drop_ended()
-        for sequence in self._live:
-            if sequence.pool is not None and sequence.pool is not self._pool_for(sequence):
-                sequence.pool.leave(sequence, with_state=True)
-        for sequence in self._live:
-            if sequence.outbox.ending is None:
-                with self._failing(sequence):
-                    self._assign_lane(sequence)
+        if self._singles and all(sequence.count for sequence in self._live):
+            self._slots[-1].give_back()
+        if sequences := [sequence for sequence in self._live if sequence.count]:
+            self._step_count += 1
+            self._stepper.step(sequences)
+        elif self._singles:
+            self._stepper.slots.give_back()

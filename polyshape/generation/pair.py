@@ -22,8 +22,8 @@ from polyshape.runtime.method import Method
 _SAME_STATE = Suggestion("have prefill and decode return the state in the form that decode takes.")
 
 
-def check(prefill: Method, decode: Method) -> None:
-    """All that the types tell, whatever the sizes."""
+def check(prefill: Method, decode: Method, name: str = "decode") -> None:
+    """All that the types tell, whatever the sizes. One step that is both goes by another `name`."""
     first, step = prefill.package, decode.package
     if prefill.weights.traced or decode.weights.traced:
         raise SpecError("A generator's models must hold their weights, not tracers.")
@@ -37,10 +37,10 @@ def check(prefill: Method, decode: Method) -> None:
             "prefill and decode differ in their device or in JAX's x64 mode.",
             Suggestion("export and load both in the same way."),
         )
-    for role, package in ("decode", step), ("prefill", first):
+    for role, package in (name, step), ("prefill", first):
         for variant in package.variants:
             _check_result(role, variant, step)
-    _check_batched(step)
+    _check_batched(step, name)
 
 
 def _state_of(step: Package) -> Node:
@@ -108,20 +108,20 @@ def _misfit(role: str, error: ShapeError) -> SpecError:
     return SpecError(reason, _SAME_STATE, Suggestion("name each axis that varies in dynamic_axes."))
 
 
-def _check_batched(step: Package) -> None:
+def _check_batched(step: Package, role: str) -> None:
     if any(map(has_slots, step.variants)):
         return
     reports = [(name, r) for variant in step.variants for name, r in variant.reports.items()]
     for name, report in reports:
         if report.strategy != "retraced":
             raise SpecError(
-                f"decode cannot be batched, as its dimension {name!r} is {report.strategy}: "
+                f"{role} cannot be batched, as its dimension {name!r} is {report.strategy}: "
                 f"{report.reason}.",
                 Suggestion("give it buckets, and use ops that can be padded along it."),
                 location=report.location,
             )
     raise SpecError(
-        "decode cannot be batched: it has a PRNG key in its state, a while loop inside other "
+        f"{role} cannot be batched: it has a PRNG key in its state, a while loop inside other "
         "control flow, a foreign call, a batching rule of its own or an op that jax.vmap does not "
         "take, or it comes from an older file or from jax.export.",
         Suggestion("keep keys as jax.random.key_data, flatten the loops, or export again."),

@@ -36,6 +36,13 @@ def blank(kind: jax.ShapeDtypeStruct) -> jax.Array:
     return compat.to_device(np.asarray(stack), True, stack) if kind.weak_type else stack
 
 
+def placed(values: Array, weak_type: bool, device: Device) -> Padded:
+    """An array of a state that no step has made."""
+    with compat.no_mesh():
+        x = jax.device_put(np.array(values), device)
+    return Padded(compat.to_device(np.array(values), True, x) if weak_type else x, x.shape)
+
+
 def _memory(stack: jax.Array) -> Any:
     address = stack.block_until_ready().unsafe_buffer_pointer()
     data: Any = (ctypes.c_char * stack.nbytes).from_address(address)
@@ -74,7 +81,7 @@ def take(stack: jax.Array, lane: int, shape: Sequence[int]) -> Padded:
     return Padded(compat.to_device(values, stack.weak_type, stack), shape)
 
 
-def compile_copies(decode: Runner, listed: Sequence[Instance]) -> None:
+def compile_copies(decode: Runner, listed: Sequence[Instance], initial: Sequence[Padded]) -> None:
     """Compiles what `put` and `take` need for the states that these instances return."""
     signature, placement = decode.package.signature, decode.placement
 
@@ -86,6 +93,7 @@ def compile_copies(decode: Runner, listed: Sequence[Instance]) -> None:
     sources = [state(instance) for instance in listed if not isinstance(instance, StepInstance)]
     sources += [[stack.update(shape=stack.shape[1:]) for stack in each] for each in pooled]
     lane = jax.ShapeDtypeStruct((), np.int32)
+    sources += [[jax.ShapeDtypeStruct(x.capacity, x.dtype) for x in initial]] if initial else []
     for i, stack in dict.fromkeys(item for each in pooled for item in enumerate(each)):
         if not is_in_reach(placement.devices[0], stack.dtype):
             _take.lower(stack, lane).compile()

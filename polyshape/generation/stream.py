@@ -7,8 +7,10 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Self
+
+from polyshape.generation.sampling import Logprob
 
 
 class Outbox:
@@ -16,11 +18,15 @@ class Outbox:
 
     Attributes:
         ending: Once the request is over, why: a `finish_reason` and its detail, or an error.
+        logprobs: Each is added before its token.
     """
 
     def __init__(self) -> None:
         self.tokens: collections.deque[int] = collections.deque()
         self.ending: tuple[str, str] | BaseException | None = None
+        self.logprobs: list[Logprob] = []
+        self.prompt_logprobs: list[Logprob] = []
+        self.cached_tokens = 0
         self.changed = threading.Condition()
         self.wakers: set[Callable[[], None]] = set()
 
@@ -53,13 +59,14 @@ class Tokens(list[int]):
         finish_reason: "stop" after a stop token, which is the last in the list; "length" at
             `max_tokens`; "limit" if the state has reached the model's `max`.
         detail: The same in a sentence.
+        logprobs: As of a `Stream`, and so are `prompt_logprobs` and `cached_tokens`.
     """
 
-    def __init__(
-        self, tokens: Iterable[int] = (), finish_reason: str = "", detail: str = ""
-    ) -> None:
-        super().__init__(tokens)
-        self.finish_reason, self.detail = finish_reason, detail
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream)
+        self.finish_reason, self.detail = stream.finish_reason, stream.detail
+        self.logprobs, self.prompt_logprobs = stream.logprobs, stream.prompt_logprobs
+        self.cached_tokens = stream.cached_tokens
 
 
 class Stream:
@@ -70,6 +77,9 @@ class Stream:
     Attributes:
         finish_reason: None until it is over. Then as in `Tokens`, or "cancelled", or "error".
         detail: The same in a sentence.
+        logprobs: If asked for, a `(value, top)` for each token that has been read.
+        prompt_logprobs: The same for each token of the prompt but the first. It is whole once a
+            token has come, or the stream is over.
     """
 
     def __init__(self, outbox: Outbox, generator: object) -> None:
@@ -78,6 +88,13 @@ class Stream:
         self._cancel = weakref.finalize(self, outbox.end, ("cancelled", "The stream was closed."))
         self.finish_reason: str | None = None
         self.detail = ""
+        self.logprobs: list[Logprob] = []
+        self.prompt_logprobs = outbox.prompt_logprobs
+
+    @property
+    def cached_tokens(self) -> int:
+        """How many of the prompt's tokens were not computed again."""
+        return self._outbox.cached_tokens
 
     def close(self) -> None:
         """Ends the request. Tokens that have not been read are dropped."""
@@ -126,6 +143,7 @@ class Stream:
         if self.finish_reason is not None:
             raise end
         if self._outbox.tokens:
+            self.logprobs += self._outbox.logprobs[len(self.logprobs) :][:1]
             return self._outbox.tokens.popleft()
         if isinstance(ending, BaseException):
             self.finish_reason, self.detail = "error", str(ending)

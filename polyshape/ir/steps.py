@@ -25,6 +25,12 @@ def is_step(signature: Signature, result: Tree) -> bool:
     )
 
 
+def new_tokens(signature: Signature) -> str | None:
+    """The dimension that counts a step's tokens, if it takes any number of them."""
+    size = next(iter(signature.arrays.values())).shape[1]
+    return str(size) if str(size) in signature.dims else None
+
+
 def is_logits_and_state(result: Tree) -> bool:
     root = result.root
     is_pair = root.kind in ("tuple", "list", "namedtuple") and len(root.children) == 2

@@ -25,11 +25,12 @@ from polyshape.runtime.batching import mapping
 from polyshape.serving import bodies, openai
 from polyshape.serving.batcher import Batcher
 from polyshape.serving.completions import Completions
+from polyshape.serving.keys import NeedsKey, checked_key
 from polyshape.serving.limits import Limits, ServerOptions
 from polyshape.serving.metrics import Metrics
 from polyshape.serving.protocol import HEADER_LENGTH, Codec, Inference
 from polyshape.serving.replies import Endpoint, Reply, application, as_json, sized
-from polyshape.serving.textmodel import TextModel, load_pair
+from polyshape.serving.textmodel import TextModel, load_text
 from polyshape.version import VERSION
 
 STUCK = "The model is stuck: one run has lasted longer than the server's timeout."
@@ -54,15 +55,17 @@ def _total(models: Iterable[Model], counter: str) -> int:
 
 
 class Server:
-    """Serves an artifact under its file's stem. `app` is the ASGI application.
+    """Serves an artifact, by default under its file's stem. `app` is the ASGI application.
 
     Args:
         path: The artifact.
-        tokenizer: A `tokenizer.json`. With it, `prefill` and `decode` serve `/v1/completions`.
+        tokenizer: A `tokenizer.json`. With it, a language model serves `/v1`.
         stop_tokens: The ids or names of those that end a completion. Default: the end of text.
+        draft: "lookup", or the file of a smaller step.
+        api_key: If given, every route but the probes needs it as a bearer token.
         **given: The fields of `ServerOptions`, and the options of `ps.load`. `promote` is off by
-            default. With a tokenizer, `method` is what `/v2` serves, by default `prefill`, one
-            request at a time.
+            default. With `prefill` and `decode`, `method` is what `/v2` serves, by default
+            `prefill`, one request at a time.
     """
 
     def __init__(
@@ -71,27 +74,32 @@ class Server:
         *,
         tokenizer: str | os.PathLike[str] | None = None,
         stop_tokens: Iterable[int | str] | None = None,
+        draft: str | os.PathLike[str] | None = None,
+        api_key: str | None = None,
         **given: Any,
     ) -> None:
-        self._options = options = fields.read(ServerOptions, given)
+        self.options = options = fields.read(ServerOptions, given)
         rest = {name: x for name, x in given.items() if name not in options.__struct_fields__}
         rest.setdefault("promote", False)
         self._max_batch = options.max_batch or mapping.MAX_BATCH
         self._text: TextModel | None = None
+        self._offers_tensors = True
         if tokenizer is not None:
-            served = rest.pop("method", None)
-            if served is None:  # Batches of prompts would make most of the warm-up, for little use.
-                served, self._max_batch = "prefill", 1
-            models = load_pair(path, served, **rest)
-            model, pair = models[served], (models["prefill"], models["decode"])
-            self._text = TextModel(*pair, tokenizer, stop_tokens, options)
-        elif stop_tokens is not None:
-            raise SpecError("stop_tokens is for completions.", Suggestion("pass a tokenizer too."))
+            if (served := rest.pop("method", None)) is None:
+                self._max_batch = 1  # Batches of prompts would make most of the warm-up.
+            models, found = load_text(path, served, **rest)
+            model, self._offers_tensors = found or models[0], found is not None
+            rest.pop("buckets", None)
+            guesser = draft if draft is None or draft == "lookup" else load(draft, **rest)
+            self._text = TextModel(models, tokenizer, stop_tokens, guesser, options)
+        elif stop_tokens is not None or draft is not None:
+            unused = "stop_tokens" if draft is None else "draft"
+            raise SpecError(f"{unused} is for completions.", Suggestion("pass a tokenizer too."))
         else:
-            models = {"": (model := load(path, **rest))}
+            models = [model := load(path, **rest)]
         self._method = method = method_of(model)
         # A file's name need not be valid Unicode, but a label must be.
-        self.name = pathlib.Path(path).stem.encode(errors="replace").decode()
+        self.name = (options.name or pathlib.Path(path).stem).encode(errors="replace").decode()
         self._codec = Codec(self.name, method.package, options.non_finite)
         self._limits = Limits(method.package, options)
         self._metrics = metrics = Metrics(self.name)
@@ -99,22 +107,29 @@ class Server:
         on_batch = metrics.histogram("batch_requests", "Requests merged into one map.", counts)
         self._batcher = Batcher(method, self._max_batch, options.max_queue, on_batch)
         for name, text in _COUNTERS.items():
-            metrics.watch(f"{name}_total", text, functools.partial(_total, models.values(), name))
+            metrics.watch(f"{name}_total", text, functools.partial(_total, {*models, model}, name))
         metrics.watch("padding_waste", "The share of padding.", lambda: model.stats.padding_waste)
         metrics.watch("queued_requests", "Requests waiting.", lambda: len(self._batcher))
         self._ready = False
         self.stopping = threading.Event()
-        self.app = application(self._routes(), _failure)
+        self._under_way: set[Reply] = set()
+        self.app: Any = application(self._routes(), _failure)
+        if api_key is not None:
+            self.app.add_middleware(NeedsKey, key=checked_key(api_key))
 
     def _routes(self) -> list[BaseRoute]:
-        endpoint = functools.partial(Endpoint, self._options, self._metrics, self._why_not_ready)
+        endpoint = functools.partial(
+            Endpoint, self.options, self._metrics, self._why_not_ready, self._under_way
+        )
         routes: list[BaseRoute] = [
+            Route("/health", self._health),
             Route("/v2", self._about),
             Route("/v2/health/live", self._live),
             Route("/v2/health/ready", self._readiness),
             Route("/metrics", self._report),
         ]
-        for prefix in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+        prefixes = "/v2/models/{model}", "/v2/models/{model}/versions/{version}"
+        for prefix in prefixes if self._offers_tensors else ():
             routes += [
                 Route(prefix, self._metadata),
                 Route(f"{prefix}/ready", self._readiness),
@@ -125,6 +140,7 @@ class Server:
             text = Completions(self.name, self._text, self._metrics)
             under_v1 = [
                 Route("/completions", endpoint(text.complete, openai.failure), methods=["POST"]),
+                Route("/chat/completions", endpoint(text.chat, openai.failure), methods=["POST"]),
                 Route("/models", text.models),
                 Route("/models/{model:path}", text.describe),
             ]
@@ -134,14 +150,21 @@ class Server:
     def warm_up(self) -> None:
         """Compiles all that requests can need. Until it returns, the server is not ready."""
         runner = self._method.runner
-        listed = self._unless_endless(
-            "Requests", lambda: warmup.instances(runner, self._max_batch, only_map=True)
-        )
+        listed = None
+        if self._offers_tensors:
+            listed = self._unless_endless(
+                "Requests", lambda: warmup.instances(runner, self._max_batch, only_map=True)
+            )
         if listed:
-            warmup.compile_all(runner, listed, True, self.stopping)
+            warmup.compile_all(runner, listed, None, self.stopping)
         if (text := self._text) and not self.stopping.is_set():
-            self._unless_endless("Completions", lambda: text.engine.warm_up(True, self.stopping))
+            self._unless_endless("Completions", lambda: text.engine.warm_up(None, self.stopping))
         self._ready = not self.stopping.is_set()
+
+    def cut_short(self) -> None:
+        """Ends the requests under way with an error. It is for the event loop."""
+        for reply in self._under_way:
+            reply.cut_short()
 
     def _unless_endless(self, what: str, work: Callable[[], _Result]) -> _Result | None:
         """A model with too many executables to list is served cold, if it may compile later."""
@@ -169,7 +192,7 @@ class Server:
         if self._text and self._text.engine.why_closed:
             return self._text.engine.why_closed
         longest = max(self._busy_seconds(), default=0)
-        return STUCK if longest > timeouts * self._options.timeout else None
+        return STUCK if longest > timeouts * self.options.timeout else None
 
     def _why_not_ready(self) -> str | None:
         return self.why_unhealthy() if self._ready else "The model is warming up."
@@ -183,6 +206,10 @@ class Server:
     async def _about(self, _: Request) -> Response:
         extensions = ["binary_tensor_data", "model_configuration"]
         return as_json({"name": "polyshape", "version": VERSION, "extensions": extensions})
+
+    async def _health(self, _: Request) -> Response:
+        reason = self._why_not_ready()
+        return as_json({"error": reason}, 503) if reason else as_json({"status": "ok"})
 
     async def _live(self, _: Request) -> Response:
         if reason := self.why_unhealthy(_TIMEOUTS_TO_LIVE):

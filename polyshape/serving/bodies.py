@@ -11,6 +11,8 @@ from starlette.requests import ClientDisconnect, Request
 
 # zlib's `wbits` for each content coding.
 _CODINGS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
+# A list or an object takes twenty times the memory of its text, and much longer than a number.
+MAX_LISTS = 2**20
 
 
 def _too_large(limit: int, when: str = "") -> HTTPException:
@@ -54,6 +56,12 @@ def decompress(body: bytes, encoding: str, limit: int) -> bytes:
 
 def parse(body: bytes) -> dict[str, object]:
     """A JSON object. msgspec's parser will not do: clients write NaN and Infinity as bare words."""
+    if len(body) > MAX_LISTS and body.count(b"[") + body.count(b"{") > MAX_LISTS:
+        raise HTTPException(
+            413,
+            f"The request opens more than {MAX_LISTS} brackets. Send a tensor's data as one flat "
+            "list, or as binary data.",
+        )
     try:
         message = json.loads(body)
     except (ValueError, RecursionError) as error:

@@ -13,7 +13,8 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from polyshape.inputs.fields import Limit
+from polyshape.generation.prefixes import DEFAULT_BYTES
+from polyshape.inputs.fields import Finite, Limit
 from polyshape.ir.package import Package
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.lowering.lifted import format_sizes
@@ -39,8 +40,12 @@ class ServerOptions(msgspec.Struct, frozen=True):
         max_size: For each dimension but the rows.
         max_rows: For the dimension whose rows are independent, and so are run a batch at a time.
         max_result_bytes: For all results together. The default holds if a dimension has no `max`.
-        timeout: The seconds after which a request gets a 504, and a run counts as stuck.
+        timeout: The seconds after which a request gets a 504, and a run counts as stuck. For a
+            stream they count from its last event.
         non_finite: For requests that do not choose.
+        name: The model's, in place of the file's stem.
+        drain_seconds: How long requests may go on once the process is told to stop.
+        prefix_cache_bytes: As for `ps.Generator`.
     """
 
     max_batch: Limit | None = None
@@ -51,6 +56,9 @@ class ServerOptions(msgspec.Struct, frozen=True):
     max_result_bytes: _Bytes | None = None
     timeout: Annotated[float, Meta(gt=0, description="a number of seconds above 0")] = 60.0
     non_finite: NonFinite = "literal"
+    name: Annotated[str, Meta(min_length=1, description="a string that is not empty")] | None = None
+    drain_seconds: Finite = 30.0
+    prefix_cache_bytes: Annotated[int, Meta(ge=0, description="0 or more")] = DEFAULT_BYTES
 
     def check_result(self, size: int, what: str) -> None:
         limit = self.max_result_bytes or MAX_RESULT_BYTES

@@ -10,7 +10,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 _WINDOW = 10
-SECONDS = prometheus.Histogram.DEFAULT_BUCKETS[:-1]
+SECONDS = (*prometheus.Histogram.DEFAULT_BUCKETS[:-1], 20, 30, 60, 120, 300, 600)
 
 
 class Metrics:
@@ -32,6 +32,11 @@ class Metrics:
             f"polyshape_{name}", text, ["model"], registry=self._registry, buckets=buckets
         )
         return made.labels(self._model).observe
+
+    def counter(self, name: str, text: str) -> Callable[[float], None]:
+        """The function that adds to it."""
+        made = prometheus.Counter(f"polyshape_{name}", text, ["model"], registry=self._registry)
+        return made.labels(self._model).inc
 
     def watch(self, name: str, text: str, value: Callable[[], float]) -> None:
         """Adds a number that is read for each page: a counter if its name ends in `_total`."""

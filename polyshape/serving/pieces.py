@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from polyshape.serving.tokenizer import Tokenizer
 
@@ -13,20 +13,23 @@ class Pieces:
 
     Args:
         last: The prompt's last token. After a special one a new text begins, with no space.
+        ends: The tokens that end it, and give no text.
 
     Attributes:
         has_stopped: Whether a stop string has come. The pieces end before it.
     """
 
-    def __init__(self, tokenizer: Tokenizer, last: int, stops: Sequence[str]) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
+    def __init__(
+        self, tokenizer: Tokenizer, last: int, stops: Sequence[str], ends: Container[int]
+    ) -> None:
+        self._tokenizer, self._stops, self._ends = tokenizer, stops, ends
         self._previous = last if tokenizer.has_text(last) else None
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self.has_stopped = False
 
     def add(self, token: int) -> str:
-        if token in self._tokenizer.stop_tokens or not self._tokenizer.has_text(token):
+        if token in self._ends or not self._tokenizer.has_text(token):
             return ""
         data = self._tokenizer.bytes_of(token, self._previous)
         self._previous = token

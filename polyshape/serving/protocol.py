@@ -277,6 +277,9 @@ def _tensor(
     if size is None and stand_in is not None:
         return np.broadcast_to(stand_in, shape), rest
     if size is None:
+        # The shape has passed the limits, so no more than it allows is converted.
+        if math.prod(filter(None, given := _outline(tensor.data))) > math.prod(filter(None, shape)):
+            raise ShapeError(f"{owner} has the shape {shape}, but its data has {given[:32]}.")
         x = tensors.from_json(tensor.data, dtype, name)
         if x.size != count or (x.ndim > 1 and count and list(x.shape) != shape):
             raise ShapeError(f"{owner} has the shape {shape}, but its data has {list(x.shape)}.")
@@ -287,6 +290,15 @@ def _tensor(
             f"binary_data_size is {size}, and {len(rest)} bytes are left in the body."
         )
     return _from_bytes(rest[:size], datatype).reshape(shape), rest[size:]
+
+
+def _outline(data: object) -> list[int]:
+    """The shape of nested lists, going by the first of each."""
+    shape = []
+    while type(data) is list:
+        shape.append(len(data))
+        data = next(iter(data), None)
+    return shape
 
 
 def _from_bytes(raw: memoryview, datatype: str) -> Array:

@@ -8,6 +8,7 @@ import dataclasses
 import json
 import math
 import time
+import urllib.parse
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
@@ -29,7 +30,7 @@ from polyshape.serving.metrics import Metrics
 # The status in the metrics of a request whose client has left, as in nginx.
 _LEFT = 499
 # A client that has stopped reading has so many seconds to take the error that ends its stream.
-_LAST_WORD = 5
+LAST_WORD = 5
 # Work on fewer bytes than this is quicker done on the event loop than handed to a thread.
 _INLINE_BYTES = 2**16
 _EVENT_HEADERS = [
@@ -38,6 +39,7 @@ _EVENT_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 
+requests_logger = logger.getChild("requests")
 # A protocol's JSON for an error.
 ErrorForm = Callable[[HTTPException], object]
 _Result = TypeVar("_Result")
@@ -55,6 +57,12 @@ def event(content: object) -> bytes:
 async def sized(size: int, work: Callable[[], _Result]) -> _Result:
     """Does work on so many bytes, in a thread if they are many."""
     return work() if size < _INLINE_BYTES else await run_in_threadpool(work)
+
+
+def log_request(scope: Scope, status: int, note: str = "") -> None:
+    """One line, with nothing of the body, the headers or the query."""
+    path = urllib.parse.quote(scope["path"][:200], errors="replace")
+    requests_logger.info("%s %s %d%s", scope["method"], path, status, note)
 
 
 def _as_http(error: Exception) -> HTTPException:
@@ -84,10 +92,19 @@ def application(routes: Sequence[BaseRoute], form: ErrorForm) -> Starlette:
 
 
 class Reply:
-    """One response. A stream's status waits for its first event, so early errors get their own."""
+    """One response. A stream's status waits for its first event, so early errors get their own.
 
-    def __init__(self, request: Request, send: Send) -> None:
+    Attributes:
+        deadline: For the answer, or for a stream's next event.
+        note: What the log says of it beside its status.
+        is_cut_short: Whether the server has stopped waiting for it.
+    """
+
+    def __init__(self, request: Request, send: Send, timeout: float) -> None:
         self.request, self._send = request, send
+        self._timeout = None if timeout == math.inf else timeout
+        self.deadline = asyncio.timeout(self._timeout)
+        self.note, self.is_cut_short = "", False
         self.arrival = time.perf_counter()
         self._is_streaming = self._is_over = False
         self._sending = asyncio.Lock()
@@ -104,6 +121,13 @@ class Reply:
                 await self._send(start)
             await self._send({"type": "http.response.body", "body": data, "more_body": more})
             self._is_over = not more
+            if more and self._timeout and not (self.is_cut_short or self.deadline.expired()):
+                self.deadline.reschedule(asyncio.get_running_loop().time() + self._timeout)
+
+    def cut_short(self) -> None:
+        if not self.deadline.expired():
+            self.is_cut_short = True
+            self.deadline.reschedule(0)
 
     async def fail(self, error: HTTPException, form: ErrorForm) -> None:
         if self._is_over:
@@ -112,7 +136,7 @@ class Reply:
             await self.whole(_failure(error, form))
             return
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_WORD):
+            async with asyncio.timeout(LAST_WORD):
                 await self.events(event(form(error)), more=False)
 
     async def unless_left(self, work: Awaitable[None]) -> None:
@@ -140,17 +164,19 @@ class Endpoint:
     """A route that runs the model. It admits a request, gives it a deadline, and counts it.
 
     Attributes:
+        under_way: The replies of all endpoints that are within their deadlines.
         answer: Gets the decompressed body, and sends the reply.
     """
 
     options: ServerOptions
     metrics: Metrics
     why_not_ready: Callable[[], str | None]
+    under_way: set[Reply]
     answer: Callable[[bytes, Reply], Awaitable[None]]
     form: ErrorForm
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply, status = Reply(Request(scope, receive), send), _LEFT
+        reply, status = Reply(Request(scope, receive), send, self.options.timeout), _LEFT
         try:
             await self._in_time(reply)
             status = 200
@@ -159,14 +185,21 @@ class Endpoint:
             status = failure.status_code
             await reply.fail(failure, self.form)
         finally:
-            self.metrics.request(status, time.perf_counter() - reply.arrival)
+            self.metrics.request(status, seconds := time.perf_counter() - reply.arrival)
+            log_request(scope, status, f" {seconds:.3f}s{reply.note}")
 
     async def _in_time(self, reply: Reply) -> None:
         seconds = self.options.timeout
         try:
-            async with asyncio.timeout(None if seconds == math.inf else seconds):
-                await self.answer(await self._admit(reply.request), reply)
+            async with reply.deadline:
+                self.under_way.add(reply)
+                try:
+                    await self.answer(await self._admit(reply.request), reply)
+                finally:
+                    self.under_way.discard(reply)
         except TimeoutError:
+            if reply.is_cut_short:
+                raise HTTPException(503, "The server is shutting down.") from None
             raise HTTPException(
                 504,
                 f"The request was not answered within {seconds:g} seconds. Send a smaller "

@@ -11,8 +11,9 @@ from typing import Any
 
 from polyshape.logs import logger
 from polyshape.lowering.errors import ShapeError, SpecError, Suggestion
+from polyshape.serving.folder import Folder
 
-# Most files do not say which token ends a text, so special tokens of these names do.
+# Where no file says which token ends a text, special tokens of these names do.
 END_NAMES = (
     "<|endoftext|>",
     "</s>",
@@ -30,24 +31,51 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-def _read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, str]]:
-    """The compiled tokenizer, and the tokens that the file gives a role, such as `eos_token`."""
-    try:
-        import tokenizers
-    except ModuleNotFoundError:
-        raise SpecError("A tokenizer needs the package tokenizers.", _INSTALL) from None
-    if tokenizers.__version__.startswith("0."):
-        raise SpecError(f"tokenizers must be 1.0 or later, not {tokenizers.__version__}.", _INSTALL)
-    try:
-        data = pathlib.Path(path).read_bytes()
-        tokenizer = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
+class _Codec:
+    """The package `tokenizers`, before and since its version 1. transformers needs the former.
+
+    Attributes:
+        roles: The tokens that the file gives a role, such as `eos_token`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        try:
+            import tokenizers
+        except ModuleNotFoundError:
+            raise SpecError("A tokenizer needs the package tokenizers.", _INSTALL) from None
+        self._is_old = tokenizers.__version__.startswith("0.")
+        try:
+            data = pathlib.Path(path).read_bytes()
+            text = data.decode(json.detect_encoding(data))
+            self.inner = self._made(tokenizers.Tokenizer, text)
+            self._literal = self._made(tokenizers.Tokenizer, text) if self._is_old else self.inner
+            self.roles: dict[str, str] = json.loads(data).get("role_to_token") or {}
+        except Exception as error:  # Before version 1, the package raises no other type.
+            raise SpecError(
+                f"Cannot read the tokenizer {os.fspath(path)!r}: {str(error)[:300]}.",
+                Suggestion("pass the model's tokenizer.json, as the package tokenizers saves it."),
+            ) from None
+        if self._is_old:
+            self._literal.encode_special_tokens = True
+
+    def _made(self, kind: Any, text: str) -> Any:
+        tokenizer = kind.from_str(text)
+        if self._is_old:
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+            return tokenizer
         tokenizer.truncation = tokenizer.padding = None
-        return tokenizer.compile(), json.loads(data).get("role_to_token") or {}
-    except (OSError, ValueError) as error:
-        raise SpecError(
-            f"Cannot read the tokenizer {os.fspath(path)!r}: {str(error)[:300]}.",
-            Suggestion("pass the model's tokenizer.json, as the package tokenizers saves it."),
-        ) from None
+        return tokenizer.compile()
+
+    def encode(self, text: str, adds: bool, is_literal: bool = False) -> list[int]:
+        """It `adds` the special tokens that go around a text. A literal text has none in it."""
+        inner = self._literal if is_literal else self.inner
+        options = {"encode_special_tokens": True} if is_literal and not self._is_old else {}
+        try:  # Of the two, only this method lets other threads run.
+            (found,) = inner.encode_batch([text], add_special_tokens=adds, **options)
+        except Exception as error:
+            raise ShapeError(f"The tokenizer cannot encode the prompt: {error}.") from None
+        return list(found.ids)
 
 
 class Tokenizer:
@@ -60,6 +88,7 @@ class Tokenizer:
     Attributes:
         stop_tokens: Their ids.
         longest: The most characters in a token.
+        special_names: It finds the special tokens in a text, as its only group.
     """
 
     def __init__(
@@ -68,19 +97,25 @@ class Tokenizer:
         vocabulary: int,
         stop_tokens: Iterable[int | str] | None = None,
     ) -> None:
-        self._inner, roles = _read(path)
+        self._codec, self.folder = _Codec(path), Folder(path)
+        self._inner, roles = self._codec.inner, self._codec.roles | self.folder.roles
         self._vocabulary = vocabulary
         self._ids: dict[str, int] = self._inner.get_vocab()
-        self._names = {token: name for name, token in self._ids.items()}
-        added = self._inner.added_tokens
+        self._names: dict[int, str] = {token: name for name, token in self._ids.items()}
+        added = self._inner.get_added_tokens_decoder()
         self._check_size(max(self._names.keys() - added.keys(), default=0) + 1)
         self._special = {token for token, entry in added.items() if entry.special}
+        names = sorted((self._names[token] for token in self._special), key=len, reverse=True)
+        self.special_names = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        self._strips = {x.content: (x.lstrip, x.rstrip) for x in added.values()}
+        self._unknown = self._usable([roles.get("unk_token"), "<unk>", "[UNK]"])
         self.longest = max(map(len, self._ids), default=0)
         # What a model was trained to see before a text.
         self._first = self._usable([roles.get("bos_token"), "<|endoftext|>"])[:1]
         if stop_tokens is None:
             usual = (name for name in END_NAMES if self._ids.get(name) in self._special)
-            self.stop_tokens = frozenset(self._usable([roles.get("eos_token"), *usual]))
+            ends = [*map(self._stop_token, self.folder.end_tokens)] or self._usable(usual)
+            self.stop_tokens = frozenset([*ends, *self._usable([roles.get("eos_token")])])
             if not self.stop_tokens:
                 logger.warning("The tokenizer has no known end of text; name one in stop_tokens.")
         elif isinstance(stop_tokens, str | int):
@@ -111,15 +146,37 @@ class Tokenizer:
 
     def encode(self, prompt: str | list[int]) -> list[int]:
         """The tokens of a prompt, each of which the model has."""
-        tokens = prompt
-        if isinstance(tokens, str):
-            try:
-                tokens = self._inner.encode(prompt).ids or self._first
-            except ValueError as error:
-                raise ShapeError(f"The tokenizer cannot encode the prompt: {error}.") from None
+        if isinstance(prompt, str):
+            return self._checked(self._codec.encode(prompt, adds=True) or self._first)
+        return self._checked(prompt)
+
+    def encode_parts(self, parts: Sequence[str]) -> list[int]:
+        """Every second part names a special token. The others are text, whatever they hold."""
+        tokens = self._codec.encode("".join(parts), adds=False)
+        named = [self._ids[name] for name in parts[1::2]]
+        if [token for token in tokens if token in self._special] != named:
+            tokens = []
+            for i in range(0, len(parts), 2):
+                text = parts[i].lstrip() if i and self._strips[parts[i - 1]][1] else parts[i]
+                text = (
+                    text.rstrip() if i + 1 < len(parts) and self._strips[parts[i + 1]][0] else text
+                )
+                tokens += [*self._as_text(text), *named[i // 2 : i // 2 + 1]]
+        return self._checked(tokens)
+
+    def _as_text(self, text: str) -> list[int]:
+        """A special token can also be a piece of the vocabulary. Then it is cut in two."""
+        tokens = self._codec.encode(text, adds=False, is_literal=True)
+        if len(text) < 2 or self._special.difference(self._unknown).isdisjoint(tokens):
+            return tokens
+        found = [*self.special_names.finditer(text)]
+        cut = found[len(found) // 2].start() + 1 if found else len(text) // 2
+        cut = min(cut, len(text) - 1)
+        return self._as_text(text[:cut]) + self._as_text(text[cut:])
+
+    def _checked(self, tokens: list[int]) -> list[int]:
         if not tokens:
             raise ShapeError("The prompt is empty, and the model needs a token to start from.")
-        assert isinstance(tokens, list)
         for token in tokens:
             if token not in self._names or token >= self._vocabulary:
                 raise ShapeError(
@@ -135,6 +192,14 @@ class Tokenizer:
 
     def has_text(self, token: int) -> bool:
         return token in self._names and token not in self._special
+
+    def spelling(self, token: int, previous: int | None) -> bytes:
+        """Any token's bytes, where they are shown one by one."""
+        if not self.has_text(token):
+            return self._names.get(token, f"token_id:{token}").encode()
+        return self.bytes_of(
+            token, previous if previous is not None and self.has_text(previous) else None
+        )
 
     def bytes_of(self, token: int, previous: int | None) -> bytes:
         """What a token with text adds, in UTF-8. It may be part of a character.

@@ -102,13 +102,13 @@ def test_a_file_that_is_replaced_is_not_read_by_mistake(precompiled, tmp_path):
     check(model, encode, CALLS, compiles=0)
 
 
-def test_a_file_that_is_overwritten_in_place_is_refused(precompiled, tmp_path):
+def test_a_file_that_is_overwritten_in_place_is_compiled_afresh(precompiled, tmp_path):
     path = tmp_path / "m"
     path.write_bytes(precompiled.read_bytes())
     model = ps.load(path)
     path.write_bytes(b"")
-    with pytest.raises(ps.ArtifactError, match="checksum"):
-        model(*CALLS[0])
+    with pytest.warns(ps.FallbackWarning, match="checksum"):
+        check(model, encode, CALLS[:1], compiles=1)
 
 
 def test_precompile_needs_a_max(tmp_path):

@@ -15,7 +15,7 @@ import pytest
 
 import polyshape as ps
 from polyshape.artifact.container import FORMAT
-from polyshape.generation import pool, stacks
+from polyshape.generation import pool, sequence, stacks
 from tests import golden
 from tests.generation import decoders
 from tests.generation.decoders import ATTENTION, DECODERS, MAX, PARAMS, RECURRENT, prompt
@@ -71,8 +71,8 @@ def test_each_request_gives_the_tokens_that_it_gives_alone(name, kernels, tmp_pa
 def test_a_step_updates_the_slots_in_place_and_admission_keeps_them(monkeypatch):
     addresses, step = [], pool.Pool.step
 
-    def watched(self):
-        results = list(step(self))
+    def watched(self, *args):
+        results = step(self, *args)
         addresses.append([stack.unsafe_buffer_pointer() for stack in self._stacks])
         return results
 
@@ -310,5 +310,5 @@ def test_2000_requests_with_cancellations_and_bad_input():
             assert all(threads.map(run, rng.integers(0, (3, 10, 9), (500, 3))))
             wait_until(lambda: not generator._engine._live and not generator._engine._waiting)
             gc.collect()
-            counts.append(sum(isinstance(x, pool.Decoding) for x in gc.get_objects()))
+            counts.append(sum(isinstance(x, sequence.Decoding) for x in gc.get_objects()))
     assert max(counts) <= 4

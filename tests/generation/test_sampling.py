@@ -1,17 +1,40 @@
 """A request's choice of tokens, beside the distribution that its options define."""
 
+import jax
 import numpy as np
 import pytest
 
 import polyshape as ps
-from polyshape.generation.sampling import Sampler, Sampling
+from polyshape.generation import sampling
+from polyshape.generation.sampling import Rows, Sampler, Sampling
 
 CHANCES = np.array([0.1, 0.4, 0.0, 0.05, 0.25, 0.2])
-DEFAULTS = dict.fromkeys(("temperature", "top_k", "top_p"), None) | {"seed": 0, "stop_tokens": ()}
 
 
-def sampler(**options):
-    return Sampler(Sampling.of(**{"max_tokens": 1, **DEFAULTS, **options}))
+@pytest.fixture(autouse=True, params=["numpy", "compiled"])
+def _where(request, monkeypatch):
+    monkeypatch.setattr(sampling, "is_on_host", lambda _: request.param == "numpy")
+
+
+def sampler(prompt=(), **options):
+    given = {"max_tokens": 1, "seed": 0, "stop_tokens": (), **options}
+    made = Sampler(Sampling.of(given), prompt)
+    return lambda logits: made(Rows(jax.device_put(logits), 0, len(logits), len(logits)))[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "tokens"),
+    [
+        ({"presence_penalty": 2}, [0, 1, 0, 0]),
+        ({"frequency_penalty": 2}, [0, 1, 0, 1]),
+        ({"repetition_penalty": 4, "prompt": [0]}, [1, 0, 0, 0]),
+        ({"logit_bias": {np.int32(2): 9, 7: 99}}, [2, 2, 2, 2]),
+        ({"logit_bias": {0: -np.inf}}, [1, 1, 1, 1]),
+    ],
+)
+def test_penalties(options, tokens):
+    draw = sampler(**options)
+    assert [draw(np.float32([4, 3, -1])) for _ in tokens] == tokens
 
 
 @pytest.mark.parametrize(
@@ -25,6 +48,7 @@ def sampler(**options):
         ({"top_k": 99}, CHANCES),
         ({"top_p": 0.6}, [0, 0.4, 0, 0, 0.25, 0]),
         ({"top_p": 0.7, "top_k": 3}, [0, 0.4, 0, 0, 0.25, 0]),
+        ({"min_p": 0.4}, [0, 0.4, 0, 0, 0.25, 0.2]),
         ({"top_p": 1e-9}, [0, 1, 0, 0, 0, 0]),
     ],
 )
@@ -57,6 +81,10 @@ def test_top_p_in_a_large_flat_vocabulary():
         {"top_k": 0},
         {"top_p": 0},
         {"top_p": 1.5},
+        {"min_p": 2},
+        {"logprobs": 21},
+        {"logit_bias": {1: float("nan")}},
+        {"repetition_penalty": 0},
         {"seed": 1.5},
         {"max_tokens": -1},
         {"stop_tokens": 2},

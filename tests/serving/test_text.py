@@ -23,7 +23,7 @@ def load(tmp_path):
 
 
 def in_pieces(tokenizer, last, tokens, stops=()):
-    pieces, found = Pieces(tokenizer, last, stops), []
+    pieces, found = Pieces(tokenizer, last, stops, tokenizer.stop_tokens), []
     for token in tokens:
         found.append(pieces.add(token))
         if pieces.has_stopped:

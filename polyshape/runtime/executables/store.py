@@ -19,7 +19,7 @@ import jax
 from polyshape.inputs.options import Options
 from polyshape.kernels import library
 from polyshape.lowering import compat
-from polyshape.lowering.errors import Error, FallbackWarning, ShapeError, Suggestion
+from polyshape.lowering.errors import ArtifactError, Error, FallbackWarning, ShapeError, Suggestion
 from polyshape.runtime.executables import storage
 from polyshape.runtime.executables.disk import DiskCache
 from polyshape.runtime.executables.instance import Address, Executable, Instance, ModuleInstance
@@ -240,13 +240,16 @@ class Store:
         return self._disk.read(_file_name(instance)) if self._disk else None
 
     def _load(self, instance: Instance) -> Executable | None:
-        if not isinstance(instance, ModuleInstance) or not (data := self._saved(instance)):
+        if not isinstance(instance, ModuleInstance):
             return None
         try:
+            if not (data := self._saved(instance)):
+                return None
             executable = instance.deserialize(data)
-        except storage.Unusable as error:
+        except (storage.Unusable, ArtifactError) as error:  # The file may have been overwritten.
             self.embedded.pop(instance.address, None)
-            message = f"A saved executable cannot be loaded, and is compiled afresh: {error}"
+            why = error.reason if isinstance(error, ArtifactError) else error
+            message = f"A saved executable cannot be loaded, and is compiled afresh: {why}"
             warnings.warn(message, FallbackWarning, stacklevel=2)
             return None
         self.count(loads=1)
