@@ -15,6 +15,7 @@ NATIVE_TESTS = $(BIN)/pytest -q -n auto --maxprocesses 8 -m '' tests/kernels/tes
 
 .PHONY: demo test test-quick test-long test-ops lint test-models test-ray test-large test-gpu fuzz benchmark
 .PHONY: test-sanitized test-arm test-versions test-kserve test-libraries test-sweep test-comparisons
+.PHONY: test-coexist
 
 demo: $(VENV)/has-base
 	$(BIN)/python -m examples.demo
@@ -89,6 +90,14 @@ test-kserve:
 	$(MAKE) VENV=$(VENV)-kserve $(VENV)-kserve/has-test-kserve
 	$(VENV)-kserve/bin/pytest -q -m kserve tests/serving/test_kserve.py
 
+# The extras install beside transformers 4 and 5, and the chat tests pass with their tokenizers.
+test-coexist:
+	$(PYTHON) -m venv --clear $(VENV)-coexist
+	set -e; for version in 'transformers>=4,<5' 'transformers>=5'; do \
+		$(VENV)-coexist/bin/pip install -q '.[serve,examples]' pytest "$$version" $(PIN); \
+		$(VENV)-coexist/bin/pip check; \
+		$(VENV)-coexist/bin/pytest -q -m '' tests/serving/test_templates.py; \
+	done
 test-large: $(VENV)/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m large
 

@@ -31,9 +31,10 @@ The harbour master keeps a log of every vessel that enters after dark. On Monday
 with a torn net and two sick hands. On Tuesday the ferry was late, because fog had closed the outer
 channel. On Wednesday nothing came at all, and he painted the door of his hut green. On Thursday a
 yacht from the south asked for water, bread and a chart of the northern islands."""
+# Each has a question, the start of its answer, and how many more tokens are asked for.
 TASKS = {
-    "copying": (f"Repeat this text exactly, word for word:\n\n{PASSAGE}", PASSAGE[:30]),
-    "free text": ("Tell me a story about a lighthouse.", ""),
+    "copying": (f"Write this text twice:\n\n{PASSAGE}", f"{PASSAGE}\n\n{PASSAGE[:30]}", 75),
+    "free text": ("Tell me a story about a lighthouse.", "", 160),
 }
 Generate = Callable[[list[int], int], list[int]]
 
@@ -79,15 +80,14 @@ def memory(generator: ps.Generator) -> None:
 
 
 def drafts(plain: ps.Generator, guessing: ps.Generator, tokenizer: Any) -> None:
-    for name, (question, start) in TASKS.items():
+    for name, (question, start, count) in TASKS.items():
         text = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{start}"
         request, before = [(tokenizer.encode(text).ids,)], guessing.stats
-        count = 80 if start else 160
         assert plain.generate(request, max_tokens=count) == guessing.generate(
             request, max_tokens=count
         )
         after = guessing.stats
-        rounds = [[timed(g, *request[0], count) for g in (plain, guessing)] for _ in range(5)]
+        rounds = [[timed(g, *request[0], count) for g in (plain, guessing)] for _ in range(3)]
         ratio = statistics.median(slow / fast for slow, fast in rounds)
         right = f"{after.accepted - before.accepted} of {after.drafted - before.drafted}"
         print(f"Lookup on {name}: {ratio:.2f} times as fast; {right} guesses were right")

@@ -16,7 +16,7 @@ from polyshape.ir.variant import Variant
 from polyshape.lowering.errors import Error, Suggestion
 from polyshape.lowering.types import Array
 from polyshape.runtime.arrays.padded import Padded, own_copy
-from polyshape.runtime.batching.steps import Steps
+from polyshape.runtime.batching.steps import DRAFT_WIDTH, Steps
 from polyshape.runtime.calling.buckets import Sizes
 from polyshape.runtime.calling.launch import Launch
 from polyshape.runtime.calling.usage import Usage
@@ -57,6 +57,8 @@ class Slots:
     def __init__(self, method: Method, steps: Steps) -> None:
         self._method, self._steps = method, steps
         self._pools: list[Pool] = []
+        # For how many steps on end each variant's pools have been too big.
+        self._wasted: dict[Variant, int] = {}
 
     @property
     def bytes(self) -> int:
@@ -182,8 +184,12 @@ class Slots:
 
     def _fill_free_lanes(self, group: Sequence[Cursor], needed: int) -> bool:
         """Whether the pools that there are will do. Then only the newcomers are copied."""
-        pools = [pool for pool in self._pools if pool.variant is group[0].plan.launch.variant]
-        if sum(pool.bytes for pool in pools) >= _WASTE * max(needed, 1):
+        variant = group[0].plan.launch.variant
+        pools = [pool for pool in self._pools if pool.variant is variant]
+        is_wasteful = sum(pool.bytes for pool in pools) >= _WASTE * max(needed, 1)
+        self._wasted[variant] = self._wasted.get(variant, 0) + 1 if is_wasteful else 0
+        # At the edge of a bucket, steps with a draft and without would move to and fro.
+        if is_wasteful and (self._wasted[variant] > DRAFT_WIDTH or not any(x.pool for x in group)):
             return False
         pools.sort(key=lambda pool: self._steps.slot_bytes(pool.capacities))
         for cursor in itertools.filterfalse(self._is_seated, group):

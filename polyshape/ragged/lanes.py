@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax import lax
@@ -39,14 +40,15 @@ def in_lanes(frame: Frame, eqn: Equation, operands: Sequence[Value]) -> list[Val
         None if x.is_shared else x.data if x.form is Form.LANES else x.held(Form.LANES)
         for x in operands
     ]
-    made: list[Operand] = []
+    layouts: list[Any] = []
 
     def one(variables: dict[str, Array], given: Sequence[Array], live: Array) -> list[Array]:
         extents, wrapped = Extents(frame.capacities, frame.dims, variables, live), []
         for x, data in zip(operands, given, strict=True):
             wrapped.append(Operand(extents, x.data if data is None else data, x.shape, x.layout))
             wrapped[-1].is_mask = x.is_mask
-        made[:] = masked(extents, eqn, wrapped)
+        made = masked(extents, eqn, wrapped)
+        layouts[:] = [result.layout for result in made]
         return [result.data for result in made]
 
     def if_live(lane: tuple[dict[str, Array], Sequence[Array], Array]) -> list[Array]:
@@ -65,5 +67,5 @@ def in_lanes(frame: Frame, eqn: Equation, operands: Sequence[Value]) -> list[Val
     if results is None:
         live = lax.full((frame.examples,), True) if frame.live is None else frame.live
         results = lax.map(if_live, (frame.variables, spread, live))
-    found = zip(shapes, results, made, strict=True)
-    return [Value(frame, shape, Form.LANES, data, x.layout) for shape, data, x in found]
+    found = zip(shapes, results, layouts, strict=True)
+    return [Value(frame, shape, Form.LANES, data, layout) for shape, data, layout in found]

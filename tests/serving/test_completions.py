@@ -117,14 +117,17 @@ def test_neutral_values_and_the_wire(server):
 
 
 BAD = {
-    "logprobs": [0, 2],
-    "presence_penalty": [0.5],
-    "frequency_penalty": [-1],
-    "logit_bias": [{"1": -100}],
+    "logprobs": [-1, 21, True],
+    "presence_penalty": [2.5],
+    "frequency_penalty": [-3],
+    "repetition_penalty": [0],
+    "logit_bias": [{"1": -101}, {"a": 1}, {"40": 1}],
+    "stop_token_ids": [[40], [-1], 1],
     "suffix": ["end"],
     "best_of": [2],
-    "min_p": [0.1],
-    "model": [None, 1],
+    "min_p": [1.1],
+    "beams": [2],
+    "model": [1],
     "max_tokens": [-1, 1.5, "3", True, 10**6, 10**400],
     "n": [0, "2"],
     "temperature": [-1, float("nan"), float("inf"), 10**400, "0", "\ud800"],
@@ -158,7 +161,11 @@ def test_other_errors(server, client):
         with pytest.raises(openai.BadRequestError, match="more than 8 completions"):
             client.completions.create(model="tiny", **options)
     with pytest.raises(openai.NotFoundError, match="/v1/completions"):
-        client.chat.completions.create(model="tiny", messages=[])
+        client.embeddings.create(model="tiny", input="a")
+    with pytest.raises(openai.BadRequestError, match="no chat template"):
+        client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": "a"}])
+    with pytest.raises(openai.BadRequestError, match="one step"):
+        client.completions.create(model="tiny", prompt="a", echo=True, logprobs=0)
     for body, code in ("{", 400), ("[]", 400), ("[" * 9000, 400), (" " * 10000, 413), (None, 405):
         status, answer = server.request(ROUTE, body)
         assert status == code and answer["error"]["message"]

@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 
 import polyshape as ps
+from examples.text import read_tokenizer
 from polyshape.serving.pieces import Pieces
 from polyshape.serving.tokenizer import Tokenizer
 from tests.serving import texts
@@ -123,7 +124,7 @@ def test_real_files(name, logits, end):
     from huggingface_hub import hf_hub_download
 
     path, rng = hf_hub_download(name, "tokenizer.json"), random.Random(0)
-    tokenizer, whole = Tokenizer(path, logits), tokenizers.Tokenizer.from_file(path).compile()
+    tokenizer, whole = Tokenizer(path, logits), read_tokenizer(path)
     assert tokenizer.stop_tokens == {end}
     for tokens in rng.sample(range(logits), logits), rng.choices(range(300), k=5000):
         assert "".join(in_pieces(tokenizer, end, tokens)) == whole.decode(tokens)

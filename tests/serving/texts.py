@@ -16,7 +16,8 @@ def save(path, content):
 
 
 def compiled(content):
-    return tokenizers.Tokenizer.from_str(json.dumps(content)).compile()
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(content))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def _file(names, special, **parts):
