@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
 import jax
+import numpy as np
 
 from polyshape._model import Model, method_of
 from polyshape.bucketing.policies import checked_int
@@ -48,6 +49,9 @@ def _drafter(draft: object, singles: list[Single], max_batch: int) -> Drafter | 
     if method_of(draft).package.x64 != singles[0].method.package.x64:
         raise SpecError("The step and its draft model differ in JAX's x64 mode.")
     singles.append(Single(method_of(draft), None, max_batch, None))
+    large, small = (model.token.dtype for model in singles)
+    if not np.can_cast(large, small):
+        raise SpecError(f"The step takes tokens of {large}, but its draft model only {small}.")
     return SmallModel(singles[1], singles[0].vocabulary)
 
 

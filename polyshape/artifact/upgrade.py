@@ -39,6 +39,7 @@ def upgrade(file: Container) -> object:
             for each in (method, *method["backward"]):
                 for variant in each["model"]["variants"]:
                     variant.update(sized=[], may_repeat=False, footprints=[])
+                    variant.update(moved=[], has_narrow_sums=True)
                     variant["checks"] = [[*check, False] for check in variant["checks"]]
     return file.contents
 

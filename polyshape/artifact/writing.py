@@ -68,10 +68,11 @@ def _executables(
         )
 
     runner = method.runner
-    listed, wanted = [], warmup.instances(runner, max_batch, padded)
+    is_plain = not steps.has_only_steps(runner.package)
+    listed, wanted = [], warmup.instances(runner, max_batch, padded) if is_plain else []
     if any(map(steps.has_slots, runner.package.variants)):
         with backend.precision(runner.package.x64):
-            more = steps.Steps(runner, max_batch or MAX_BATCH).instances()
+            more = steps.Steps(runner, max_batch or MAX_BATCH).instances() if is_plain else []
             if steps.reads_prompts(runner.package):
                 alone = steps.Steps(runner, max_batch or MAX_BATCH, reads_prompts=True)
                 more += alone.instances(checks_drafts=True)

@@ -111,8 +111,6 @@ def precompile_command(f: Flags, file: str) -> None:
     """Embeds executables for this machine, for every method."""
     passed = options.given(f, "out", "max_batch", "padded")
     models = load_methods(file, Artifact(file).packages, promote=False, **passed)
-    for model in models.values():
-        model.warmup(max_batch=f.max_batch, padded=f.padded)
     save(f.out or file, models, precompile=True, max_batch=f.max_batch, padded=f.padded)
     print(f"Saved {f.out or file}")
 

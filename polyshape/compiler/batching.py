@@ -11,6 +11,7 @@ from polyshape.bucketing.arrays import is_key
 from polyshape.bucketing.extents import from_jax
 from polyshape.bucketing.rows import Rows
 from polyshape.bucketing.rules.computed import UNBOUNDED
+from polyshape.compiler import appending
 from polyshape.compiler.grouping import for_slots
 from polyshape.compiler.growth import with_room
 from polyshape.compiler.job import Job
@@ -48,7 +49,15 @@ def _lanes(job: Job) -> str:
 
 def slots(job: Job, variant: Variant) -> Variant:
     """For a decoder's step, adds the program that a `Generator` runs on its slots."""
-    if not (is_step(job.signature, variant.result) and _can_have_lanes(job)) or variant.deferred:
+    if not is_step(job.signature, variant.result):
+        return variant
+    tokens, *_ = job.signature.arrays.values()
+    variant = dataclasses.replace(
+        variant,
+        moved=appending.moved_results(job.trace, names(*tokens.shape)),
+        has_narrow_sums=appending.has_narrow_sums(job.trace),
+    )
+    if not _can_have_lanes(job) or variant.deferred:
         return variant
     program = with_room(for_slots(job, variant), lanes=_lanes(job), may_idle=True)
     return variant.with_programs("stepping", program)

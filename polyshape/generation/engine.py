@@ -206,7 +206,8 @@ class Engine:
         ended = [sequence for sequence in self._live if sequence.is_over]
         for sequence in ended:
             if (cursor := sequence.cursor) is not None:
-                if isinstance(sequence.outbox.ending, tuple):
+                # Until it has given a token, nothing has shown that its state has no NaN.
+                if sequence.count and not cursor.is_spoiled:
                     self._prefixes.keep(sequence.tokens, cursor, sequence.marks)
                 cursor.leave(with_state=False)
                 cursor.state, sequence.marks = [], {}

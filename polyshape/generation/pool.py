@@ -25,12 +25,14 @@ class Cursor:
         shapes: The state's true shapes, and `plan` the step under way from there.
         fed: How many of the sequence's tokens it has taken.
         is_shared: Whether others hold the arrays of `state`, so that no step may use them up.
+        is_spoiled: Whether its last step has failed, so that nobody may go on from it.
     """
 
     state: list[Padded]
     shapes: Shapes
     fed: int = 0
     is_shared: bool = False
+    is_spoiled: bool = False
     plan: StepPlan = None  # type: ignore[assignment]
     pool: Pool | None = None
     lane: int = 0

@@ -45,7 +45,7 @@ class Rewinder:
             mark[i].shape if axis is None else _shorter(shape, axis, cursor.fed - fed)
             for i, (shape, axis) in enumerate(zip(cursor.shapes, self.axes, strict=True))
         ]
-        cursor.shapes, cursor.fed = tuple(shapes), fed
+        cursor.shapes, cursor.fed, cursor.is_spoiled = tuple(shapes), fed, False
         if cursor.pool is not None:
             for i, x in mark.items():
                 cursor.pool.write(cursor, i, x)

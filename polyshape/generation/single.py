@@ -51,6 +51,7 @@ class Single:
     """It is checked when it is made.
 
     Attributes:
+        token: The type of the tokens that it takes.
         vocabulary: How many logits it returns for a token.
         initial: The state before any token.
     """
@@ -69,7 +70,7 @@ class Single:
         pair.check(method, method, "step")
         self.method = method
         self.steps = Steps(method.runner, max_batch, budget, reads_prompts=True)
-        self._token, *_ = method.package.signature.arrays.values()
+        self.token, *_ = method.package.signature.arrays.values()
         self.initial = self._initial(initial_state)
         self._shapes = tuple(x.shape for x in self.initial)
         self.vocabulary = self._vocabulary()
@@ -82,10 +83,10 @@ class Single:
         method, signature = self.method, self.method.package.signature
         _, *specs = signature.arrays.values()
         if given is None:
-            sizes = dict.fromkeys(signature.dims, 0) | {str(size): 1 for size in self._token.shape}
+            sizes = dict.fromkeys(signature.dims, 0) | {str(size): 1 for size in self.token.shape}
             arrays = [np.zeros(spec.at(sizes), spec.dtype) for spec in specs]
         else:
-            taken = method.flatten((np.zeros((1, 1), self._token.dtype), given), {})[1]
+            taken = method.flatten((np.zeros((1, 1), self.token.dtype), given), {})[1]
             method.runner.check_types([*map(aval_of, taken, signature.arrays)])
             arrays = [np.asarray(x, spec.dtype) for x, spec in zip(taken[1:], specs, strict=True)]
         device = method.runner.placement.devices[0]
@@ -103,9 +104,9 @@ class Single:
         variants, size = self.method.package.variants, first.logits[-1]
         if any(variant.outputs[0].shape[-1] != size for variant in variants):
             raise SpecError("The number of the step's logits must be fixed.", _TWO_MODELS)
-        if size - 1 > jnp.iinfo(self._token.dtype).max:
+        if size - 1 > jnp.iinfo(self.token.dtype).max:
             raise SpecError(
-                f"The step takes tokens of {self._token.dtype}, too small for {size} logits.",
+                f"The step takes tokens of {self.token.dtype}, too small for {size} logits.",
                 Suggestion("export it with int32 tokens."),
             )
         return size
@@ -119,8 +120,8 @@ class Single:
             raise ShapeError(f"A request is one array, {name}, of shape (1, length) or (length,).")
         if not tokens.size:
             raise ShapeError("The prompt is empty, and the model needs a token to start from.")
-        if tokens.dtype.kind not in "iu" or (tokens.astype(self._token.dtype) != tokens).any():
-            raise ShapeError(f"The prompt must have integers that fit in {self._token.dtype}.")
+        if tokens.dtype.kind not in "iu" or (tokens.astype(self.token.dtype) != tokens).any():
+            raise ShapeError(f"The prompt must have integers that fit in {self.token.dtype}.")
         return tokens.reshape(-1).tolist()  # type: ignore[no-any-return]
 
     def chunk(self, fed: int, length: int) -> int:
@@ -157,11 +158,12 @@ class Single:
         pieces = self._feed(tokens, [n for n in (half, 1, count - half - 1, 1) if n])
         if not self._agree(whole.logits, pieces.logits, self._tolerance()):
             raise _differs(f"its logits for {count} tokens differ if those come in pieces")
-        ends = zip(self._growing_axes(), pieces.states[0], whole.states[0], strict=True)
+        # Its old rows stay where they are, and its new ones owe nothing to later tokens.
+        states = zip(*pieces.states[:2], whole.states[0], changed.states[0], strict=True)
         return Rewinder(
             [
-                axis if axis is not None and self._begins(after, before) else None
-                for axis, before, after in ends
+                axis if axis is not None and _same(a.shape, a, b) and _same(a.shape, c, d) else None
+                for axis, (a, b, c, d) in zip(self._growing_axes(), states, strict=True)
             ]
         )
 
@@ -199,38 +201,26 @@ class Single:
 
     def _tolerance(self) -> float:
         """Narrow types round more, and an accelerator may use one unasked."""
-        method = self.method
-        specs = (
-            *method.package.variants[0].outputs,
-            *method.package.variants[0].main.layout.weights,
-        )
-        is_narrow = any(
-            jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4 for x in specs
-        )
-        return 0.04 if is_narrow or method.runner.placement.devices[0].platform != "cpu" else 1e-3
+        variants, device = self.method.package.variants, self.method.runner.placement.devices[0]
+        dtypes = (x.dtype for x in variants[0].outputs if jnp.issubdtype(x.dtype, jnp.floating))
+        is_narrow = any(v.has_narrow_sums for v in variants) or any(x.itemsize < 4 for x in dtypes)
+        return 0.04 if is_narrow else 1e-3 if device.platform == "cpu" else 0.01
 
     @staticmethod
     def _agree(first: Array, second: Array, tolerance: float) -> bool:
         """Within a share of the spread of the values."""
-        first, second = first.astype(np.complex128), second.astype(np.complex128)
         finite = first[np.isfinite(first) & (abs(first) < 1e8)]  # The rest rule tokens out.
         spread = abs(finite - finite.mean()).max() if finite.size else 0
         return bool(np.allclose(first, second, 1e-5, tolerance * spread, equal_nan=True))
 
-    def _begins(self, after: Array, before: Array) -> bool:
-        start = after[host.corner(before.shape)]
-        if not jnp.issubdtype(before.dtype, jnp.inexact):
-            return bool(np.array_equal(start, before))
-        return self._agree(start, before, self._tolerance())
-
     def _growing_axes(self) -> Iterator[int | None]:
         """For each array of the state, its only dynamic axis if that gains a row for each token."""
         signature, new = self.method.package.signature, new_tokens(self.method.package.signature)
-        rows = {str(self._token.shape[0]): 1}
+        rows = {str(self.token.shape[0]): 1}
         for i, spec in enumerate([*signature.arrays.values()][1:]):
             found = set()
             for variant in self.method.package.variants:
-                result = variant.outputs[state_positions(signature, variant.result)[i]]
+                result = variant.outputs[at := state_positions(signature, variant.result)[i]]
                 known = rows | _fixed_sizes(variant)
                 gains = tuple(
                     substitute(in_dimensions(after, variant.variables) - before, known)
@@ -238,8 +228,13 @@ class Single:
                 )
                 changed = [axis for axis, gain in enumerate(gains) if gain != 0]
                 grows = len(changed) == 1 and gains[changed[0]] == substitute(var(str(new)), known)
-                found.add(changed[0] if grows else None)
+                found.add(changed[0] if grows and at in variant.moved else None)
             yield found.pop() if len(found) == 1 else None
+
+
+def _same(shape: tuple[int, ...], first: Array, second: Array) -> bool:
+    """Bit for bit, in their leading corners of this shape."""
+    return bool(first[host.corner(shape)].tobytes() == second[host.corner(shape)].tobytes())
 
 
 def _fixed_sizes(variant: Variant) -> dict[str, int]:

@@ -92,6 +92,8 @@ class Slots:
             found |= self._seat(group)
         for pool in [pool for pool in self._pools if pool.members]:
             found |= self._run_pool(pool, feeds)
+        for cursor, outcome in found.items():
+            cursor.is_spoiled = not isinstance(outcome, Rows)
         return found
 
     def _run_alone(self, cursor: Cursor, tokens: Sequence[int]) -> Rows | BaseException:

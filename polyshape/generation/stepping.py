@@ -50,6 +50,7 @@ class Stepper:
             # A wrong guess may fail a check, or turn all the rows to NaN. Then it goes without.
             may_retry = type(error) in (Error, CheckError) and cursor.pool is not None
             if error is not None and not (draft and may_retry):
+                cursor.is_spoiled = True
                 sequence.outbox.end(error)
             elif draft:
                 self._paces[sequence].learn(len(draft), 0 if error else right)

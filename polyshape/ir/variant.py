@@ -55,6 +55,8 @@ class Variant:
         sized: Those that have a capacity of their own, their *room*. The others have their limit.
         may_repeat: Whether a call may run again, once it knows them. An effect would forbid that.
         footprints: The bytes of the arrays whose sizes follow them.
+        moved: Of a decoder's step, the results that take the state's old rows only by moving them.
+        has_narrow_sums: Whether such a step adds up floats of under 32 bits.
         checks: If it has any, its programs return their code after the results.
         int32_sizes: Sizes that must fit in an int32.
         intermediates: Parts of sizes that the program divides or compares, as int32 too.
@@ -80,6 +82,8 @@ class Variant:
     sized: Sequence[str] = ()
     may_repeat: bool = False
     footprints: Sequence[Size] = ()
+    moved: Sequence[int] = ()
+    has_narrow_sums: bool = False
     checks: Sequence[Check] = ()
     int32_sizes: Sequence[Size] = ()
     intermediates: Sequence[Size] = ()

@@ -50,7 +50,10 @@ class Spelling(Protocol):
     def head(self, model: str) -> dict[str, Any]:
         """The fields that are the same in each of an answer's chunks."""
 
-    def choice(self, index: int, piece: Piece, is_first: bool) -> dict[str, Any]: ...
+    def choice(self, index: int, piece: Piece) -> dict[str, Any]: ...
+
+    def opening(self, index: int) -> list[dict[str, Any]]:
+        """What a stream sends before a choice's first piece."""
 
 
 def _head(prefix: str, kind: str, model: str) -> dict[str, Any]:
@@ -62,7 +65,7 @@ class AsCompletion:
     def head(self, model: str) -> dict[str, Any]:
         return _head("cmpl", "text_completion", model)
 
-    def choice(self, index: int, piece: Piece, is_first: bool) -> dict[str, Any]:
+    def choice(self, index: int, piece: Piece) -> dict[str, Any]:
         logprobs = None if piece.scores is None else self._logprobs(piece.scores, piece.offset)
         return {
             "index": index,
@@ -70,6 +73,9 @@ class AsCompletion:
             "logprobs": logprobs,
             "finish_reason": piece.reason,
         }
+
+    def opening(self, index: int) -> list[dict[str, Any]]:
+        return []
 
     def _logprobs(self, scores: Sequence[Scored], offset: int) -> dict[str, Any]:
         def top(score: Scored) -> dict[str, float] | None:
@@ -101,7 +107,7 @@ class AsChat(NamedTuple):
     def head(self, model: str) -> dict[str, Any]:
         return _head("chatcmpl", "chat.completion" + ".chunk" * self.is_streamed, model)
 
-    def choice(self, index: int, piece: Piece, is_first: bool) -> dict[str, Any]:
+    def choice(self, index: int, piece: Piece) -> dict[str, Any]:
         def entry(data: bytes, value: float | None) -> dict[str, Any]:
             return {
                 "token": spelt(data),
@@ -113,13 +119,18 @@ class AsChat(NamedTuple):
             entry(x.data, x.value) | {"top_logprobs": [entry(*each) for each in x.top]}
             for x in piece.scores or ()
         ]
-        message = ({"role": "assistant"} if is_first else {}) | {"content": piece.text}
+        message = ({} if self.is_streamed else {"role": "assistant"}) | {"content": piece.text}
         return {
             "index": index,
             "delta" if self.is_streamed else "message": message,
             "logprobs": None if piece.scores is None else {"content": scores, "refusal": None},
             "finish_reason": piece.reason,
         }
+
+    def opening(self, index: int) -> list[dict[str, Any]]:
+        """It is empty, since OpenAI's client counts the first log-probabilities twice."""
+        delta = {"role": "assistant", "content": ""}
+        return [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}]
 
 
 def usage(prompt: int, completion: int, cached: int) -> dict[str, Any]:

@@ -34,6 +34,10 @@ class Template:
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        # A message may also end with the start of one, for the next to finish.
+        starts = {name[:end] for name in tokenizer.special for end in range(1, len(name))}
+        ends = "|".join(map(re.escape, starts)) or "(?!)"
+        self._typed = re.compile(rf"{tokenizer.special_names.pattern}|(?:{ends})(?=\s*\Z)")
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -64,7 +68,7 @@ class Template:
         def restore(text: str) -> str:
             return re.sub(rf"{secret}(\d{{9}})", lambda match: typed[int(match[1])], text)
 
-        hidden = [{key: special.sub(hide, x) for key, x in each.items()} for each in messages]
+        hidden = [{key: self._typed.sub(hide, x) for key, x in each.items()} for each in messages]
         try:
             text = self._template.render(messages=hidden, add_generation_prompt=True, tools=None)
         except jinja2.TemplateError as error:

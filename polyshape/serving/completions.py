@@ -83,15 +83,16 @@ class Completions:
                 if not request.stream:
                     pieces.append(piece)
                     continue
-                chunk = head | {"choices": [spelling.choice(index, piece, is_first)]}
-                if request.has_running_usage:
-                    chunk["usage"] = answers.usage(*choices.usage)
+                listed = [*spelling.opening(index) * is_first, spelling.choice(index, piece)]
+                usage = (
+                    {"usage": answers.usage(*choices.usage)} if request.has_running_usage else {}
+                )
                 is_first = False
-                await reply.events(event(chunk))
+                await reply.events(b"".join(event(head | usage | {"choices": [x]}) for x in listed))
             return answers.joined(pieces) if pieces else None
 
         def whole() -> Response:
-            listed = [spelling.choice(i, piece, True) for i, piece in enumerate(found) if piece]
+            listed = [spelling.choice(i, piece) for i, piece in enumerate(found) if piece]
             return as_json(head | {"choices": listed})
 
         tasks = [asyncio.create_task(follow(*pair)) for pair in enumerate(choices.listed)]

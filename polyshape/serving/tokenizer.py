@@ -88,7 +88,7 @@ class Tokenizer:
     Attributes:
         stop_tokens: Their ids.
         longest: The most characters in a token.
-        special_names: It finds the special tokens in a text, as its only group.
+        special: The names of the special tokens. `special_names` finds them, as its only group.
     """
 
     def __init__(
@@ -106,6 +106,7 @@ class Tokenizer:
         self._check_size(max(self._names.keys() - added.keys(), default=0) + 1)
         self._special = {token for token, entry in added.items() if entry.special}
         names = sorted((self._names[token] for token in self._special), key=len, reverse=True)
+        self.special = names
         self.special_names = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
         self._strips = {x.content: (x.lstrip, x.rstrip) for x in added.values()}
         self._unknown = self._usable([roles.get("unk_token"), "<unk>", "[UNK]"])

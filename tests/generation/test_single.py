@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import polyshape as ps
-from polyshape.generation import sampling, slots, stacks
+from polyshape.generation import pool, sampling, slots, stacks
 from tests.generation import steps
 from tests.generation.decoders import PARAMS, WIDTH, prompt
 from tests.generation.steps import ATTENTION, CACHE, STEPS, Step
@@ -122,7 +122,7 @@ def test_nothing_compiles_later_up_to_the_last_position(how, tmp_path, monkeypat
         with kernels_for_anything():
             model = ATTENTION.export(longest=70)
     else:
-        model = ATTENTION.export(longest=70, buckets=[128], donate_argnames="state")
+        model = ATTENTION.export(longest=70, donate_argnames="state")
     if how == "precompile":
         model.save(tmp_path / "m", precompile=True, max_batch=2)
         model = ps.load(tmp_path / "m", on_miss="error")
@@ -160,6 +160,54 @@ def test_an_initial_state():
         for _ in range(2):
             (found,) = generator.generate([{"tokens": [1, 2]}], max_tokens=4)
             assert found == ATTENTION.alone([*prompt(5)[0], 1, 2], 4)
+
+
+def rescales_on_a_rare_token(p, tokens, state):
+    """Its values are kept times a factor, which only the token 50 changes. No answer shows that."""
+    factor = jnp.where((tokens == 50).any(), 2.0, 1.0)
+    plain = {"k": state["k"], "v": state["v"] / state["factor"].max(initial=1)}
+    logits, cache = steps.attention(p, tokens, plain)
+    factor = state["factor"].max(initial=1) * factor
+    factors = jnp.concatenate([state["factor"], jnp.full(tokens.shape, factor)], 1)
+    return logits, {"k": cache["k"], "v": cache["v"] * factor, "factor": factors}
+
+
+def stacked(p, tokens, state):
+    def layer(total, cache):
+        logits, cache = steps.attention(p, tokens, {"k": cache[:1], "v": cache[1:]})
+        return total + logits, jnp.concatenate([cache["k"], cache["v"]])
+
+    start = jnp.zeros((*tokens.shape, PARAMS["out"].shape[1]))
+    logits, state = jax.lax.scan(layer, start, jnp.moveaxis(state, 1, 3)[0])
+    return logits, jnp.moveaxis(state[None], 3, 1)
+
+
+@pytest.mark.long
+def test_only_rows_that_are_merely_moved_are_cut():
+    rescaling = Step(rescales_on_a_rare_token, CACHE | {"factor": np.zeros((1, 0), np.float32)})
+    layers = Step(stacked, np.zeros((1, 0, 2, 2, WIDTH), np.float32))
+    shared = prompt(66)[0].tolist()
+    for step, cached in (rescaling, 64), (layers, 66):
+        with ps.Generator(step.model, max_batch=1) as generator:
+            _, found = generator.generate([([*shared, 50, 1],), ([*shared, 2],)], max_tokens=6)
+        assert (found, found.cached_tokens) == (step.alone([*shared, 2], 6), cached)
+
+
+def test_a_state_is_not_kept_if_its_step_fails_while_it_is_cancelled(monkeypatch):
+    step, streams = pool.Pool.step, []
+
+    def failing(self, *args):
+        if streams and self.members[0].fed >= 42:
+            streams.pop().close()
+            raise MemoryError
+        return step(self, *args)
+
+    with ps.Generator(ATTENTION.model, max_batch=4) as generator:
+        monkeypatch.setattr(pool.Pool, "step", failing)
+        streams.append(stream := generator.stream(prompt(40), max_tokens=500))
+        list(stream)
+        longer = [*prompt(40)[0], *ATTENTION.alone(prompt(40), 9)]
+        assert generator.generate([(longer,)], max_tokens=2) == [ATTENTION.alone(longer, 2)]
 
 
 def forgets_its_position(p, tokens, state):

@@ -57,7 +57,7 @@ def test_a_chat_whole_and_streamed(server):
         "assistant",
         "length",
     )
-    assert sum(len(chunk.choices[0].logprobs.content) for chunk in chunks) == 9
+    assert sum(len(chunk.choices[0].logprobs.content) for chunk in chunks[1:]) == 9
     assert 0 < chunks[0].usage.completion_tokens < last.usage.completion_tokens == 9
     assert last.usage.prompt_tokens_details.cached_tokens == len(ids) - 1
     page = server.request("/metrics", headers=KEY)[1].decode()

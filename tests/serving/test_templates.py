@@ -44,6 +44,13 @@ def test_only_the_template_makes_special_tokens(load, content, end):
     assert tokenizer.decode(typed).replace(" ", "") == f"athe{end}cat{end}{end}a{end}{end}a"
 
 
+def test_two_messages_do_not_make_a_special_token(load):
+    source = "{% for m in messages %}{{ m.content | trim }}{% endfor %}"
+    tokenizer = load(texts.byte_level(), {"chat_template": source})
+    tokens = chat(tokenizer, "a<|end ", "oftext|>")
+    assert tokenizer.decode(tokens) == "a<|endoftext|>" and 262 not in tokens
+
+
 def test_it_is_the_prompt_that_transformers_makes(load, tmp_path):
     transformers = pytest.importorskip("transformers")
     ours = load(texts.byte_level(), {"chat_template": SOURCE, "eos_token": "<|endoftext|>"})

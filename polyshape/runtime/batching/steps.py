@@ -372,6 +372,13 @@ def reads_prompts(package: Package) -> bool:
     return not dim.sizes and all(len(v.outputs[0].shape) == 3 for v in package.variants)
 
 
+def has_only_steps(package: Package) -> bool:
+    """Whether a generator's executables can be listed, but not those of plain calls."""
+    if not any(map(has_slots, package.variants)) or not reads_prompts(package):
+        return False
+    return package.signature.limits[str(new_tokens(package.signature))] is None
+
+
 def has_slots(variant: Variant) -> bool:
     """Whether sequences of any of its sizes can share a stack."""
     program = variant.program("stepping")
