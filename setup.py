@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import pathlib
 import shutil
+import sysconfig
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -12,6 +13,8 @@ from setuptools.command.build_ext import build_ext
 FOLDER = pathlib.Path("polyshape", "kernels")
 # No flag names a processor: the instruction set is chosen at run time.
 FLAGS = "-std=c++17 -O3 -g0 -ffp-contract=fast -fno-math-errno -fvisibility=hidden -Wno-psabi"
+# The kernels call nothing of Python's, so one build serves every version that has a stable ABI.
+HAS_STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 class Build(build_ext):
@@ -37,10 +40,10 @@ kernels = Extension(
     extra_compile_args=[*FLAGS.split(), *xla_headers()],
     language="c++",
     optional=True,
-    py_limited_api=True,  # It calls nothing of Python's.
+    py_limited_api=HAS_STABLE_ABI,
 )
 setup(
     ext_modules=[kernels],
     cmdclass={"build_ext": Build},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if HAS_STABLE_ABI else {},
 )

@@ -37,7 +37,9 @@ def _method(role: str, model: object) -> Method:
             f"{role} must be a ps.Model; got a {type(model).__name__}.",
             Suggestion(f'use ps.export, or ps.load(path, method="{role}").'),
         )
-    return method_of(model)
+    method = method_of(model)
+    method.runner.placement.require_running("generate")
+    return method
 
 
 def _drafter(draft: object, singles: list[Single], max_batch: int) -> Drafter | None:
@@ -48,7 +50,7 @@ def _drafter(draft: object, singles: list[Single], max_batch: int) -> Drafter | 
         raise SpecError(f'draft must be "lookup" or a ps.Model; got {draft!r:.80}.')
     if method_of(draft).package.x64 != singles[0].method.package.x64:
         raise SpecError("The step and its draft model differ in JAX's x64 mode.")
-    singles.append(Single(method_of(draft), None, max_batch, None))
+    singles.append(Single(_method("draft", draft), None, max_batch, None))
     large, small = (model.token.dtype for model in singles)
     if not np.can_cast(large, small):
         raise SpecError(f"The step takes tokens of {large}, but its draft model only {small}.")

@@ -36,6 +36,8 @@ def load(
         promote: Let a larger ready bucket answer for a missing one, and compile a tighter bucket or
             an exact shape once padding has cost as much as that. False keeps to the policies.
         device: A `jax.Device` or a platform's name. For a sharded model, a `Mesh` or its devices.
+            With a card's name, such as "h100", or another device that can only be compiled for,
+            `warmup` and `memory_plan` work, and calls do not.
         cache_dir: A folder in which processes share executables. They run what they find there.
         max_cache_bytes: The most that `cache_dir` holds. The least recently used goes first.
         max_executables: How many to keep in memory. The least recently used goes first.

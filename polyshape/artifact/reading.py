@@ -28,7 +28,7 @@ from polyshape.lowering.errors import ArtifactError, FallbackWarning, Refinement
 from polyshape.lowering.lifted import read_module
 from polyshape.lowering.types import Array
 from polyshape.runtime.arrays.placement import Placement
-from polyshape.runtime.arrays.weights import Weights, held, moved
+from polyshape.runtime.arrays.weights import Unread, Weights, held, moved
 from polyshape.runtime.calling.runner import Runner
 from polyshape.runtime.executables import storage
 from polyshape.runtime.executables.instance import REGISTER
@@ -74,6 +74,8 @@ class Artifact:
         """`package` is the method's own, perhaps with other buckets."""
         record = self.manifest.methods[name]
         placement = Placement(package, options.device, options.kernels)
+        if not placement.can_run:  # What it compiles is not tuned, and it can load nothing.
+            options = dataclasses.replace(options, cache_dir=None)
         modules = package.modules()
         if options.device is not None:
             modules[0].require(placement.platform)
@@ -93,14 +95,19 @@ class Artifact:
                 REGISTER,
             )
 
+        def array(info: schema.StoredArray, sharding: Sharding | None, form: Form | None) -> Array:
+            with jax.enable_x64(package.x64), jax.ensure_compile_time_eval():
+                return self._array(info, sharding, form)
+
         def arrays(
             listed: Sequence[schema.StoredArray],
             forms: Mapping[int, Form],
             shardings: Sequence[Sharding | None] = (),
         ) -> list[Array]:
+            if not placement.can_run:
+                return [Unread(functools.partial(array, x, None, None)) for x in listed]
             shardings = shardings or [placement.replicated] * len(listed)
-            with jax.enable_x64(package.x64), jax.ensure_compile_time_eval():
-                return [self._array(x, shardings[i], forms.get(i)) for i, x in enumerate(listed)]
+            return [array(x, shardings[i], forms.get(i)) for i, x in enumerate(listed)]
 
         embedded, elsewhere = self._embedded(record, placement)
         runner = Runner(package, placement, Store(options, embedded))
@@ -178,7 +185,7 @@ class Artifact:
                 fitting = {**fitting, **embedded}
             else:
                 others.append((group.machine, embedded))
-        if len(others) == len(groups):
+        if len(others) == len(groups) and placement.can_run:
             nearest = min((_differences(machine, here) for machine, _ in others), key=len)
             warnings.warn(
                 f"The executables in {self.file.name} are skipped, and will be compiled afresh: "

@@ -13,13 +13,11 @@ from polyshape.artifact import codec, container, schema
 from polyshape.artifact.dtypes import write_dtype
 from polyshape.bucketing import host
 from polyshape.bucketing.arrays import is_key
-from polyshape.ir.steps import MAX_BATCH
-from polyshape.lowering import backend, compat
+from polyshape.lowering import compat
 from polyshape.lowering.errors import ExportError, Suggestion
 from polyshape.lowering.types import Array
 from polyshape.runtime import warmup
 from polyshape.runtime.arrays.weights import plain
-from polyshape.runtime.batching import steps
 from polyshape.runtime.executables import storage
 from polyshape.runtime.executables.instance import Address, ModuleInstance
 from polyshape.runtime.method import Method
@@ -68,15 +66,8 @@ def _executables(
         )
 
     runner = method.runner
-    is_plain = not steps.has_only_steps(runner.package)
-    listed, wanted = [], warmup.instances(runner, max_batch, padded) if is_plain else []
-    if any(map(steps.has_slots, runner.package.variants)):
-        with backend.precision(runner.package.x64):
-            more = steps.Steps(runner, max_batch or MAX_BATCH).instances() if is_plain else []
-            if steps.reads_prompts(runner.package):
-                alone = steps.Steps(runner, max_batch or MAX_BATCH, reads_prompts=True)
-                more += alone.instances(checks_drafts=True)
-        wanted = list({instance.key: instance for instance in (*wanted, *more)}.values())
+    runner.placement.require_running("save executables, which need the device to be tuned")
+    listed, wanted = [], warmup.with_steps(runner, max_batch, padded)
     for instance in warmup.compile_all(runner, wanted, None):
         assert isinstance(instance, ModuleInstance)
         listed.append(stored(instance.address, runner.store.serialized(instance)))

@@ -8,7 +8,7 @@ from typing import Any
 
 from polyshape.artifact.reading import Artifact
 from polyshape.bucketing.policies import power_of_four
-from polyshape.cli.options import Flags, command, flag
+from polyshape.cli.options import Flags, command, flag, printable
 from polyshape.inputs.signature import ArraySpec
 from polyshape.ir.wording import shown
 from polyshape.lowering.dims import Size
@@ -98,5 +98,4 @@ def inspect_command(f: Flags, file: str) -> None:
         rows = method | {f"dimension {n}": dim for n, dim in method.pop("dims").items()}
         lines.append(f"method {name}")
         lines += [f"  {key:17} {_text(v)}" for key, v in rows.items() if key != "dims" and _text(v)]
-    for line in lines:  # A name in the file cannot move the cursor, or start a line of its own.
-        print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+    print(*map(printable, lines), sep="\n")

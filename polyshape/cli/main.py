@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from polyshape.cli import exporting, inspection, planning, running  # noqa: F401 (they register)
+from polyshape.cli import exporting, fitting, inspection, planning, running  # noqa: F401 (register)
 from polyshape.cli.options import COMMANDS, Command
 from polyshape.lowering.errors import Error
 from polyshape.version import VERSION

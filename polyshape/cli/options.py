@@ -52,6 +52,14 @@ def flag(kind: str, name: str, text: str, default: object = None) -> Flag:
 
 
 BUCKETS = flag("multi_string", "buckets", f"[NAME=]POLICY, one of {POLICIES}.")
+METHOD = flag("string", "method", "Which of the file's methods.")
+MAX_BATCH = flag("integer", "max_batch", "Also the batches of map and serve, up to this size.")
+PADDED = flag("bool", "padded", "Also what model.padded needs for growing axes.")
+
+
+def printable(line: str) -> str:
+    """So that a name in a file cannot move the cursor, or start a line of its own."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
 def sizes_of(*texts: str) -> dict[str, int]:

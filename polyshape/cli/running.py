@@ -12,14 +12,13 @@ from polyshape._model import Model, Specialized, method_of
 from polyshape._save import save
 from polyshape.artifact.reading import Artifact
 from polyshape.cli import files, options
-from polyshape.cli.options import BUCKETS, Flags, command, flag
+from polyshape.cli.options import BUCKETS, MAX_BATCH, METHOD, PADDED, Flags, command, flag
 from polyshape.lowering import backend
 from polyshape.lowering.errors import Error, SpecError, Suggestion
 from polyshape.runtime.batching.mapping import caught
 from polyshape.serving import tensors
 from polyshape.serving.loading import load_methods
 
-_METHOD = flag("string", "method", "Which of the file's methods.")
 _DEVICE = flag("string", "device", "A platform, such as cpu or cuda.")
 _SIZES = "Sizes, as in batch=3,seq=17."
 
@@ -34,7 +33,7 @@ def _load(f: Flags, file: str) -> Model:
     flag("list", "sizes", _SIZES),
     flag("string", "platform", "One of those exported for."),
     flag("string", "out", "The file to write. Default: standard output."),
-    _METHOD,
+    METHOD,
 )
 def refine_command(f: Flags, file: str, *sizes: str) -> None:
     """Prints static StableHLO for the given sizes."""
@@ -49,7 +48,7 @@ def refine_command(f: Flags, file: str, *sizes: str) -> None:
     "FILE [[NAME=]INPUT ...]",
     flag("multi_string", "input", "One more input."),
     flag("string", "out", "A .npy, .npz or .json file. Default: JSON on standard output."),
-    _METHOD,
+    METHOD,
     _DEVICE,
 )
 def run_command(f: Flags, file: str, *inputs: str) -> None:
@@ -84,7 +83,7 @@ def _some_sizes(model: Model) -> list[dict[str, int]]:
     "FILE MODULE:FUNCTION",
     flag("multi_string", "sizes", f"{_SIZES} Default: a few small ones."),
     flag("float", "tolerance", "For floats, relative to each element."),
-    _METHOD,
+    METHOD,
     _DEVICE,
 )
 def compare_command(f: Flags, file: str, function: str) -> int:
@@ -102,8 +101,8 @@ def compare_command(f: Flags, file: str, function: str) -> int:
     "precompile",
     "FILE",
     flag("string", "out", "The file to write. Default: FILE itself."),
-    flag("integer", "max_batch", "Also the batches of map and serve, up to this size."),
-    flag("bool", "padded", "Also what model.padded needs for growing axes."),
+    MAX_BATCH,
+    PADDED,
     BUCKETS,
     _DEVICE,
 )
@@ -142,7 +141,7 @@ def precompile_command(f: Flags, file: str) -> None:
     flag("string", "cache_dir", "A folder in which processes share executables."),
     flag("integer", "max_cache_bytes", "The most that it holds."),
     BUCKETS,
-    _METHOD,
+    METHOD,
     _DEVICE,
 )
 def serve_command(f: Flags, file: str) -> None:

@@ -11,10 +11,12 @@ import warnings
 from collections.abc import Hashable, Iterator, Sequence
 
 from polyshape.bucketing.policies import checked_int
+from polyshape.ir.steps import MAX_BATCH
 from polyshape.logs import ProgressBar, logger
+from polyshape.lowering import backend
 from polyshape.lowering.errors import FallbackWarning, ShapeError, SpecError
 from polyshape.lowering.types import Array
-from polyshape.runtime.batching import mapping
+from polyshape.runtime.batching import mapping, steps
 from polyshape.runtime.calling import counting, coverage
 from polyshape.runtime.calling.launch import Launch
 from polyshape.runtime.calling.runner import Runner
@@ -41,6 +43,22 @@ def instances(
         listed = _instances(runner, most, padded, only_map, empty)
         if runner.package.variants == package.variants:
             return listed
+
+
+def with_steps(runner: Runner, max_batch: int | None, padded: bool) -> list[Instance]:
+    """`instances`, and a `Generator`'s too if the model is a decoder's step."""
+    package = runner.package
+    is_plain = not steps.has_only_steps(package)
+    listed = instances(runner, max_batch, padded) if is_plain else []
+    if any(map(steps.has_slots, package.variants)):
+        most = MAX_BATCH if max_batch is None else checked_int(max_batch, "max_batch", 1)
+        with backend.precision(package.x64):
+            if is_plain:
+                listed += steps.Steps(runner, most).instances()
+            if steps.reads_prompts(package):
+                alone = steps.Steps(runner, most, reads_prompts=True)
+                listed += alone.instances(checks_drafts=True)
+    return list({instance.key: instance for instance in listed}.values())
 
 
 def _instances(

@@ -98,6 +98,7 @@ class Server:
         else:
             models = [model := load(path, **rest)]
         self._method = method = method_of(model)
+        method.runner.placement.require_running("be served")
         # A file's name need not be valid Unicode, but a label must be.
         self.name = (options.name or pathlib.Path(path).stem).encode(errors="replace").decode()
         self._codec = Codec(self.name, method.package, options.non_finite)

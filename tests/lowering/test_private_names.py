@@ -69,9 +69,8 @@ def test_these_are_all_and_this_jax_has_them():
 
 
 def test_no_private_module_is_imported():
-    for folder in ("polyshape", "bucketing", "lowering"):
-        for path in (ROOT / folder).rglob("*.py"):
-            assert not re.search(r"(from|import) jax(lib)?(\.| import )_", path.read_text()), path
+    for path in (ROOT / "polyshape").rglob("*.py"):
+        assert not re.search(r"(from|import) jax(lib)?(\.| import )_", path.read_text()), path
 
 
 def errors_without(folder, groups):

@@ -54,11 +54,7 @@ def test_the_api_reference_is_current():
 
 
 def test_troubleshooting_quotes_real_messages():
-    files = (
-        f
-        for folder in ("polyshape", "bucketing", "lowering")
-        for f in (ROOT / folder).rglob("*.py")
-    )
+    files = (ROOT / "polyshape").rglob("*.py")
     source = re.sub(r'"\s+f?"', "", "".join(file.read_text() for file in files))
     quotes = re.findall(r"^\| `(.*?)` \|", PAGES["troubleshooting.md"].read_text(), re.MULTILINE)
     assert len(quotes) > 20

@@ -35,6 +35,7 @@ def test_install(source, tmp_path):
         ".*", "__pycache__", "build", "*.egg-info", "*.polyshape", "*.so"
     )
     shutil.copytree(ROOT, copy, symlinks=True, ignore=ignored)
+    assert not [path for path in copy.rglob("*") if path.is_symlink()]  # Git may make them files.
     pip, offline = ["-m", "pip"], ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
     env, kernels = dict(os.environ), f"1.0 {ps.capabilities()['cpu']['kernels']}"
     if source == "sdist":

@@ -17,37 +17,40 @@ from polyshape.ir.package import Package, Partition, pieces
 from polyshape.ir.variant import Spec, Variant
 from polyshape.kernels import library
 from polyshape.logs import logger
-from polyshape.lowering import backend, compat
+from polyshape.lowering import backend, cards, compat
 from polyshape.lowering.dims import names
 from polyshape.lowering.errors import ArtifactError, SpecError, Suggestion
 from polyshape.lowering.types import Array, Device, Mesh, Sharding
-from polyshape.runtime.arrays.weights import Weights, forms_of, held, moved
+from polyshape.runtime.arrays.weights import Weights, forms_of, held, moved, on_device
 
 Structs = list[jax.ShapeDtypeStruct]
 
 
-def _devices(device: Any, platforms: Sequence[str]) -> list[Device]:
-    """The devices that `device=` offers."""
+def _devices(device: Any, platforms: Sequence[str], count: int) -> list[Device]:
+    """The devices that `device=` offers. A card's name gives `count` of them."""
     if device is None:
         device = jax.config.jax_default_device  # type: ignore[attr-defined]
     if device is None:
         usable = backend.platform() in platforms or "cpu" not in platforms
         device = jax.default_backend() if usable else "cpu"
     if isinstance(device, str):
+        if device.lower() in cards.CARDS:
+            return cards.devices(device.lower(), count)
         try:
             return list(jax.devices(device))
         except RuntimeError as error:
             raise SpecError(
                 f"This process has no device {device!r}: {error}",
                 Suggestion("choose one of jax.devices(), or install JAX's plugin for it."),
+                Suggestion(f"to compile only, name one of {', '.join(cards.CARDS)}."),
             ) from None
     if isinstance(device, jax.sharding.Mesh):
         return list(device.devices.flat)
     listed = list(device) if isinstance(device, list | tuple) else [device]
     if not listed or not all(isinstance(d, jax.Device) for d in listed):
         raise SpecError(
-            f"device must be a platform's name, a jax.Device, a list of them or a Mesh; "
-            f"got {device!r}."
+            f"device must be the name of a platform or a card, a jax.Device, a list of them or "
+            f"a Mesh; got {device!r}."
         )
     return listed
 
@@ -80,6 +83,7 @@ class Placement:
 
     Attributes:
         devices: Those that the model runs on.
+        can_run: False if they can only be compiled for.
         explicit: False on JAX's default device, where arrays are left uncommitted.
         params: The sharding of each weight, and `arguments` that of each argument.
         forms: By position, how the constants and the params are packed.
@@ -95,7 +99,7 @@ class Placement:
         self._partition = partition or Partition(
             {}, [()] * len(package.weights), [()] * len(package.signature.arrays)
         )
-        offered = _devices(device, package.platforms)
+        offered = _devices(device, package.platforms, math.prod(self._partition.axes.values()))
         self.mesh = None if partition is None else _mesh(partition, device, offered)
         if self.mesh is not None:
             self.devices = list(self.mesh.devices.flat)
@@ -108,6 +112,7 @@ class Placement:
             here = [d for d in offered if d.process_index == jax.process_index()]
             self.devices = (here or offered)[:1]
         self.platform = backend.platform_of(self.devices[0])
+        self.can_run = compat.can_run(self.devices[0])
         self.explicit = self.mesh is not None or self.devices[0] != jax.local_devices()[0]
         self.replicated = self.sharding(())
         self.params = [*map(self.sharding, self._partition.params)]
@@ -119,6 +124,14 @@ class Placement:
 
     def uses_kernels(self, *variants: Variant) -> bool:
         return not self.why_no_kernels and any(variant.kernel_share for variant in variants)
+
+    def require_running(self, what: str = "run") -> None:
+        if not self.can_run:
+            raise SpecError(
+                f"The model was loaded for {self.devices[0].device_kind!r}, a device that can only "
+                f"be compiled for. It has warmup and memory_plan, but it cannot {what}.",
+                Suggestion("load it for a device that is here."),
+            )
 
     def warn_if_forked(self) -> None:
         """Warns once in each fork. It is no error, since a tiny program may need no thread."""
@@ -145,6 +158,8 @@ class Placement:
         traced = any(isinstance(x, jax.core.Tracer) for x in params)
         constant_forms, param_forms = ({}, {}) if traced or not packs else self.forms
         with backend.precision(self._x64), jax.ensure_compile_time_eval():
+            if not self.can_run:
+                return Weights([*map(on_device, constants)], [*map(on_device, params)])
             return Weights(
                 [held(x, self.replicated, constant_forms.get(i)) for i, x in enumerate(constants)],
                 [held(x, self.params[i], param_forms.get(i)) for i, x in enumerate(params)],

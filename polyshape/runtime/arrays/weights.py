@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -47,6 +47,13 @@ class Packed:
         weakref.finalize(plain, _packed.pop, key, None)
 
 
+class Unread:
+    """A weight that is still in its file, since the model's device can only be compiled for."""
+
+    def __init__(self, read: Callable[[], jax.Array]) -> None:
+        self.read = read
+
+
 def _placed(x: Array, sharding: Sharding) -> jax.Array:
     with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
         return moved(x, sharding).block_until_ready()
@@ -66,6 +73,8 @@ def held(x: Array, sharding: Sharding, form: Form | None) -> Array:
 
 def plain(x: Array, keep: bool = True) -> Array:
     """The array behind a weight. Without `keep`, the model holds no more than before."""
+    if isinstance(x, Unread):
+        return x.read()
     if not isinstance(x, Packed):
         return x
     return x.plain if keep or "plain" in vars(x) else x.unpacked()
@@ -85,7 +94,9 @@ def forms_of(package: Package) -> tuple[dict[int, Form], dict[int, Form]]:
 
 
 class Weights:
-    """The arrays that a model holds, placed where its executables take them. Some may be `Packed`.
+    """The arrays that a model holds, placed where its executables take them.
+
+    Some may be `Packed` or `Unread`.
 
     Attributes:
         constants: The large arrays that the function closes over.

@@ -141,6 +141,7 @@ class Runner:
         return self.usages.get(key) or self.usages.add(key, self.first_use(arrays, keep_padding))
 
     def first_use(self, arrays: Sequence[Array], keep_padding: bool) -> Usage:
+        self.placement.require_running()
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays):
             raise Error(
                 "A model runs on arrays; got a ShapeDtypeStruct.",

@@ -45,6 +45,11 @@ _listeners = private("monitoring:get_event_duration_listeners", otherwise=lambda
 _listening = threading.Lock()
 
 
+def can_run(device: Device) -> bool:
+    """False for one from `jax.experimental.topologies`."""
+    return getattr(device.client, "runtime_type", None) != "compile_only_runtime"
+
+
 def listen_to_durations(listener: Callable[..., None]) -> None:
     """Registers with `jax.monitoring`, also after a user has cleared its listeners."""
     if listener not in _listeners():

@@ -35,6 +35,7 @@ from polyshape.lowering.compat.comparisons import (
 )
 from polyshape.lowering.compat.executables import (
     COMPILE_EVENT,
+    can_run,
     canonical_platform,
     custom_call_targets,
     dispatcher_of,
