@@ -129,6 +129,8 @@ def missing_kernels(targets: Sequence[str], device: Device) -> list[str]:
 
 def platform_of(device: Device) -> str:
     """A device's platform, as `jax.export` names it."""
+    if device.platform == "gpu" and not compat.can_run(device):
+        return "cuda"  # JAX asks the back ends that are here. Only CUDA's plugin makes such a one.
     return compat.canonical_platform(device.platform)
 
 

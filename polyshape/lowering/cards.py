@@ -76,6 +76,7 @@ def description(name: str) -> str:
           cuda_compute_capability {{
             major: {each.major} minor: {each.minor} feature_extension: {features}
           }}
+          dnn_version: "9.12.0"
           core_count: {card.multiprocessors}
           clock_rate_ghz: {card.gigahertz}
           device_memory_size: {card.bytes}

@@ -204,6 +204,7 @@ vmap_p.def_effectful_abstract_eval(_types)
 compat.register_lowering(
     vmap_p, compat.lower_fun(lambda *operands, program: program(*operands), multiple_results=True)
 )
+compat.needs_devices(vmap_p)  # As `custom_partitioning` does, and so cuDNN's attention.
 batching.fancy_primitive_batchers[vmap_p] = _batch
 ad.primitive_jvps[vmap_p] = _jvp
 ad.primitive_transposes[vmap_p] = _transpose

@@ -1,6 +1,7 @@
 """The forms that ops take off the CPU: read from the module for CUDA, and run on the CPU."""
 
 import functools
+import itertools
 import re
 
 import jax
@@ -122,6 +123,39 @@ def test_exported_forms_alone_and_in_a_ragged_batch(name, off_the_cpu, reloaded)
     check(model, case.fn, calls, 1, case.tolerance)
     assert_same(model.map(calls), [jax.jit(case.fn)(*call) for call in calls], case.tolerance)
     assert off_the_cpu
+
+
+def kernel_gradient(forward):
+    def gradient(x, w):
+        out, pull = jax.vjp(lambda w: forward(x, w), w)
+        return pull(jnp.cos(lax.broadcasted_iota(out.dtype, out.shape, 1)) + 0.1)[0]
+
+    return gradient
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name == "grouped" else pytest.mark.long)
+        for name in "same valid strided strided_lower explicit dilated grouped transposed".split()
+    ],
+)
+def test_a_kernels_gradient_with_no_branch_is_finite_where_that_of_jit_is(name, off_the_cpu):
+    case = CASES[f"conv_{name}_grad"]
+    fn = kernel_gradient(CASES[f"conv_{name}"].fn)
+    ours, theirs = ps.jit(fn, buckets=[12], **case.options), jax.jit(fn)
+    for point in case.points([(2, 9, 10), (3, 10, 12)]):
+        x, w = case.draw(point)
+        assert_same(ours(x, w), theirs(x, w), case.tolerance)
+        # An infinity keeps its sign, unless it is in the last rows or columns.
+        for i, j in itertools.product(range(x.shape[1]), range(x.shape[2])):
+            wild = x.copy()
+            wild[-1, i, j, (i + j) % 2] = np.inf if i % 3 else np.nan
+            actual, expected = np.array(ours(wild, w)), np.array(theirs(wild, w))
+            if max(i, j) >= 3:
+                actual[np.isinf(actual)] = expected[np.isinf(expected)] = np.nan
+            assert_same(actual, expected, case.tolerance)
+    assert off_the_cpu and ours.stats.compiles == 1
 
 
 def top_k_by_insertion(x, k):

@@ -1,6 +1,7 @@
 """Mask rules, one file per family of primitives. Importing this package registers them."""
 
 from polyshape.bucketing.rules import (
+    attention,
     callbacks,
     computed,
     control,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import lax
 
 from polyshape.bucketing import arrays
 from polyshape.bucketing.operand import Operand
+from polyshape.bucketing.rules import taps
 from polyshape.bucketing.rules.reductions import in_float32, lacks_zero
 from polyshape.bucketing.rules.slicing import spread
 from polyshape.bucketing.site import Site, rule
@@ -71,50 +72,31 @@ def convolution(
     def convolve(a: Array, b: Array, **overrides: Any) -> Array:
         return site.bind(a, b, padding=tuple(pads), lhs_dilation=tuple(dilations), **overrides)
 
-    if kernel.padded_axes(k_axes) and jnp.issubdtype(data.dtype, jnp.inexact):
-        out = _with_padded_taps(convolve, data, weights, kernel.real([inputs, *k_axes]))
-    else:
+    def with_counts() -> Array:
+        return taps.with_counts(convolve, data, weights, kernel.real([inputs, *k_axes]))
+
+    def with_marks() -> Array:
+        sweeps = [
+            taps.Sweep(
+                lax.iota(np.int32, data.shape[x_axes[i]]) * dilations[i] + pads[i][0],
+                site.capacity(window_strides[i]),
+                site.capacity(rhs_dilation[i]),
+                site.value(kernel.shape[axis]),
+                site.is_padded(kernel.shape[axis]),
+            )
+            for i, axis in enumerate(k_axes)
+        ]
+        groups = site.capacity(feature_group_count), site.capacity(batch_group_count)
+        return taps.with_marks(convolve, data, weights, sweeps, dimension_numbers, groups)
+
+    if not kernel.padded_axes(k_axes) or not jnp.issubdtype(data.dtype, jnp.inexact):
         out = convolve(data, weights)
+    elif site.is_padded(*(site.shape[axis] for axis in out_axes)):
+        out = with_counts()
+    else:
+        out = lax.platform_dependent(cpu=with_counts, default=with_marks)
     for axis, start, extent in surplus:
         out = lax.dynamic_slice_in_dim(
             out, arrays.as_index(start), extent, axis, allow_negative_indices=False
         )
     return out
-
-
-def _with_padded_taps(
-    convolve: Callable[..., Array], x: Array, kernel: Array, real: Array
-) -> Array:
-    """Keeps the kernel's padding from turning real infinities and NaNs of `x` into extra NaNs.
-
-    The finite part is convolved alone. Only if there is another part, two more convolutions count
-    each output's non-finite terms and their signs.
-    """
-
-    def count(a: Array, b: Array) -> Array:
-        highest = (lax.Precision.HIGHEST,) * 2
-        a, b = a.astype(np.float32), b.astype(np.float32)
-        return jnp.round(convolve(a, b, preferred_element_type=None, precision=highest))
-
-    def tame(a: Array) -> Array:
-        """An infinity leaves its sign, since a zero would make NaN of an infinite tap."""
-        return lax.select(jnp.isfinite(a), a, lax.sign(arrays.where(a == a, a, 0)))
-
-    def wild(a: Array, b: Array) -> Array:
-        """The sum of the terms in which `a` is not finite, or zero."""
-        terms = count(~jnp.isfinite(a), real)
-        signs = count(arrays.where(jnp.isinf(a), lax.sign(a), 0), lax.sign(b))
-        return jnp.where(terms > 0, jnp.where(abs(signs) == terms, signs * np.inf, np.nan), 0)
-
-    def restore(out: Array) -> Array:
-        if x.dtype.kind == "c":
-            extra = lax.complex(
-                wild(x.real, kernel.real) - wild(x.imag, kernel.imag),
-                wild(x.real, kernel.imag) + wild(x.imag, kernel.real),
-            )
-        else:
-            extra = wild(x, kernel)
-        return lax.select(extra == 0, out, out + extra.astype(out.dtype))
-
-    tamed = lax.complex(tame(x.real), tame(x.imag)) if x.dtype.kind == "c" else tame(x)
-    return lax.cond(jnp.isfinite(x).all(), lambda out: out, restore, convolve(tamed, kernel))

@@ -6,10 +6,9 @@ _GROUPS = {
     "draws numbers that depend on the shape": "rng_bit_generator rng_uniform raw_bits",
     "is a custom kernel with no registered padding rule": """
         ffi_call pallas_call custom_partitioning cudnn_fusion scaled_dot scaled_matmul
-        scaled_matmul_wrapper dot_product_attention_bwd dot_product_attention_bwd_wrapper
+        scaled_matmul_wrapper dot_product_attention_bwd dot_product_attention_fwd
         dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper
         dot_product_attention_fp8_fwd dot_product_attention_fp8_fwd_wrapper
-        dot_product_attention_fwd dot_product_attention_fwd_wrapper
     """,
     "is a compiled program, which cannot be masked": "call_exported polyshape_call",
     "is a collective with no padding rule": """

@@ -201,4 +201,5 @@ class ModuleInstance(Instance):
     def _executable(self, compiled: jax.stages.Compiled) -> Executable:
         variant, lanes = self.variant, self.capacities.get(str(self.program.layout.lanes), 1)
         workspace = variant.work.workspace.at(variant.largest(self.capacities)) * self.uses_kernels
-        return Executable(compat.dispatcher_of(compiled), compiled, workspace * lanes)
+        call = compat.dispatcher_of(compiled) if self.placement.can_run else compiled
+        return Executable(call, compiled, workspace * lanes)
