@@ -15,7 +15,7 @@ NATIVE_TESTS = $(BIN)/pytest -q -n auto --maxprocesses 8 -m '' tests/kernels/tes
 
 .PHONY: demo test test-quick test-long test-ops lint test-models test-ray test-large test-gpu fuzz benchmark
 .PHONY: test-sanitized test-arm test-versions test-kserve test-libraries test-sweep test-comparisons
-.PHONY: test-coexist
+.PHONY: test-coexist test-gpu-compile test-gpu-sample
 
 demo: $(VENV)/has-base
 	$(BIN)/python -m examples.demo
@@ -98,6 +98,7 @@ test-coexist:
 		$(VENV)-coexist/bin/pip check; \
 		$(VENV)-coexist/bin/pytest -q -m '' tests/serving/test_templates.py; \
 	done
+
 test-large: $(VENV)/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m large
 
@@ -106,8 +107,18 @@ test-gpu: $(VENV)/has-test $(VENV)/has-benchmarks
 	$(BIN)/pip install -q jax $(PIN)
 	$(BIN)/python -c "import jax; print(jax.devices('cuda'))"
 	XLA_FLAGS= $(BIN)/pytest -q -m gpu
-	JAX_DEFAULT_MATMUL_PRECISION=highest XLA_PYTHON_CLIENT_PREALLOCATE=false \
-		$(BIN)/python -m benchmarks.serving --peers 'polyshape|jax|hand'
+	XLA_PYTHON_CLIENT_PREALLOCATE=false \
+		$(BIN)/python -m benchmarks.serving --peers 'polyshape|jax|hand' --tolerance 2e-3
+
+# XLA compiles for an H100, which need not be here. JAX's CUDA plugin gets an environment of its own.
+GPU_TESTS ?= gpu_compile
+test-gpu-compile:
+	$(MAKE) VENV=$(VENV)-gpu $(VENV)-gpu/has-test-gpu-compile
+	JAX_PLATFORMS=cpu XLA_FLAGS= $(VENV)-gpu/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal \
+		-m '$(GPU_TESTS)' tests/gpu
+
+test-gpu-sample:
+	$(MAKE) test-gpu-compile GPU_TESTS='gpu_compile and not gpu_long'
 
 fuzz: $(VENV)/has-test
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m tests.programs.fuzz

@@ -170,7 +170,7 @@ class Workload(NamedTuple):
             dynamic_axes=self.axes,
             constraints=[f"{name} >= 16" for name in self.sizes if name != "batch"],
             donate_argnums=self.donated,
-            platforms=["cuda"],
+            platforms=["cpu", "cuda"],
             strict=True,
         )
 

@@ -25,7 +25,6 @@ from absl import app, flags
 
 from benchmarks.peers import OPTIONAL, PEERS, Whole
 
-TOLERANCE = 1e-5
 WARM_PASSES = 5
 TURN = 20
 # Which rows to divide: what is compared, the dividend and the divisor.
@@ -185,10 +184,11 @@ def main(_: Sequence[str]) -> int:
         rows = measure(names, folder)
     if flags.FLAGS.chart:
         chart(rows, flags.FLAGS.chart)
-    return 0 if report(rows) <= TOLERANCE else 1
+    return 0 if report(rows) <= flags.FLAGS.tolerance else 1
 
 
 if __name__ == "__main__":
+    flags.DEFINE_float("tolerance", 1e-5, "How far the answers of two peers may differ.")
     flags.DEFINE_string("peers", "", "Runs only the peers whose names match this regex.")
     flags.DEFINE_string("chart", None, "Draws each request's cold latency into this image.")
     app.run(main)

@@ -23,7 +23,10 @@ from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import CheckError, SpecError, Suggestion
 from polyshape.lowering.lifted import format_sizes
 from polyshape.lowering.types import Array
+from polyshape.runtime.method import Method
 
+# 16 of its epsilons. With the rounding emulated, one product was off by 2, and 12 layers by 13.
+TF32_TOLERANCE = 2.0**-6
 _DATA_DEPENDENT = (
     StaticSizeError,
     jax.errors.NonConcreteBooleanIndexError,
@@ -110,18 +113,42 @@ def compare(
         inputs: Tuples of arguments of your own.
         tolerance: For floats, relative to each element. A small element is judged by the result's
             median magnitude, or by 1 if the result reaches that; mask values such as -1e9 do not
-            count. Default: 100 epsilons of its dtype (4 for 16 bits or fewer). Integers, shapes
-            and dtypes must be equal.
+            count. Default: 100 epsilons of its dtype (4 for 16 bits or fewer), but at least 1/64
+            if a GPU rounds the model's products to TF32. Integers, shapes and dtypes must be equal.
         seed: For the drawn arguments.
     """
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
         raise SpecError(f"tolerance must be a number, 0 or more; got {tolerance!r}.")
+    return compared(model, fn, sizes, inputs, tolerance, seed, TF32_TOLERANCE)
+
+
+def uses_tf32(method: Method) -> bool:
+    """Whether its device may round the operands of a product. It does so at some shapes only."""
+    placement = method.runner.placement
+    if placement.platform != "cuda" or float(placement.devices[0].compute_capability) < 8:
+        return False
+    return any(v.main.module.lifted("cuda").allows_tf32() for v in method.package.variants)
+
+
+def compared(
+    model: Model,
+    fn: Callable[..., Any],
+    sizes: Iterable[Mapping[str, int]],
+    inputs: Iterable[tuple[Any, ...]] = (),
+    tolerance: float | None = None,
+    seed: int = 0,
+    tf32_tolerance: float = 0.0,
+) -> Comparison:
+    """`compare`, which by default makes no allowance for TF32."""
     # Each input is used when it is yielded: the next may reuse its arrays.
     given: Iterator[tuple[Any, Any]] = ((args, {}) for args in inputs)
     first = list(itertools.islice(given, 1))
     calls: list[tuple[Any, Any]] = []
     method = method_of(model, first[0] if first else None)
-    package, rng = method.package, np.random.default_rng(seed)
+    package, placement, rng = method.package, method.runner.placement, np.random.default_rng(seed)
+    placement.require_running()
+    least = tf32_tolerance if uses_tf32(method) else 0.0
+    here = None if placement.mesh else placement.devices[0]
     params = (
         []
         if package.params is None
@@ -146,7 +173,8 @@ def compare(
         for args, kwargs in itertools.chain(first, given, calls):
             bound = model.bind(*args, **kwargs)
             start = time.perf_counter()
-            expected = _reference(fn, params, *_with_statics(package, args, kwargs))
+            with jax.default_device(here):
+                expected = _reference(fn, params, *_with_statics(package, args, kwargs))
             middle, before = time.perf_counter(), model.stats.compiles
             try:
                 actual = jax.block_until_ready(model(*args, **kwargs))
@@ -157,7 +185,7 @@ def compare(
             if isinstance(actual, CheckError):
                 error, problem = np.inf, f"only the model raises. {actual}"
             else:
-                error, problem = _difference(actual, expected, tolerance)
+                error, problem = _difference(actual, expected, tolerance, least)
             cases.append(
                 Case(bound, error, problem, model.stats.compiles - before, elapsed, middle - start)
             )
@@ -233,7 +261,9 @@ def _scales(y: Array) -> Array:
     return np.maximum(own, np.clip(1, np.median(others), others.max()))
 
 
-def _difference(actual: Any, expected: Any, tolerance: float | None) -> tuple[float, str | None]:
+def _difference(
+    actual: Any, expected: Any, tolerance: float | None, least: float = 0.0
+) -> tuple[float, str | None]:
     ours, theirs = _arrays(actual), _arrays(expected)
     if ours.keys() != theirs.keys():
         return np.inf, f"the results are {list(ours)}, not {list(theirs)}"
@@ -249,7 +279,7 @@ def _difference(actual: Any, expected: Any, tolerance: float | None) -> tuple[fl
         error, allowed = float(errors.max(initial=0)), -1.0
         if jnp.issubdtype(b.dtype, jnp.inexact):
             default = float(jnp.finfo(b.dtype).eps) * (100 if b.dtype.itemsize > 2 else 4)
-            allowed = (default if tolerance is None else tolerance) * _scales(y)[~same]
+            allowed = (max(default, least) if tolerance is None else tolerance) * _scales(y)[~same]
         worst = max(worst, error)
         if np.any(errors > allowed):
             problem = problem or f"{name} differs by {error:.3g}"

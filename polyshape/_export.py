@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from polyshape import tracebacks
-from polyshape._compare import compare
+from polyshape._compare import compared, uses_tf32
 from polyshape._model import Model
 from polyshape.bucketing.policies import Policy, exact
 from polyshape.compiler import backward, pipeline, vouch
@@ -366,14 +366,18 @@ class _Export:
         def fresh() -> Method:
             return Method.of(Runner(package, placement, Store(self.options)), method.weights)
 
-        report = compare(Model(fresh()), self.fn, sizes=points)
+        # An allowance for TF32 would also let a little padding through.
+        report = compared(Model(fresh()), self.fn, points)
         if not report.ok:
+            fixes = ["mask the padding in the function, or list sizes with ps.Dim(sizes=...)."]
+            if uses_tf32(method):
+                fixes.append(
+                    'to rule out TF32, export under jax.default_matmul_precision("highest").'
+                )
             raise ExportError(
                 f"Padding with {dict(self.options.pad_values)} changes the result: "
                 f"{report.failures[0]}",
-                Suggestion(
-                    "mask the padding in the function, or list sizes with ps.Dim(sizes=...)."
-                ),
+                *map(Suggestion, fixes),
                 location=package.variants[0].reports[dims[0]].location,
             )
         return fresh()

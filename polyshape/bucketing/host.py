@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from polyshape.bucketing.arrays import fit, is_key
+from polyshape.bucketing.arrays import is_key
 from polyshape.lowering import compat
 from polyshape.lowering.types import Array, DType, Sharding
 
@@ -66,16 +66,6 @@ def pad(x: Array, shape: Sequence[int], dtype: DType, fill: Array = None) -> Arr
     out[corner(x.shape)] = fetch(x)
     is_plain = not isinstance(x, jax.Array) or not (x.committed or x.weak_type)
     return out if is_plain else _placed_like(out, x)
-
-
-def widened(x: Array, shape: tuple[int, ...]) -> Array:
-    """A cotangent, padded to `shape`. Only under a trace is that done by an op."""
-    if np.shape(x) == shape:
-        return x
-    if isinstance(x, jax.core.Tracer):
-        return fit(x, shape)
-    with own_transfers():
-        return pad(x, shape, x.dtype)
 
 
 def crop(x: Array, shape: Sequence[int], on_device: bool) -> Array:

@@ -59,7 +59,8 @@ class Pool:
 
     def __init__(self, steps: Steps, like: StepInstance, capacities: Sizes, count: int) -> None:
         self._steps, self.variant, self.capacities = steps, like.variant, capacities
-        self._stacks: list[Array] = [*map(stacks.blank, like.stacks)]
+        device = steps.runner.placement.devices[0]
+        self._stacks: list[Array] = [stacks.blank(kind, device) for kind in like.stacks]
         self.lanes: list[Cursor | None] = [None] * count
         self.bytes = count * steps.slot_bytes(capacities)
 

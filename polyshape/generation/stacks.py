@@ -30,7 +30,18 @@ def is_in_reach(device: Device, dtype: DType) -> bool:
     return bool(device.platform == "cpu") and jax.dtypes.itemsize_bits(dtype) % 8 == 0
 
 
-def blank(kind: jax.ShapeDtypeStruct) -> jax.Array:
+@functools.lru_cache(maxsize=256)
+def _zeros(kind: jax.ShapeDtypeStruct) -> jax.stages.Compiled:
+    def zeros() -> Array:
+        return compat.with_weak_type(arrays.zeros(kind.shape, kind.dtype), kind.weak_type)
+
+    with compat.no_mesh():
+        return jax.jit(zeros, out_shardings=kind.sharding).lower().compile()
+
+
+def blank(kind: jax.ShapeDtypeStruct, device: Device) -> jax.Array:
+    if not is_in_reach(device, kind.dtype):
+        return _zeros(kind)()  # type: ignore[no-any-return]
     with compat.no_mesh():
         stack: jax.Array = jax.device_put(host.blank(kind.shape, kind.dtype), kind.sharding)
     return compat.to_device(np.asarray(stack), True, stack) if kind.weak_type else stack
@@ -96,6 +107,7 @@ def compile_copies(decode: Runner, listed: Sequence[Instance], initial: Sequence
     sources += [[jax.ShapeDtypeStruct(x.capacity, x.dtype) for x in initial]] if initial else []
     for i, stack in dict.fromkeys(item for each in pooled for item in enumerate(each)):
         if not is_in_reach(placement.devices[0], stack.dtype):
+            _zeros(stack)
             _take.lower(stack, lane).compile()
             for source in dict.fromkeys(each[i] for each in sources):
                 _put.lower(stack, lane, source).compile()

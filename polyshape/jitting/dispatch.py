@@ -111,8 +111,7 @@ class Dispatcher:
         call = self._settings.parameters.wrap(args, kwargs)
         if not any(isinstance(x, Padded) for x in jax.tree.leaves(call)):
             return args, kwargs
-        with compat.top_level():
-            args, kwargs = jax.tree.map(lambda x: cropped(unwrapped(x)), call)
+        args, kwargs = jax.tree.map(lambda x: cropped(unwrapped(x), self.store.trips), call)
         return args, kwargs
 
     def _route(self, leaves: list[Any], structure: Structure) -> tuple[Route, list[Array]]:

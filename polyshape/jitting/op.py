@@ -103,7 +103,6 @@ class Op:
     context: Context = dataclasses.field(default_factory=Context)
     lanes: dict[Hashable, int | None] = dataclasses.field(default_factory=dict)
     unpadded: set[Hashable] = dataclasses.field(default_factory=set)
-    _resizer: Resizer = dataclasses.field(default_factory=lambda: Resizer(may_compile=True))
     _runners: Table[Where, TracingRunner] = dataclasses.field(default_factory=Table)
     _routes: Table[Hashable, Route] = dataclasses.field(default_factory=Table)
     _derived: Table[Hashable, Op] = dataclasses.field(default_factory=Table)
@@ -120,6 +119,10 @@ class Op:
     def recordings(self) -> Recordings:
         """Those of its forward passes."""
         return Recordings(self.inner)
+
+    @functools.cached_property
+    def _resizer(self) -> Resizer:
+        return Resizer(self.shared.store.trips)
 
     def derive(
         self,

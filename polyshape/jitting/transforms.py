@@ -10,7 +10,6 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from polyshape.bucketing import host
 from polyshape.call_op import (
     Callee,
     Derivative,
@@ -248,7 +247,7 @@ class _Derivative(Derivative):
         primals, data = held[: len(self.nonzero)], held[len(self.nonzero) :]
         shapes = chosen(used, forward.shapes[: len(used)])
         limits = (tuple(evaluate(size, forward.sizes) for size in shape) for shape in shapes)
-        cotangents = [*map(host.widened, cotangents, limits)]
+        cotangents = [*map(op.shared.store.trips.widened, cotangents, limits)]
         guards = [guard for guard in forward.guards if guard.names <= op.signature.dims.keys()]
         settings = self.nonzero, self._playback(), used
         plain = (*settings, Note())

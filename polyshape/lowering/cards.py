@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from jax.experimental import topologies
 
-from polyshape.lowering import compat
 from polyshape.lowering.errors import SpecError, Suggestion
 from polyshape.lowering.types import Device
 
@@ -114,8 +113,7 @@ def _no_plugin(name: str) -> SpecError:
     start = Suggestion("set JAX_PLATFORMS=cpu, so that it does not look for a GPU's libraries.")
     if any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         return SpecError(f"To compile for {name!r}, JAX's CUDA plugin has to start.", start)
-    packages = f"jax-cuda13-plugin=={compat.JAXLIB_VERSION} nvidia-cuda-nvcc"
     return SpecError(
         f"To compile for {name!r}, JAX needs its CUDA plugin, which exists for Linux only.",
-        Suggestion(f"pip install {packages}, and {start.text}"),
+        Suggestion(f"install polyshape with its extra [cuda-compile], and {start.text}"),
     )

@@ -18,7 +18,7 @@ from polyshape.lowering.dims import (
 )
 from polyshape.lowering.errors import RefinementError, ShapeError, Suggestion
 from polyshape.lowering.lift import Lifter
-from polyshape.lowering.program import Routine, Value, describe, source_line
+from polyshape.lowering.program import Instruction, Routine, Value, describe, source_line
 from polyshape.lowering.site import RULES, NeedsSizes, lift_op
 from polyshape.lowering.template import ModuleTemplate
 from polyshape.lowering.types import IrModule
@@ -89,12 +89,29 @@ class Lifted:
     @property
     def custom_calls(self) -> frozenset[str]:
         """The targets of the module's custom calls, apart from StableHLO's own."""
-        if self._main is None:  # Other platforms' branches cannot be told apart yet.
-            return frozenset()
-        nodes = (node for function in self._main.reachable() for node in function.body.walk())
-        sources = (node.source for node in nodes if node.name == "stablehlo.custom_call")
+        sources = (node.source for node in self._instructions("custom_call"))
         found = {source.attributes["call_target_name"].value for source in sources}
         return frozenset(name for name in found if f"@{name}" not in RULES)
+
+    def allows_tf32(self) -> bool:
+        """Whether it has a product of float32 that does not ask for all of their bits."""
+        for node in self._instructions("dot_general", "convolution", "dynamic_conv"):
+            attributes = node.source.attributes
+            asked = [
+                str(attributes[k]) for k in ("precision_config", "algorithm") if k in attributes
+            ]
+            is_exact = any(
+                "HIGHEST" in text or "lhs_precision_type = f32" in text for text in asked
+            )
+            if not is_exact and any("f32" in x.element for x in node.operands[:2]):
+                return True
+        return False
+
+    def _instructions(self, *ops: str) -> list[Instruction]:
+        if self._main is None:  # Other platforms' branches cannot be told apart yet.
+            return []
+        nodes = (node for function in self._main.reachable() for node in function.body.walk())
+        return [node for node in nodes if node.name.removeprefix("stablehlo.") in ops]
 
     def refine(self, sizes: Mapping[str, int]) -> IrModule:
         """The verified static `ir.Module` at these sizes."""

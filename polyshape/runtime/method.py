@@ -95,7 +95,7 @@ class Method:
             with backend.precision(runner.package.x64):
                 return self.call(args, kwargs, keep_padding)
         if match.traced or self.weights.traced:
-            arrays = [*map(cropped, arrays)]
+            arrays = [cropped(x, runner.store.trips) for x in arrays]
             tree, results = call_on_tracers(runner, self.weights, self.backward, arrays)
         else:
             is_as_given = match.is_all_leaves and not runner.package.signature.integers

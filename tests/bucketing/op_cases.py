@@ -908,3 +908,12 @@ case(
     x64=True,
     tolerance=1e-12,
 )
+
+
+def global_extremes(x):
+    window = (1, *x.shape[1:]), (1, 1, 1), "VALID"
+    highest = lax.reduce_window(x, -np.inf, lax.max, *window)
+    return (highest + 2 * lax.reduce_window(x, np.inf, lax.min, *window)).sum()
+
+
+case("pool_global_wild_grad", "wild[k,n,m]", jax.grad(global_extremes), **_DERIVED)

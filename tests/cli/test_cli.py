@@ -46,6 +46,13 @@ def cli(tmp_path, monkeypatch, capsys, encoder_file):
     sys.modules.pop("mine", None)
 
 
+def test_memory_lists_the_plan(cli):
+    plan = ps.load("m", buckets={"batch": [2]}).memory_plan()
+    lines = [f"main at batch=2, seq={x.sizes['seq']}: {x.bytes / 2**20:.1f} MiB" for x in plan]
+    assert cli("memory m --buckets batch=2").splitlines() == lines and len(lines) == 2
+    assert "name one of t4" in cli("memory m --device h1000", 1)
+
+
 @pytest.mark.parametrize("params", ["tests.harness:WEIGHTS", "w.safetensors"])
 def test_export(cli, params):
     safetensors.numpy.save_file(WEIGHTS, "w.safetensors")

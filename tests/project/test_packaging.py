@@ -27,15 +27,38 @@ else:
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git, with no compiler"])
-@pytest.mark.long
-def test_install(source, tmp_path):
-    copy, site, home = tmp_path / "copy", tmp_path / "site", tmp_path / "home"
+AS_FREE_THREADED = """
+import runpy, sysconfig
+sysconfig.get_config_vars()["Py_GIL_DISABLED"] = 1
+runpy.run_path("setup.py", run_name="__main__")
+"""
+
+
+@pytest.fixture
+def copy(tmp_path):
+    copy = tmp_path / "copy"
     ignored = shutil.ignore_patterns(
         ".*", "__pycache__", "build", "*.egg-info", "*.polyshape", "*.so"
     )
     shutil.copytree(ROOT, copy, symlinks=True, ignore=ignored)
     assert not [path for path in copy.rglob("*") if path.is_symlink()]  # Git may make them files.
+    return copy
+
+
+@pytest.mark.long
+def test_a_free_threaded_python_builds_a_wheel_of_its_own(copy):
+    env = {**os.environ, "CC": "no-cc", "CXX": "no-c++"}
+    run_python("-c", AS_FREE_THREADED, "bdist_wheel", cwd=copy, env=env)
+    (wheel,) = copy.glob("dist/*.whl")
+    assert "abi3" not in wheel.name
+
+
+@pytest.mark.parametrize(
+    "source", ["sdist", "git, with no compiler", pytest.param("wheel", marks=pytest.mark.large)]
+)
+@pytest.mark.long
+def test_install(source, copy, tmp_path):
+    site, home = tmp_path / "site", tmp_path / "home"
     pip, offline = ["-m", "pip"], ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
     env, kernels = dict(os.environ), f"1.0 {ps.capabilities()['cpu']['kernels']}"
     if source == "sdist":

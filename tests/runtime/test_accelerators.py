@@ -1,5 +1,7 @@
 """What differs on an accelerator, as far as virtual CPU devices can stand in for one."""
 
+import importlib.util
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,9 @@ import pytest
 from jax.experimental.layout import Format, Layout
 
 import polyshape as ps
+from polyshape import _compare
 from polyshape.bucketing import host
+from polyshape.generation import stacks
 from polyshape.lowering import backend
 from polyshape.runtime.arrays import resizing
 from tests.harness import assert_same, count_compiles, floats
@@ -56,6 +60,94 @@ def test_a_gradient_that_keeps_coming_stays_on_the_device(trips):
         result, pull = jax.vjp(f, x)
         assert_same((result, *pull(x)), (centre(x), *jax.vjp(centre, x)[1](x)))
     assert not trips
+
+
+@pytest.fixture
+def fetches(trips, monkeypatch):
+    """Lists each array, other than a code of checks, that NumPy reads off a device."""
+    seen = []
+
+    def watched(convert):
+        def fetch(x, *args, **kwargs):
+            each = x if isinstance(x, list | tuple) else [x]
+            seen.extend(a.shape for a in each if isinstance(a, jax.Array) and a.dtype != np.int32)
+            return convert(x, *args, **kwargs)
+
+        return fetch
+
+    for name in ("asarray", "array", "concatenate"):
+        monkeypatch.setattr(np, name, watched(getattr(np, name)))
+    return seen
+
+
+def assert_settles_on_the_device(fetches, run, expected):
+    """The first calls go through the host. Later ones neither do that nor compile."""
+    seen = []
+    for _ in range(5):
+        fetches.clear()
+        with count_compiles() as compiles:
+            actual = run()
+        seen.append((bool(fetches), bool(compiles)))
+        assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(actual))
+        assert_same(actual, expected)
+    assert seen[0][0] and seen[-1] == (False, False)
+
+
+def by_row(x, shift):
+    return jax.nn.softmax(x + shift), x.mean(1), jnp.ones(()) * 2, 1.5
+
+
+def across_rows(x, shift):
+    return x - x.mean(0) + shift, x.max()
+
+
+@pytest.mark.parametrize(
+    ("fn", "device"), [(by_row, 0), pytest.param(across_rows, 1, marks=pytest.mark.long)]
+)
+def test_map_keeps_its_batches_on_the_device(fetches, fn, device, reloaded):
+    shapes, shift = [(3, 5), (1, 7), (2, 5), (3, 6), (2, 3)], np.float32(0.5)
+    exported = ps.export(fn, floats(3, 5), shift, dynamic_axes=("b, n", None), buckets=[8])
+    model = reloaded(exported, device=jax.devices()[device])
+    requests = [(jnp.asarray(floats(*shape)), shift) for shape in shapes]
+    expected = [jax.jit(fn)(*request) for request in requests]
+    requests[1] = ps.Padded(jnp.pad(requests[1][0], (0, 1), constant_values=np.nan), (1, 7)), shift
+    assert_settles_on_the_device(fetches, lambda: model.map(requests, max_batch=4), expected)
+    assert model.stats.hits + model.stats.misses <= 5 * (4 if fn is by_row else 2)
+
+
+def test_rows_past_the_last_bucket_are_split_on_the_device(fetches):
+    x, shift = jnp.asarray(floats(11, 4)), jnp.float32(0.5)
+    axes = {0: ps.Dim("b", max=64)}, None
+    model = ps.export(by_row, x, shift, dynamic_axes=axes, buckets=[4], donate_argnums=1)
+    expected = jax.jit(by_row)(x, shift)
+    assert_settles_on_the_device(fetches, lambda: model(x, shift + 0), expected)
+
+
+@pytest.mark.long
+def test_a_padded_under_grad_and_a_selections_cotangent_stay_on_the_device(fetches):
+    def selected(x):
+        return x[x[:, 0] > 0]
+
+    x, ours = jnp.asarray(floats(8, 2)), ps.jit(selected, **ROWS)
+    product, padded = (
+        ps.jit(lambda w, x: (w * x).sum(), dynamic_axes=(None, [0])),
+        ps.Padded(x, (5, 2)),
+    )
+
+    def run():
+        rows, pull = jax.vjp(ours, x)
+        return pull(rows), jax.grad(product)(x[0], padded)
+
+    assert_settles_on_the_device(fetches, run, (jax.vjp(selected, x)[1](selected(x)), x[:5].sum(0)))
+
+
+def test_a_generators_stacks_are_zeroed_on_the_device(monkeypatch):
+    monkeypatch.setattr(stacks, "is_in_reach", lambda *_: False)
+    monkeypatch.setattr(host, "blank", None)
+    kind = jax.ShapeDtypeStruct((4, 8), np.float32, weak_type=True)
+    with jax.transfer_guard("disallow_explicit"):
+        made = stacks.blank(kind, jax.devices()[0])
+    assert_same(made, jnp.full((4, 8), 0.0))
 
 
 def test_a_large_array_never_goes_to_the_host_unless_compiles_are_forbidden(trips, reloaded):
@@ -144,6 +236,45 @@ def test_a_file_for_the_cpu_alone_warns_on_a_gpu_host(reloaded, monkeypatch):
     with pytest.warns(ps.FallbackWarning, match="no program for cuda"):
         reloaded(model)
     assert_same(reloaded(model, device="cpu")(floats(5)), centre(floats(5)))
+
+
+@pytest.mark.skipif(importlib.util.find_spec("jax_plugins") is not None, reason="it is installed")
+def test_a_card_needs_jaxs_cuda_plugin(reloaded):
+    with pytest.raises(ps.SpecError, match=r"(?s)needs its CUDA plugin.*\[cuda-compile\]"):
+        reloaded(ps.export(centre, floats(5), **ROWS, platforms=["cuda"]), device="H100")
+
+
+def test_compare_allows_for_tf32_and_vouching_does_not(monkeypatch):
+    w, x = floats(256, 64) - 0.5, floats(40, 256)
+
+    def rounded(x):
+        return jax.lax.reduce_precision(x, 8, 10) @ jax.lax.reduce_precision(w, 8, 10)
+
+    model = ps.export(rounded, x, dynamic_axes=([0],))
+    assert not ps.compare(model, lambda x: x @ w, inputs=[(x,)]).ok
+    monkeypatch.setattr(_compare, "uses_tf32", lambda _: True)
+    assert ps.compare(model, lambda x: x @ w, inputs=[(x,)]).ok
+    assert not ps.compare(model, lambda x: x @ w, inputs=[(x,)], tolerance=1e-5).ok
+    assert not ps.compare(model, lambda x: 1.02 * x @ w, inputs=[(x,)]).ok
+    axes = ({0: ps.Dim("n", min=255, max=256)},)
+    with pytest.raises(ps.ExportError, match="changes the result"):
+        ps.export(
+            lambda x: sum(row[0] for row in x) / len(x),
+            floats(255, 1),
+            dynamic_axes=axes,
+            pad_values={"x": 0},
+        )
+
+
+def test_compare_runs_jit_on_the_models_device(reloaded):
+    seen, there = [], jax.devices()[1]
+
+    def fn(x):
+        seen.append(jax.config.jax_default_device)
+        return centre(x)
+
+    model = reloaded(ps.export(centre, floats(5), **ROWS), device=there)
+    assert ps.compare(model, fn, inputs=[(floats(5),)]).ok and seen == [there]
 
 
 def test_a_loaded_mesh_has_the_device_order_of_make_mesh(reloaded, monkeypatch):

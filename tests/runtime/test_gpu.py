@@ -1,5 +1,8 @@
 """CUDA. The tests marked `gpu` skip without a device; `make test-gpu` runs them."""
 
+import contextlib
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,11 +10,14 @@ import pytest
 from jax import lax
 
 import polyshape as ps
+from polyshape._compare import TF32_TOLERANCE, uses_tf32
 from polyshape._model import method_of
+from polyshape.bucketing import host
 from polyshape.runtime.batching.steps import Steps
 from tests.bucketing.op_cases import CASES, rnn
-from tests.generation.decoders import ATTENTION, prompt
-from tests.harness import assert_same, check, encode, export_encoder, floats, ids
+from tests.generation.decoders import ATTENTION, PARAMS, prompt
+from tests.gpu import cudnn
+from tests.harness import assert_same, check, encode, export_encoder, floats, ids, sentence
 from tests.lowering.test_refinement import assert_refines_for_cuda, assert_static
 from tests.runtime.test_padded import export_step, real, step
 
@@ -24,11 +30,9 @@ def gpu(test):
     return pytest.mark.gpu(NEEDS_GPU(test))
 
 
-@pytest.fixture(autouse=True)
-def full_precision():
-    """A GPU rounds the inputs of a float32 product to 10 bits by default."""
-    with jax.default_matmul_precision("highest"):
-        yield
+def tolerance_of(model, tolerance=1e-5):
+    """Products have the precision that users get, which on a GPU may be TF32."""
+    return max(tolerance, TF32_TOLERANCE * uses_tf32(method_of(model)))
 
 
 def test_one_artifact_holds_both_platforms(reloaded):
@@ -66,7 +70,8 @@ def test_ops_on_a_gpu(name, reloaded):
     with jax.enable_x64(case.x64):
         calls = [case.draw(point) for point in case.points([(7, 5, 8), (2, 3, 1)])]
         exported = ps.export(case.fn, *calls[0], platforms=BOTH, buckets=[8], **case.options)
-        check(reloaded(exported, device="cuda"), case.fn, calls, 1, case.tolerance)
+        model = reloaded(exported, device="cuda")
+        check(model, case.fn, calls, 1, tolerance_of(model, case.tolerance))
 
 
 def ranked(x):
@@ -109,18 +114,22 @@ def test_sizes_that_reach_the_specialised_kernels(name, device, reloaded):
         platforms=BOTH,
         buckets=[bucket],
     )
-    check(reloaded(exported, device=device), fn, calls, 1, 1e-4)
+    model = reloaded(exported, device=device)
+    check(model, fn, calls, 1, tolerance_of(model, 1e-4))
 
 
 @gpu
 def test_executables_map_and_memory_on_a_gpu(tmp_path):
     export_encoder(platforms=BOTH).save(tmp_path / "m", precompile=True, max_batch=4)
     model, calls = ps.load(tmp_path / "m", device="cuda"), [(ids(3, 5),), (ids(1, 7),)]
-    check(model, encode, calls, compiles=0)
-    assert_same(model.map(calls, max_batch=4), [encode(*call) for call in calls])
+    check(model, encode, calls, 0, tolerance := tolerance_of(model))
+    assert_same(model.map(calls, max_batch=4), [encode(*call) for call in calls], tolerance)
+    assert ps.compare(model, sentence, inputs=calls).ok
     assert model.stats.compiles == 0 and all(row.bytes > 0 for row in model.memory_plan())
     with pytest.warns(ps.FallbackWarning, match="platform"):
-        check(ps.load(tmp_path / "m", device="cpu", promote=False), encode, calls, compiles=2)
+        on_cpu = ps.load(tmp_path / "m", device="cpu", promote=False)
+    report = ps.compare(on_cpu, sentence, inputs=calls)
+    assert report.ok and report.compiles == 2
 
 
 @gpu
@@ -133,8 +142,28 @@ def test_a_cache_stays_on_the_gpu(reloaded):
             ours = model.padded(*ours)
     for _ in range(5):
         theirs = step(*theirs)
-    assert_same(real(ours), theirs)
+    assert_same(real(ours), theirs, tolerance_of(model))
     assert ours[1]["k"].data.device.platform == "gpu"
+
+
+@gpu
+def test_a_stream_of_device_arrays_settles_on_the_gpu(reloaded, monkeypatch):
+    model = reloaded(export_encoder(platforms=BOTH), device="cuda")
+    calls = [(jnp.asarray(ids(*shape)),) for shape in ((3, 5), (1, 7), (2, 6))]
+    for _ in range(300):
+        model.map(calls), model(*calls[0])
+    with monkeypatch.context() as patch, jax.transfer_guard_device_to_host("disallow"):
+        patch.setattr(host, "own_transfers", contextlib.nullcontext)
+        actual = [*model.map(calls), model(*calls[0])]
+    assert_same(actual, [encode(*call) for call in (*calls, calls[0])], tolerance_of(model))
+
+
+@gpu
+@pytest.mark.parametrize("way", cudnn.WAYS)
+def test_cudnn_attention_on_a_gpu(way):
+    fn = functools.partial(cudnn.with_gradient, way=way)
+    calls = [cudnn.arguments(*sizes) for sizes in ((3, 6, 10), (1, 2, 4))]
+    check(ps.jit(fn, dynamic_axes=cudnn.AXES, buckets=[8], strict=True), fn, calls, 1, 4e-3)
 
 
 @gpu
@@ -146,4 +175,9 @@ def test_a_generator_on_a_gpu(reloaded):
         compiles = generator.stats.compiles
         actual = generator.generate([(ids,) for ids in prompts], max_tokens=9)
         assert generator.stats.compiles == compiles
-    assert actual == [ATTENTION.alone(ids, 9) for ids in prompts]
+    for given, tokens in zip(prompts, actual, strict=True):  # TF32 may break a near tie.
+        logits, state = jax.jit(ATTENTION.prefill)(PARAMS, given)
+        assert len(tokens) == 9
+        for token in tokens:
+            assert logits.max() - logits[0, token] <= TF32_TOLERANCE * abs(logits).max()
+            logits, state = jax.jit(ATTENTION.decode)(PARAMS, np.int32([[token]]), state)

@@ -23,7 +23,7 @@ from polyshape.bucketing.rules.reductions import (
 )
 from polyshape.bucketing.rules.slicing import padded_axis
 from polyshape.bucketing.site import Site, rule
-from polyshape.lowering.dims import Shape, Size
+from polyshape.lowering.dims import INT32_MAX, Shape, Size
 from polyshape.lowering.types import Array, Jaxpr
 
 _LIMIT = "a dynamic stride together with dynamic padding, as under SAME"
@@ -151,10 +151,39 @@ def _selection(select_prim: core.Primitive) -> sliding.Combine:
     return combine
 
 
+def _whole_axes(x: Operand, params: dict[str, Any]) -> list[int]:
+    """The axes of a global pooling, if it is one."""
+    windows, strides = params["window_dimensions"], params["window_strides"]
+    axes = [i for i in range(x.ndim) if (windows[i], strides[i]) != (1, 1)]
+    is_global = all(windows[i] == x.shape[i] for i in axes)
+    return axes if is_global and all(pair == (0, 0) for pair in params["padding"]) else []
+
+
+def _to_the_chosen(
+    source: Operand, x: Operand, axes: Sequence[int], select_prim: core.Primitive
+) -> Array:
+    """As `_selection`, with no loop: the first extreme after the last NaN, or else that NaN."""
+    over: dict[str, Any] = {"axis": tuple(axes), "keepdims": True}
+    real, position = x.real(axes), lax.full(x.data.shape, np.int32(0))
+    for axis in axes:
+        position = position * x.data.shape[axis] + lax.broadcasted_iota(
+            np.int32, x.data.shape, axis
+        )
+    last_nan = jnp.where(real & jnp.isnan(x.data), position, -1).max(**over)
+    is_open = real & (position > last_nan)
+    values = arrays.where(is_open, x.data, _never_selected(x, select_prim))
+    best = values.max(**over) if select_prim.name == "ge" else values.min(**over)
+    first = jnp.where(is_open & (values == best), position, INT32_MAX).min(**over)
+    chosen = jnp.where(first == INT32_MAX, last_nan, first)
+    return arrays.where(position == chosen, jnp.broadcast_to(source.data, x.data.shape), 0)
+
+
 @rule("select_and_scatter_add", limit=_LIMIT)
 def pool_vjp(
     site: Site, source: Operand, x: Operand, *, select_prim: core.Primitive, **params: Any
 ) -> Array:
+    if x.padded_axes(axes := _whole_axes(x, params)):
+        return _to_the_chosen(source, x, axes, select_prim)
     windows = _Windows(site, x, source.shape, params)
     placed = windows.place(x, _never_selected(x, select_prim))
     amounts = source.masked(0, windows.axes)

@@ -18,6 +18,9 @@ from polyshape.lowering.types import Array, Aval, DType
 from polyshape.runtime.arrays import resizing
 from polyshape.runtime.arrays.weights import on_device
 
+# For the crops that belong to no model.
+_TRIPS = resizing.Trips(may_compile=True)
+
 
 class Padded:
     """An array whose real elements are the leading corner of `data`. The rest is garbage.
@@ -132,12 +135,12 @@ def aval_of(x: Array, path: Path) -> Aval:
     return jax.core.ShapedArray(x.shape, aval.dtype, aval.weak_type)
 
 
-def cropped(x: Array) -> Array:
+def cropped(x: Array, trips: resizing.Trips = _TRIPS) -> Array:
     """A `Padded`'s real elements as a `jax.Array`; anything else as it is."""
     if not isinstance(x, Padded):
         return x
-    with host.own_transfers():
-        return host.crop(x.data, x.shape, True)
+    with compat.top_level(), host.own_transfers():
+        return trips.crop(x.data, x.shape)
 
 
 def own_copy(x: Array, path: Path) -> Array:

@@ -172,10 +172,10 @@ class Placement:
         return [moved(x, None) if isinstance(x, jax.Array) else x for x in arrays]
 
     def results(self, results: Sequence[Array], variant: Variant) -> list[Array]:
-        """NumPy results as the `jax.Array`s that an executable would have returned."""
+        """Results as the `jax.Array`s that an executable would have returned."""
         placed = [moved(x, self.replicated) for x in results]
         return [
-            compat.to_device(np.asarray(x), True, x) if spec.weak_type else x
+            compat.to_device(np.asarray(x), True, x) if spec.weak_type and not x.weak_type else x
             for x, spec in zip(placed, variant.outputs, strict=True)
         ]
 

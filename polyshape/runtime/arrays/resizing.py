@@ -1,4 +1,4 @@
-"""Pads and crops the arrays of one shape of call in the way that is cheaper where they are.
+"""Pads and crops arrays in the way that is cheaper where they are.
 
 NumPy reaches a CPU's memory for free. On an accelerator it costs a trip through the host at each
 call, while an op on the device costs a small compile for each shape, once. So the trips are
@@ -29,7 +29,8 @@ _MAX_ROUTES = 16
 
 def is_remote(x: Array) -> bool:
     """Whether it is an array in an accelerator's memory."""
-    if type(x) is not compat.ArrayImpl or x.sharding.memory_kind != "device":
+    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    if not is_concrete or x.sharding.memory_kind != "device":
         return False
     return bool(next(iter(x.sharding.device_set)).platform != "cpu")
 
@@ -74,27 +75,61 @@ def _route(x: jax.Array, shape: tuple[int, ...], is_argument: bool) -> _Route:
     return _Route(x.sharding, x.committed, pad if is_argument else crop)
 
 
-class Resizer:
-    """The arrays of one shape of call. Without `may_compile`, all go through the host."""
+class Trips:
+    """What a model's trips through the host have cost. Without `may_compile`, they never end."""
 
     def __init__(self, may_compile: bool) -> None:
         self._may_compile = may_compile
         self._spent: Table[Hashable, int] = Table()
+
+    def are_over(self, purpose: Hashable, *given: Array) -> bool:
+        """Counts one for these arrays, and tells whether an op on the device is to take over."""
+        remote = [x for x in given if is_remote(x)] if self._may_compile else []
+        if not remote:
+            return False
+        key = purpose, *((x.shape, x.dtype) for x in remote)
+        spent = self._spent.get(key, 0)
+        if spent < COMPILE_COST:
+            spent += sum(TRIP_COST + 2 * x.nbytes for x in remote)
+            self._spent.put(key, spent)
+        return spent >= COMPILE_COST
+
+    def pad(self, x: Array, shape: tuple[int, ...], dtype: DType, fill: Array = None) -> Array:
+        return (
+            resized(x, shape, fill) if self.are_over(shape, x) else host.pad(x, shape, dtype, fill)
+        )
+
+    def crop(self, x: Array, shape: tuple[int, ...]) -> Array:
+        if x.shape != shape and self.are_over(shape, x):
+            return resized(x, shape)
+        return host.crop(x, shape, True)
+
+    def widened(self, x: Array, shape: tuple[int, ...]) -> Array:
+        """A cotangent, padded to `shape`. It may be a tracer."""
+        if np.shape(x) == shape:
+            return x
+        if isinstance(x, jax.core.Tracer):
+            return arrays.fit(x, shape)
+        with compat.top_level(), host.own_transfers():
+            return self.pad(x, shape, x.dtype)
+
+
+class Resizer:
+    """For the arrays of one shape of call. It has a shortcut for those in a CPU's memory."""
+
+    def __init__(self, trips: Trips) -> None:
+        self._trips = trips
         self._routes: dict[Hashable, _Route] = {}
 
     def pad(self, x: Array, shape: tuple[int, ...], dtype: DType, fill: Array) -> Array:
         if fill is None and (route := self._on_cpu(x, shape, True)):
             return route.resize(x)
-        if self._stays(x, shape):
-            return resized(x, shape, fill)
-        return host.pad(x, shape, dtype, fill)
+        return self._trips.pad(x, shape, dtype, fill)
 
     def crop(self, x: Array, shape: tuple[int, ...]) -> Array:
         if route := self._on_cpu(x, shape, False):
             return route.resize(x)
-        if x.shape != shape and self._stays(x, shape):
-            return resized(x, shape)
-        return host.crop(x, shape, True)
+        return self._trips.crop(x, shape)
 
     def _on_cpu(self, x: Array, shape: tuple[int, ...], is_argument: bool) -> _Route | None:
         """Tiny calls spend their time here, so all that follows from a type is worked out once."""
@@ -113,12 +148,3 @@ class Resizer:
         if len(self._routes) < _MAX_ROUTES:
             self._routes[key] = route
         return route
-
-    def _stays(self, x: Array, shape: Sequence[int]) -> bool:
-        if not (self._may_compile and is_remote(x)):
-            return False
-        key = x.shape, x.dtype, *shape
-        spent = self._spent.get(key, 0)
-        if spent < COMPILE_COST:
-            self._spent.put(key, spent := spent + TRIP_COST + 2 * x.nbytes)
-        return spent >= COMPILE_COST

@@ -18,10 +18,12 @@ import numpy as np
 from polyshape.bucketing import host
 from polyshape.inputs.matching import Match
 from polyshape.inputs.trees import Path
-from polyshape.lowering import backend
+from polyshape.ir.variant import Variant
+from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import CheckError, Error, ShapeError, Suggestion
 from polyshape.lowering.types import Array
-from polyshape.runtime.arrays.padded import own_copy
+from polyshape.runtime.arrays.padded import Padded, own_copy
+from polyshape.runtime.batching import resident
 from polyshape.runtime.batching.joining import run_joined
 from polyshape.runtime.calling import lanes
 from polyshape.runtime.calling.accounts import Bucket
@@ -41,7 +43,12 @@ _T = TypeVar("_T")
 
 @dataclasses.dataclass
 class _Request:
-    """A request on its way. `lane` launches one of its lanes; `parts` collects their results."""
+    """A request on its way.
+
+    Attributes:
+        lane: It launches one of the lanes, and `parts` collects their results.
+        stays: Whether its arrays stay on their accelerator, and `split` has its lanes there.
+    """
 
     arrays: list[Array]
     usage: Usage
@@ -50,6 +57,8 @@ class _Request:
     done: int = 0
     parts: list[list[Array]] = dataclasses.field(default_factory=list)
     error: Error | None = None
+    stays: bool = False
+    split: list[resident.Lane] = dataclasses.field(default_factory=list)
 
 
 class _Run(NamedTuple):
@@ -139,11 +148,12 @@ class Mapper:
             pending = [r for r in accepted if not isinstance(r, Error) and r.lane is not None]
             for variant in () if self._warm else self._runner.package.variants:
                 if "joined" in variant.programs:
-                    self._run_joined([r for r in pending if r.usage.decision.variant is variant])
+                    own = (r for r in pending if r.usage.decision.variant is variant)
+                    self._run_joined([request for request in own if not request.stays])
             groups: dict[Hashable, collections.deque[_Request]] = {}
             for request in pending:
                 if request.lane is not None and not request.done:
-                    group = batched(self._runner, request.lane.instance, 1)
+                    group = batched(self._runner, request.lane.instance, 1), request.stays
                     groups.setdefault(group, collections.deque()).append(request)
             for waiting in groups.values():
                 self._run_group(waiting)
@@ -160,6 +170,11 @@ class Mapper:
             joins = isinstance(decision, Split) or not self._store.is_ready(decision.instance)
         if joins:
             request.lane = _lane_launch(self._runner, decision)
+        if request.lane is not None and usage.on_device:
+            data = (x.data if isinstance(x, Padded) else x for x in arrays)
+            request.stays = self._store.trips.are_over(("map", *decision.sizes.values()), *data)
+            if request.stays and (decision.variant.computed or self._runner.placement.mesh):
+                request.lane = None  # A plain call crops by counts, and shards, on the device.
         return request
 
     def _run_joined(self, requests: list[_Request]) -> None:
@@ -192,11 +207,40 @@ class Mapper:
                     while waiting and waiting[0].done == waiting[0].lanes:
                         waiting.popleft()
 
+    def _row_axes(self, variant: Variant) -> tuple[resident.Axes, resident.Axes]:
+        """Those of the arguments and of the results, where a lane is a row."""
+        dim, variable = (variant.row_dim, variant.rows) if variant.lanes_are_rows else (None, None)
+        taken = (row_axis(spec, dim) for spec in self._runner.package.signature.arrays.values())
+        return tuple(taken), tuple(row_axis(spec, variable) for spec in variant.outputs)
+
+    def _run_on_device(self, instance: Instance, runs: Sequence[_Run]) -> None:
+        (taken, _), device = self._row_axes(instance.variant), self._runner.placement.devices[0]
+        given = []
+        for request, _, rows, _ in runs:
+            if not request.split:
+                request.split = resident.split(
+                    request.arrays, request.lanes, taken, instance, device
+                )
+            given += request.split[rows.start : rows.stop]
+        filled = [(lane, request.arrays, place) for request, lane, _, place in runs]
+        count = len(instance.variant.outputs)
+        with compat.no_mesh():
+            kept = dict(enumerate(resident.stack(given)))
+            outputs = lanes.run(instance, self._store, self._weights, filled, kept=kept)
+            results = resident.unstack(outputs[:count], len(given))
+        codes = [*map(np.asarray, outputs[count:])]
+        for request, lane, rows, place in runs:
+            request.done = rows.stop
+            if request.done == request.lanes:
+                request.split = []
+            request.parts += results[place.start : place.stop]
+            failure = caught(lane.check, [x[place.start : place.stop] for x in codes])
+            request.error = request.error or failure
+
     def _run_batch(self, instance: Instance, runs: Sequence[_Run]) -> None:
-        variant, specs = instance.variant, self._runner.package.signature.arrays.values()
-        dim, variable = (variant.row_dim, variant.rows) if instance.program.baked else (None, None)
-        taken = [row_axis(spec, dim) for spec in specs]
-        returned = [row_axis(spec, variable) for spec in variant.outputs]
+        if runs[0].request.stays:
+            return self._store.counting(self._run_on_device, instance, runs)
+        taken, returned = self._row_axes(instance.variant)
         filled = []
         for request, lane, rows, place in runs:
             arrays = zip(request.arrays, taken, strict=True)
@@ -223,6 +267,9 @@ class Mapper:
             results = self._runner.run(usage, self._weights, request.arrays)
             return usage.decided(results), results
         usage.calls += 1
+        if request.stays:
+            parts, axes = request.parts, self._row_axes(variant)[1]
+            return usage.decision, self._store.counting(resident.join, parts, axes, request.lane)
         results = joined(variant, request.parts)
         if usage.on_device:
             results = self._runner.placement.results(results, variant)

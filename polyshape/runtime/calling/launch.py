@@ -17,7 +17,7 @@ from polyshape.lowering.dims import Condition, names
 from polyshape.lowering.errors import ShapeError, Suggestion
 from polyshape.lowering.types import Array
 from polyshape.runtime.arrays.padded import Padded
-from polyshape.runtime.arrays.resizing import Resizer
+from polyshape.runtime.arrays.resizing import Resizer, Trips
 from polyshape.runtime.calling.accounts import Bucket
 from polyshape.runtime.executables.instance import Instance
 
@@ -60,7 +60,6 @@ class Launch:
     Args:
         instance: What runs them.
         sizes: The true size of each dimension.
-        may_compile: Whether padding and cropping on an accelerator may.
 
     Attributes:
         vector: The true sizes, as the executable takes them.
@@ -72,9 +71,9 @@ class Launch:
     """
 
     def __init__(
-        self, package: Package, instance: Instance, sizes: Mapping[str, int], may_compile: bool
+        self, package: Package, instance: Instance, sizes: Mapping[str, int], trips: Trips
     ) -> None:
-        self._resizer = Resizer(may_compile)
+        self._resizer = Resizer(trips)
         self.instance = instance
         self.variant = variant = instance.variant
         self.sizes = sizes

@@ -92,7 +92,7 @@ class Runner:
 
     def _launch(self, variant: Variant, bucket: Bucket, sizes: Sizes) -> Launch:
         instance = self.instance(variant, bucket)
-        return Launch(self.package, instance, sizes, self.store.options.may_compile)
+        return Launch(self.package, instance, sizes, self.store.trips)
 
     def with_room(self, like: Launch, rooms: Sizes) -> Launch:
         """The launch with these capacities for its data-dependent variables."""
@@ -194,19 +194,23 @@ class Runner:
         self, launch: Launch | Split, usage: Usage, weights: Weights, arrays: list[Array]
     ) -> list[Array]:
         if usage.has_padded and (isinstance(launch, Split) or self.package.vouched.dims):
-            arrays = [*map(cropped, arrays)]
+            arrays = [cropped(x, self.store.trips) for x in arrays]
         if isinstance(launch, Split):
-            parts = []
-            for sizes, some in launch.pieces(self.package, arrays):
-                bucket = launch.bucket
-                piece = (
-                    self._launch(launch.variant, bucket, sizes) if bucket else self.decide(sizes)
-                )
-                parts.append(self.run(Usage(piece, piece), weights, some))
-            results = rows.joined(launch.variant, parts)
-            return self.placement.results(results, launch.variant) if usage.on_device else results
+            return self._run_split(launch, usage, weights, arrays)
         outputs = self._outputs(launch, usage, weights, arrays)
         return launch.crop(outputs, usage.on_device, usage.keeps_padding)
+
+    def _run_split(
+        self, split: Split, usage: Usage, weights: Weights, arrays: list[Array]
+    ) -> list[Array]:
+        variant, bucket, parts = split.variant, split.bucket, []
+        stays = self.placement.mesh is None and self.store.trips.are_over(split.step, *arrays)
+        arrays = self.placement.place(arrays) if stays else arrays
+        for sizes, some in split.pieces(self.package, arrays, stays):
+            piece = self._launch(variant, bucket, sizes) if bucket else self.decide(sizes)
+            parts.append(self.run(Usage(piece, piece, stays), weights, some))
+        results = rows.joined(variant, parts)
+        return self.placement.results(results, variant) if usage.on_device else results
 
     def _outputs(
         self, launch: Launch, usage: Usage, weights: Weights, arrays: list[Array]
@@ -220,7 +224,7 @@ class Runner:
         self, first: Launch, usage: Usage, weights: Weights, arrays: list[Array]
     ) -> Results:
         if usage.has_padded and self.package.vouched.dims:
-            arrays = [*map(cropped, arrays)]
+            arrays = [cropped(x, self.store.trips) for x in arrays]
 
         def attempt(launch: Launch) -> tuple[list[Array], Sizes]:
             outputs = self._outputs(launch, usage, weights, [*arrays])

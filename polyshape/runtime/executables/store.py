@@ -20,6 +20,7 @@ from polyshape.inputs.options import Options
 from polyshape.kernels import library
 from polyshape.lowering import compat
 from polyshape.lowering.errors import ArtifactError, Error, FallbackWarning, ShapeError, Suggestion
+from polyshape.runtime.arrays.resizing import Trips
 from polyshape.runtime.executables import storage
 from polyshape.runtime.executables.disk import DiskCache
 from polyshape.runtime.executables.instance import Address, Executable, Instance, ModuleInstance
@@ -98,6 +99,7 @@ class Store:
 
     Attributes:
         changes: How many executables it has taken into memory.
+        trips: They decide when padding and cropping on an accelerator get executables too.
         refused: By key, why an executable is past the memory budget.
     """
 
@@ -105,6 +107,7 @@ class Store:
         self.options = options
         self.embedded = dict(embedded or {})
         self.changes = 0
+        self.trips = Trips(options.may_compile)
         folder = options.cache_dir
         self._disk = None if folder is None else DiskCache(folder, options.max_cache_bytes)
         self._ahead: Table[Hashable, Executable | None] = Table(_MAX_AHEAD)

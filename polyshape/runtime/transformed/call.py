@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from polyshape.bucketing import arrays, host
+from polyshape.bucketing import arrays
 from polyshape.bucketing.extents import Capacities, to_jax
 from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.site import Site, rule
@@ -209,7 +209,8 @@ class _Gradient(Derivative):
             more = [{**zeros, **live}[i] for i in part.results]
             if model.variant.lookup is not None:  # Its program takes a free size at its largest.
                 specs = list(runner.package.signature.arrays.values())[len(args) :]
-                more = [*map(host.widened, more, (s.at(model.named(self.sizes)) for s in specs))]
+                shapes = (spec.at(model.named(self.sizes)) for spec in specs)
+                more = [*map(runner.store.trips.widened, more, shapes)]
             if part.selective:
                 is_live = np.isin(part.results, list(live))
                 wanted = np.searchsorted(floats, part.results)
