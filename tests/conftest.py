@@ -55,6 +55,14 @@ def fresh_caches():
     jax.clear_caches()
 
 
+@pytest.fixture
+def quick_collections():
+    """For code that collects garbage again and again. It need not walk what earlier tests left."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session")
 def encoder_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("shared") / "encoder.polyshape"

@@ -47,9 +47,9 @@ def cli(tmp_path, monkeypatch, capsys, encoder_file):
 
 
 def test_memory_lists_the_plan(cli):
-    plan = ps.load("m", buckets={"batch": [2]}).memory_plan()
-    lines = [f"main at batch=2, seq={x.sizes['seq']}: {x.bytes / 2**20:.1f} MiB" for x in plan]
-    assert cli("memory m --buckets batch=2").splitlines() == lines and len(lines) == 2
+    plan = ps.load("m", buckets={"batch": [4]}).memory_plan()
+    lines = [f"main at batch=4, seq={x.sizes['seq']}: {x.bytes / 2**20:.1f} MiB" for x in plan]
+    assert cli("memory m --buckets batch=4").splitlines() == lines and len(lines) == 2
     assert "name one of t4" in cli("memory m --device h1000", 1)
 
 

@@ -11,7 +11,6 @@ import pytest
 from jax.experimental import topologies
 
 import polyshape as ps
-from benchmarks.gpu_programs import contents, jitted
 from polyshape._compare import uses_tf32
 from polyshape._model import method_of
 from polyshape.artifact.container import Container
@@ -64,6 +63,7 @@ def test_whatever_would_run_is_refused(file, tmp_path):
         lambda: model.specialize(batch=2, seq=3)(x),
         lambda: model.with_params(WEIGHTS)(x),
         lambda: jax.vmap(model)(x[None]),
+        lambda: jax.jit(model)(x),
         lambda: ps.compare(model, encode, inputs=[(x,)]),
         lambda: model.save(tmp_path / "m", precompile=True),
         lambda: Server(file, device="h100"),
@@ -72,11 +72,6 @@ def test_whatever_would_run_is_refused(file, tmp_path):
         with pytest.raises(ps.Error, match="'NVIDIA H100', a device that can only be compiled for"):
             attempt()
     assert model.stats.compiles == 0 and not (tmp_path / "m").exists()
-
-
-def test_it_is_part_of_a_larger_program_for_that_device(file):
-    model = ps.load(file, device="h100")
-    assert contents(jitted(lambda x: model(x)["mean"] + 1, (ids(4, 8),))).products
 
 
 def test_it_is_saved_again_with_its_weights(file, reloaded):

@@ -2,13 +2,13 @@
 
 import math
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental.compute_on import compute_on
 
 from benchmarks.gpu_programs import WORKLOADS, contents, floats, jitted
 
@@ -20,17 +20,21 @@ def test_the_reader_sees_what_it_is_asked_to_count():
         x = lax.cond(n > 0, jnp.sin, lambda x: jnp.dot(x, x, precision="highest"), x @ x)
         x = lax.fori_loop(0, 9, lambda _, x: jnp.dot(x, x, precision="BF16_BF16_F32"), x)
         x = lax.fori_loop(0, n, lambda _, x: jnp.cos(x), x)
-        on_host = compute_on("device_host")(jax.jit(jnp.tan))(x)
-        return on_host * 2, lax.conv(image, image, (1, 1), "SAME")
+        return x, lax.conv(image, image, (1, 1), "SAME")
 
-    found = contents(jitted(fn, (floats(256, 256), floats(8, 8, 8, 8), np.int32(1))))
+    compiled = jitted(fn, (floats(256, 256), floats(8, 8, 8, 8), np.int32(1)))
+    found = contents(compiled)
     assert {precision for _, precision in found.products} == {
         "default",
         "highest",
         "dot_bf16_bf16_f32",
     }
     assert found.convolutions == {("f32", "default"): 1}
-    assert (found.conditionals, found.loops, found.waiting_loops) == (1, 2, 1) and found.transfers
+    assert (found.conditionals, found.loops, found.waiting_loops) == (1, 2, 1)
+    # JAX lowers no transfer for such a device.
+    sent = "  %o = token[] outfeed(%x, %t)\n  %c = (f32[8]{0:S(5)}, f32[8], u32[]) copy-start(%x)"
+    with mock.patch.object(type(compiled), "as_text", lambda _: sent):
+        assert (found.transfers, contents(compiled).transfers) == (0, 2)
 
 
 def assert_adds_nothing(ours, theirs):

@@ -326,7 +326,7 @@ def test_bad_calls(call, message):
 
 
 @pytest.mark.long
-def test_jaxs_debugging_tools_find_nothing():
+def test_jaxs_debugging_tools_find_nothing(quick_collections):
     def loss(w, x):
         return jax.nn.softmax(x / jnp.linalg.norm(x, axis=1, keepdims=True) @ w @ x.T).std()
 

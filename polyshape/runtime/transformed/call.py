@@ -57,6 +57,7 @@ def call_on_tracers(
     args: Sequence[Array],
     is_backward: bool = False,
 ) -> tuple[Tree, list[Array]]:
+    runner.placement.require_running()
     package, params = runner.package, runner.placement.for_caller(weights.plain_params(), args)
     runner.check_types([*map(type_of, args, package.signature.arrays)])
     # To convert an array would be an eager op, which JAX compiles for each shape.
