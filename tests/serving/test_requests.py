@@ -162,3 +162,10 @@ def test_a_request_with_more_rows_than_any_bucket_can_be_given_up():
     ((_, (total,)),) = Mapper(method_of(model), 2, True, lambda: chances.append(1)).run([[x]])
     assert_same(total, x.sum(1))
     assert (len(chances), model.stats.compiles) == (10, 1)
+
+
+def test_data_that_is_longer_than_its_shape_is_not_converted(pairs, monkeypatch):
+    monkeypatch.setattr(tensors, "from_json", None)
+    tensor = {"name": "x", "shape": [3, 2], "datatype": "FP32", "data": [0] * 7}
+    with pytest.raises(ps.ShapeError, match=r"has the shape \[3, 2\], but its data has \[7\]"):
+        Codec("m", pairs, "literal").decode(json.dumps({"inputs": [tensor]}).encode(), None)
