@@ -22,10 +22,11 @@ from polyshape.ir.package import Package
 from polyshape.lowering import backend, compat
 from polyshape.lowering.errors import CheckError, SpecError, Suggestion
 from polyshape.lowering.lifted import format_sizes
-from polyshape.lowering.types import Array
+from polyshape.lowering.types import Array, DType
 from polyshape.runtime.method import Method
 
 # 16 of its epsilons. With the rounding emulated, one product was off by 2, and 12 layers by 13.
+# Most elements are far nearer, so their mean gets a quarter. Padding moves them all.
 TF32_TOLERANCE = 2.0**-6
 _DATA_DEPENDENT = (
     StaticSizeError,
@@ -113,8 +114,9 @@ def compare(
         inputs: Tuples of arguments of your own.
         tolerance: For floats, relative to each element. A small element is judged by the result's
             median magnitude, or by 1 if the result reaches that; mask values such as -1e9 do not
-            count. Default: 100 epsilons of its dtype (4 for 16 bits or fewer), but at least 1/64
-            if a GPU rounds the model's products to TF32. Integers, shapes and dtypes must be equal.
+            count. Default: 100 epsilons of its dtype (4 for 16 bits or fewer), or 1/64, and 1/256
+            on average, if a GPU rounds the model's products to TF32. Integers, shapes and dtypes
+            must be equal.
         seed: For the drawn arguments.
     """
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
@@ -147,8 +149,7 @@ def compared(
     method = method_of(model, first[0] if first else None)
     package, placement, rng = method.package, method.runner.placement, np.random.default_rng(seed)
     placement.require_running()
-    least = tf32_tolerance if uses_tf32(method) else 0.0
-    here = None if placement.mesh else placement.devices[0]
+    tf32 = tf32_tolerance if uses_tf32(method) else 0.0
     params = (
         []
         if package.params is None
@@ -173,7 +174,7 @@ def compared(
         for args, kwargs in itertools.chain(first, given, calls):
             bound = model.bind(*args, **kwargs)
             start = time.perf_counter()
-            with jax.default_device(here):
+            with placement.as_default():
                 expected = _reference(fn, params, *_with_statics(package, args, kwargs))
             middle, before = time.perf_counter(), model.stats.compiles
             try:
@@ -185,7 +186,7 @@ def compared(
             if isinstance(actual, CheckError):
                 error, problem = np.inf, f"only the model raises. {actual}"
             else:
-                error, problem = _difference(actual, expected, tolerance, least)
+                error, problem = _difference(actual, expected, tolerance, tf32)
             cases.append(
                 Case(bound, error, problem, model.stats.compiles - before, elapsed, middle - start)
             )
@@ -261,8 +262,23 @@ def _scales(y: Array) -> Array:
     return np.maximum(own, np.clip(1, np.median(others), others.max()))
 
 
+def _is_rounding(
+    errors: Array, dtype: DType, scales: Array, count: int, tolerance: float | None, tf32: float
+) -> bool:
+    """`errors` and `scales` are those of the elements that differ, out of `count`."""
+    if not (errors.size and jnp.issubdtype(dtype, jnp.inexact)):
+        return not errors.size
+    info = jnp.finfo(dtype)
+    default = float(info.eps) * (100 if dtype.itemsize > 2 else 4)
+    if np.all(errors <= (default if tolerance is None else tolerance) * scales):
+        return True
+    if tolerance is not None or info.bits > 32 or np.any(errors > tf32 * scales):
+        return False
+    return bool((errors / scales).sum() <= count * tf32 / 4)
+
+
 def _difference(
-    actual: Any, expected: Any, tolerance: float | None, least: float = 0.0
+    actual: Any, expected: Any, tolerance: float | None, tf32: float = 0.0
 ) -> tuple[float, str | None]:
     ours, theirs = _arrays(actual), _arrays(expected)
     if ours.keys() != theirs.keys():
@@ -276,11 +292,8 @@ def _difference(
         x, y = a.astype(np.complex128), b.astype(np.complex128)
         with np.errstate(invalid="ignore"):
             errors = np.nan_to_num(abs(x - y)[~same], nan=np.inf, posinf=np.inf)
-        error, allowed = float(errors.max(initial=0)), -1.0
-        if jnp.issubdtype(b.dtype, jnp.inexact):
-            default = float(jnp.finfo(b.dtype).eps) * (100 if b.dtype.itemsize > 2 else 4)
-            allowed = (max(default, least) if tolerance is None else tolerance) * _scales(y)[~same]
+        error = float(errors.max(initial=0))
         worst = max(worst, error)
-        if np.any(errors > allowed):
+        if not _is_rounding(errors, b.dtype, _scales(y)[~same], b.size, tolerance, tf32):
             problem = problem or f"{name} differs by {error:.3g}"
     return worst, problem

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from polyshape.bucketing import arrays, custom, rules
-from polyshape.bucketing.extents import Extents
+from polyshape.bucketing.extents import Extents, from_jax
 from polyshape.bucketing.operand import Operand
 from polyshape.bucketing.rules import sharded
 from polyshape.bucketing.site import RULES, Rule, Site, Unpaddable, map_dims
@@ -35,6 +35,13 @@ def gives_mask(eqn: Equation, operands: Sequence[Any]) -> bool:
     if eqn.primitive.name in ("reshape", "squeeze", "transpose"):
         return bool(operands[0].is_mask)
     return makes_mask(eqn)
+
+
+def _surrounds_with_zeros(eqn: Equation) -> bool:
+    if eqn.primitive.name != "pad" or not isinstance(fill := eqn.invars[1], core.Literal):
+        return False
+    sides = ((from_jax(low), from_jax(high)) for low, high, _ in eqn.params["padding_config"])
+    return bool(fill.val == 0) and all(low == high for low, high in sides)
 
 
 class Interpreter:
@@ -154,6 +161,8 @@ class Interpreter:
         finished = [self.finish(*entry) for entry in entries]
         if gives_mask(eqn, operands):
             finished[0].is_mask = True
+        if _surrounds_with_zeros(eqn):
+            finished[0].core = operands[0]
         return finished
 
     def finish(self, result: Array | Operand, aval: Aval, shape: Shape) -> Operand:

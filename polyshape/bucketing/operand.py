@@ -35,9 +35,10 @@ class Operand:
         shape: The true shape.
         layout: One entry per axis.
         is_mask: Whether its elements are converted booleans.
+        core: If it is another operand with equally many zeros before and after, that one.
     """
 
-    __slots__ = ("_derived", "data", "extents", "is_mask", "layout", "shape")
+    __slots__ = ("_derived", "core", "data", "extents", "is_mask", "layout", "shape")
 
     def __init__(
         self, extents: Extents, data: Array, shape: Shape, layout: Sequence[Layout] | None = None
@@ -47,6 +48,7 @@ class Operand:
         self.shape = shape
         self.layout = (Order.LEADING,) * len(shape) if layout is None else tuple(layout)
         self.is_mask = False
+        self.core: Operand | None = None
         self._derived: dict[Hashable, Array] = {}
 
     @property

@@ -40,9 +40,13 @@ def format_sizes(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
+class PastInt32(ShapeError):
+    """The function takes these sizes, but XLA does not."""
+
+
 def past_int32(what: str, value: int, sizes: Mapping[str, int], at: str | None) -> ShapeError:
     where = f" at {format_sizes(sizes)}" if sizes else ""
-    return ShapeError(
+    return PastInt32(
         f"{what} is {value}{where}, past the int32 limit of {INT32_MAX}.",
         Suggestion("split the input, or use smaller buckets."),
         location=at,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
 import os
 import sys
 import threading
@@ -15,6 +14,7 @@ from polyshape.ir.steps import MAX_BATCH
 from polyshape.logs import ProgressBar, logger
 from polyshape.lowering import backend
 from polyshape.lowering.errors import FallbackWarning, ShapeError, SpecError
+from polyshape.lowering.lifted import PastInt32
 from polyshape.lowering.types import Array
 from polyshape.runtime.batching import mapping, steps
 from polyshape.runtime.calling import counting, coverage
@@ -82,8 +82,9 @@ def _instances(
     if not endless and coverage.fewest_executables(runner, options) > limit:
         raise too_many
     found: dict[Hashable, Instance] = {}
+    too_large = None
     for point in coverage.points(signature.dims, options):
-        with contextlib.suppress(ShapeError):  # Sizes that the function does not take.
+        try:
             sizes = signature.check(point)
             decision = runner.decide(sizes)
             batches = mapping.batches(runner, decision, most) if most > 1 or endless else {}
@@ -98,8 +99,14 @@ def _instances(
                 each for c in calls if isinstance(c, Launch) for each in _roomier(runner, c)
             )
             found |= {launch.instance.key: launch.instance for launch in launches}
+        except PastInt32 as error:
+            too_large = too_large or error
+        except ShapeError:  # Sizes that the function does not take.
+            continue
         if len(found) > limit:
             raise too_many
+    if too_large is not None:
+        warnings.warn(f"Some buckets are left out. {too_large.reason}", FallbackWarning, 4)
     return list(found.values())
 
 

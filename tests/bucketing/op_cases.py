@@ -917,3 +917,11 @@ def global_extremes(x):
 
 
 case("pool_global_wild_grad", "wild[k,n,m]", jax.grad(global_extremes), **_DERIVED)
+
+
+def global_means(x):
+    window, x = (1, *x.shape[1:]), x / x[0].size
+    return [lax.reduce_window(x, 0.0, lax.add, window, s, "VALID") for s in (window, (1, 1, 1))]
+
+
+case("pool_global_mean_grad", "f32[k,n,m]", grad(global_means), **_DERIVED)

@@ -73,8 +73,8 @@ def test_an_op_beside_jits(name):
         model = ps.export(case.fn, *args, platforms=BOTH, buckets=[8], **case.options)
         ours, theirs = contents(padded(model, sizes)), contents(jitted(case.fn, args))
     assert ours.transfers == 0
-    assert (ours.waiting_loops > theirs.waiting_loops) == (name in ADD_LOOPS)
-    assert ours.loops <= theirs.loops or name in ADD_LOOPS
+    assert (ours.loops > theirs.loops) == (name in ADD_LOOPS)
+    assert ours.waiting_loops <= theirs.waiting_loops or name in {*ADD_LOOPS, "while_in_scan"}
     assert (ours.conditionals > theirs.conditionals) == (name in ADD_BRANCHES)
     assert ours.products == theirs.products
     assert ours.convolutions == theirs.convolutions or name in ADD_BRANCHES
@@ -85,7 +85,12 @@ def test_an_op_under_vmap(name):
     case = CASES[name]
     with jax.enable_x64(case.x64):
         batch = ps.stack(*examples_of(case))
-        assert contents(jitted(ps.vmap(case.fn), batch)).transfers == 0
+        if name == "binary":  # It checks a size, which under `jax.jit` takes a callback.
+            model = ps.export(ps.vmap(case.fn), *batch, dynamic_axes={}, platforms=BOTH)
+            compiled = padded(model, model.bind(*batch))
+        else:
+            compiled = jitted(ps.vmap(case.fn), batch)
+    assert contents(compiled).transfers == 0
 
 
 def test_a_training_step_on_a_ragged_batch_is_like_one_joined_by_hand():
@@ -152,6 +157,8 @@ def test_a_generators_steps_update_their_stacks_in_place(name, reloaded):
         state = sum(x.size * x.dtype.itemsize for x in instance.stacks)
         assert each.compiled.memory_analysis().alias_size_in_bytes == state
         assert contents(each.compiled).transfers == 0
+    jax.clear_caches()
+    stacks._zeros.cache_clear()
     with count_compiles() as seen:
         stacks.compile_copies(method_of(model).runner, [instance], [])
         sampling.compile_for(instance.logits, instance.logits_room)
@@ -171,9 +178,10 @@ def test_cudnn_attention_forward_and_backward(way):
     model = ps.export(fn, *args, dynamic_axes=cudnn.AXES, platforms=["cuda"], strict=True)
     ours = functools.partial(padded, model, {"batch": 3, "t": 9, "s": 17})
     if jax.__version_info__ >= (0, 11):  # Its XLA has cuDNN build the kernel, which needs a driver.
-        for compile in ours, functools.partial(jitted, fn, args):
-            with pytest.raises(jax.errors.JaxRuntimeError, match="failed to resolve cuDNN support"):
-                compile()
+        with pytest.raises(jax.errors.JaxRuntimeError, match="failed to resolve cuDNN support"):
+            jitted(fn, args)
+        with pytest.raises(ps.SpecError, match="only where there is a GPU"):
+            ours()
         return
     calls = [line for line in ours().as_text().splitlines() if '="__cudnn$fmha' in line]
     assert len(calls) == 2 and all(

@@ -52,6 +52,15 @@ def test_warmup_and_memory_plan_with_a_device_of_ones_own(file, tmp_path, monkey
     assert not list(tmp_path.glob("cache/*"))
 
 
+def test_jaxs_persistent_cache_gets_nothing(file, tmp_path):
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    assert command("memory", file, "--device", "h100", **settings).returncode == 0
+    assert not list(tmp_path.glob("jax/*polyshape*"))
+
+
 def test_whatever_would_run_is_refused(file, tmp_path):
     model, x = ps.load(file, device="h100"), ids(2, 3)
     ATTENTION.export(platforms=BOTH).save(tmp_path / "step")

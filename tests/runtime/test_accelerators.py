@@ -12,7 +12,7 @@ import polyshape as ps
 from polyshape import _compare
 from polyshape.bucketing import host
 from polyshape.generation import stacks
-from polyshape.lowering import backend
+from polyshape.lowering import backend, compat
 from polyshape.runtime.arrays import resizing
 from tests.harness import assert_same, count_compiles, floats
 
@@ -27,7 +27,7 @@ def centre(x):
 def trips(monkeypatch):
     """Makes every device array count as remote, and lists those that go to the host."""
     fetched, fetch = [], host.fetch
-    monkeypatch.setattr(resizing, "is_remote", lambda x: isinstance(x, jax.Array))
+    monkeypatch.setattr(resizing, "is_remote", lambda x: type(x) is compat.ArrayImpl)
     monkeypatch.setattr(resizing, "COMPILE_COST", 3 * resizing.TRIP_COST)
     monkeypatch.setattr(host, "fetch", lambda x: fetched.append(x.shape) or fetch(x))
     return fetched
@@ -139,6 +139,22 @@ def test_a_padded_under_grad_and_a_selections_cotangent_stay_on_the_device(fetch
         return pull(rows), jax.grad(product)(x[0], padded)
 
     assert_settles_on_the_device(fetches, run, (jax.vjp(selected, x)[1](selected(x)), x[:5].sum(0)))
+
+
+@pytest.mark.parametrize("where", ["under jit", "under another default device"])
+def test_arrays_stay_on_the_device_whatever_surrounds_the_call(trips, where):
+    x, short, shift = jnp.asarray(floats(7, 4)), jnp.asarray(floats(3, 4)), jnp.float32(0.5)
+    axes = {0: ps.Dim("b", max=64)}, None
+    model = ps.export(by_row, x, shift, dynamic_axes=axes, buckets=[4])
+    expected = [jax.jit(by_row)(each, shift)[:2] for each in (x, short, short, short)]
+
+    def run():
+        found = model(x, shift), model(short, shift), *model.map([(short, shift)] * 2)
+        return [each[:2] for each in found]
+
+    for _ in range(4):
+        with jax.default_device(jax.devices()[where != "under jit"]):
+            assert_same(jax.jit(lambda: run())() if where == "under jit" else run(), expected)
 
 
 def test_a_generators_stacks_are_zeroed_on_the_device(monkeypatch):
@@ -255,7 +271,7 @@ def test_compare_allows_for_tf32_and_vouching_does_not(monkeypatch):
     monkeypatch.setattr(_compare, "uses_tf32", lambda _: True)
     assert ps.compare(model, lambda x: x @ w, inputs=[(x,)]).ok
     assert not ps.compare(model, lambda x: x @ w, inputs=[(x,)], tolerance=1e-5).ok
-    assert not ps.compare(model, lambda x: 1.02 * x @ w, inputs=[(x,)]).ok
+    assert not ps.compare(model, lambda x: 128 / 127 * x @ w, inputs=[(x,)]).ok
     axes = ({0: ps.Dim("n", min=255, max=256)},)
     with pytest.raises(ps.ExportError, match="changes the result"):
         ps.export(
@@ -264,6 +280,12 @@ def test_compare_allows_for_tf32_and_vouching_does_not(monkeypatch):
             dynamic_axes=axes,
             pad_values={"x": 0},
         )
+
+
+def test_a_bucket_past_int32_is_named():
+    model = ps.export(jnp.ravel, floats(5, 4), dynamic_axes=([0],), buckets=[8, 2**30])
+    with pytest.warns(ps.FallbackWarning, match="left out.*int32"):
+        assert len(model.memory_plan()) == 1
 
 
 def test_compare_runs_jit_on_the_models_device(reloaded):

@@ -114,8 +114,25 @@ class _Windows:
         return data
 
 
+def _spreads(x: Operand, core: Operand, params: dict[str, Any]) -> bool:
+    """Whether each window has one element of `core`, as in the gradient of a global average."""
+    steps = (*params["window_strides"], *params["base_dilation"], *params["window_dilation"])
+    return (
+        all(step == 1 for step in steps)
+        and all(pair == (0, 0) for pair in params["padding"])
+        and all(
+            (inner, size) == (1, 2 * width - 1) or (inner, width) == (size, 1)
+            for inner, size, width in zip(
+                core.shape, x.shape, params["window_dimensions"], strict=True
+            )
+        )
+    )
+
+
 @rule("reduce_window_sum", "reduce_window_max", "reduce_window_min", limit=_LIMIT)
 def pool(site: Site, x: Operand, **params: Any) -> Array:
+    if site.name == "reduce_window_sum" and x.core is not None and _spreads(x, x.core, params):
+        return jnp.broadcast_to(x.core.leading().data, site.extents.shape(site.shape))
     windows = _Windows(site, x, site.shape, params)
     combine = reducer_of(site.name)
     if windows.axes and not has_neutral(site.name, x.dtype):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import os
@@ -132,6 +133,12 @@ class Placement:
                 f"be compiled for. It has warmup and memory_plan, but it cannot {what}.",
                 Suggestion("load it for a device that is here."),
             )
+
+    def as_default(self) -> contextlib.AbstractContextManager[object]:
+        """Has JAX put there whatever names no device, whichever the caller has chosen since."""
+        if self.mesh is not None or not self.can_run:
+            return contextlib.nullcontext()
+        return jax.default_device(self.devices[0])  # type: ignore[no-any-return]
 
     def warn_if_forked(self) -> None:
         """Warns once in each fork. It is no error, since a tiny program may need no thread."""

@@ -47,7 +47,7 @@ def _resizer(sharding: Sharding) -> Callable[..., jax.Array]:
 def resized(x: jax.Array, shape: Sequence[int], fill: Array = None) -> Array:
     """`x`, padded or cut by an op on its devices."""
     sharding = host.sharding_for(x, shape) if x.sharding.num_devices > 1 else None
-    with compat.no_mesh():
+    with compat.top_level(), compat.no_mesh():
         return _resizer(sharding)(x, tuple(shape), fill)
 
 

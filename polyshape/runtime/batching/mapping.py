@@ -143,7 +143,12 @@ class Mapper:
         self, requests: Sequence[list[Array]]
     ) -> list[tuple[Launch | Split, list[Array]] | Error]:
         """For each request's arrays, its decision and its results, or else its error."""
-        with backend.precision(self._runner.package.x64), host.own_transfers():
+        with (
+            backend.precision(self._runner.package.x64),
+            host.own_transfers(),
+            compat.top_level(),
+            self._runner.placement.as_default(),
+        ):
             accepted = [caught(self._accept, arrays) for arrays in requests]
             pending = [r for r in accepted if not isinstance(r, Error) and r.lane is not None]
             for variant in () if self._warm else self._runner.package.variants:

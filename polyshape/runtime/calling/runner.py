@@ -196,7 +196,8 @@ class Runner:
         if usage.has_padded and (isinstance(launch, Split) or self.package.vouched.dims):
             arrays = [cropped(x, self.store.trips) for x in arrays]
         if isinstance(launch, Split):
-            return self._run_split(launch, usage, weights, arrays)
+            with compat.top_level():
+                return self._run_split(launch, usage, weights, arrays)
         outputs = self._outputs(launch, usage, weights, arrays)
         return launch.crop(outputs, usage.on_device, usage.keeps_padding)
 

@@ -18,7 +18,7 @@ from polyshape.ir.variant import Variant
 from polyshape.ir.wording import in_users_words
 from polyshape.logs import log_compile
 from polyshape.lowering import backend, compat
-from polyshape.lowering.errors import ArtifactError, Suggestion
+from polyshape.lowering.errors import ArtifactError, SpecError, Suggestion
 from polyshape.lowering.lifted import format_sizes
 from polyshape.lowering.types import Array
 from polyshape.runtime.arrays.placement import Placement, Structs
@@ -155,7 +155,10 @@ class ModuleInstance(Instance):
 
     def compile(self) -> Executable:
         log_compile(self._package.name, f"first use of {self}")
-        return self._executable(self._compile("polyshape"))
+        if self.placement.can_run:
+            return self._executable(self._compile("polyshape"))
+        with compat.no_persistent_cache_writes():  # It is not tuned, and cannot be read back.
+            return self._executable(self._compile("polyshape"))
 
     def _run(self, inputs: Sequence[Array], shapes: Sequence[Sequence[int]]) -> list[Array]:
         """What is compiled. A mesh has even shards, so `shapes` may be more than the capacities."""
@@ -178,11 +181,20 @@ class ModuleInstance(Instance):
                 spare.remove(kind)
                 donated.append(i)
         try:
-            with backend.precision(self._package.x64), in_users_words(self.variant.variables):
+            with (
+                backend.precision(self._package.x64),
+                self.placement.as_default(),
+                in_users_words(self.variant.variables),
+            ):
                 return backend.compile_function(run, inputs, outputs, donated)
         except jax.errors.JaxRuntimeError as error:
             if re.search(r"No (FFI handler|registered implementation)", str(error)):
                 raise ArtifactError(f"A custom-call target is missing: {error}", REGISTER) from None
+            if not self.placement.can_run and "failed to resolve cuDNN support" in str(error):
+                raise SpecError(
+                    "This version of XLA compiles cuDNN's attention only where there is a GPU.",
+                    Suggestion("compile it there, or with JAX 0.10."),
+                ) from None
             raise
 
     def serialize(self, executable: Executable) -> bytes:
