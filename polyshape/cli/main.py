@@ -19,7 +19,7 @@ from polyshape.version import VERSION
 
 def _overview() -> str:
     rows = [f"  {name:12}{(c.run.__doc__ or '').splitlines()[0]}" for name, c in COMMANDS.items()]
-    return "\n".join(["usage: polyshape COMMAND [ARGUMENTS] [--help]", "", *rows])
+    return "\n".join(["usage: polyshape COMMAND [ARGUMENTS] [--help]", *rows])
 
 
 def _run(name: str, command: Command, words: Sequence[str]) -> int:
