@@ -4,6 +4,8 @@ VENV ?= .venv
 # A requirement for JAX, such as JAX=jax==0.10.2 or JAX='jax[cuda13]'.
 JAX ?=
 PIN := $(if $(JAX),--upgrade '$(JAX)')
+# Of each table of tests, one row in so many is run.
+ROWS ?= 1
 BIN := $(VENV)/bin
 NATIVE := polyshape/kernels/native
 CXX_SOURCES := $(wildcard $(NATIVE)/*)
@@ -21,18 +23,19 @@ demo: $(VENV)/has-base
 	$(BIN)/python -m examples.demo
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal --rows $(ROWS)
 
 test-quick: $(VENV)/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m quick
 
 test-long: $(VENV)/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'long and not large' \
-		-k 'not test_padded_equals_jit'
+		-k 'not test_padded_equals_jit' --rows $(ROWS)
 
 # The part of the op table that `test` leaves out.
 test-ops: $(VENV)/has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m long -k test_padded_equals_jit
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m long -k test_padded_equals_jit \
+		--rows $(ROWS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import weakref
@@ -22,6 +23,28 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 
 QUICK = {"test_artifact", "test_calls", "test_export", "test_jit", "test_pipeline", "test_runtime"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rows", type=int, default=1, help="Of each table, take one row in so many.")
+
+
+class Sampler:
+    """Thins the tables that `-m` and `-k` have left. One of up to four rows stays whole."""
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, config, items):
+        tables = collections.defaultdict(list)
+        for item in items:
+            tables[item.path, item.originalname].append(item)
+        step = config.getoption("rows")
+        taken = {x for rows in tables.values() for x in (rows[::step] if len(rows) > 4 else rows)}
+        config.hook.pytest_deselected(items=[item for item in items if item not in taken])
+        items[:] = [item for item in items if item in taken]
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(Sampler())
 
 
 @pytest.hookimpl(tryfirst=True)

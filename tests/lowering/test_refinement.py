@@ -20,6 +20,7 @@ from polyshape.lowering.site import RULES
 from polyshape.runtime.batching import mapping
 from tests import golden
 from tests.bucketing.op_cases import CASES, DTYPES
+from tests.gpu import cudnn
 from tests.harness import assert_same, check, floats
 from tests.lowering import mlir_cases
 
@@ -119,6 +120,11 @@ def test_every_rule_has_a_case():
     modules.append(read_module(exported(sharded, spec("2*n, 4")).mlir_module_serialized))
     offering = method_of(golden.export_attention()).package.variants[0].main
     modules.append(read_module(offering.body.data))
+    with cudnn.installed():
+        fused = jax.jit(functools.partial(cudnn.attend, way="plain")).trace(
+            *cudnn.arguments(1, 2, 2)
+        )
+        modules.append(fused.lower(lowering_platforms=("cuda",)).compiler_ir())
     with compat.ir_context():
         modules += [
             ir.Module.parse(mlir_cases.module_text(*row[:2])) for row in mlir_cases.ROWS.values()
