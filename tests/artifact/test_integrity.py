@@ -84,6 +84,7 @@ def garbling(rng):
     return change
 
 
+@pytest.mark.long
 def test_a_manifest_of_the_wrong_form_is_refused_though_its_checksum_is_right(original, tmp_path):
     """Such a file may describe another model. It must still never crash or raise a bare error."""
     change, path, refused = garbling(np.random.default_rng(0)), tmp_path / "m", 0
@@ -176,6 +177,7 @@ def test_weights_of_every_dtype(reloaded):
 
 
 @pytest.mark.parametrize("fate", ["killed", "full"])
+@pytest.mark.long
 def test_a_save_that_is_cut_short_leaves_the_old_file(encoder_file, tmp_path, fate):
     script = """
 import resource, signal, sys, polyshape as ps

@@ -319,6 +319,7 @@ def in_a_loop(jit, weights):
 
 @pytest.mark.parametrize("transform", [jax.grad, jax.hessian, lambda f: jax.vmap(jax.grad(f))])
 @pytest.mark.parametrize("weights", [jnp.arange, lambda n: np.arange(n, dtype="float32")])
+@pytest.mark.long
 def test_a_gradient_with_a_loop_variable(transform, weights):
     x = floats(5) if transform in (jax.grad, jax.hessian) else floats(2, 5)
     ours = in_a_loop(lambda f: ps.jit(f, dynamic_axes=("n",)), weights)

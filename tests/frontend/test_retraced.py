@@ -255,6 +255,7 @@ def test_concrete_traces_see_ints_and_an_unpatched_jax(reloaded):
     assert len(seen) > 64 and all(entry == (int, int, state()) for entry in seen)
 
 
+@pytest.mark.long
 def test_with_a_data_dependent_size(reloaded):
     def fn(x):
         return ps.ops.compress(x[:, 0] > 0, rope(x))

@@ -138,6 +138,7 @@ def test_no_keras(monkeypatch):
         ps.use_in_keras()
 
 
+@pytest.mark.long
 def test_keras_is_imported_late_and_its_back_end_may_be_missing():
     code = """
 import os, sys

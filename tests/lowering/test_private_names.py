@@ -79,6 +79,7 @@ def errors_without(folder, groups):
     return [*map(json.loads, printed.splitlines())]
 
 
+@pytest.mark.long
 def test_with_every_name_gone_the_answers_are_right(tmp_path):
     assert errors_without(tmp_path, [PLACES]) == [{}]
 

@@ -90,6 +90,7 @@ def local_attention(x):
         local_attention,
     ],
 )
+@pytest.mark.long
 def test_what_jax_itself_does_only_for_a_concrete_size(fn, reloaded):
     model = ps.export(fn, floats(3, 2), dynamic_axes=("n, 2",), buckets=[8], strict=True)
     check(reloaded(model), fn, [(floats(n, 2),) for n in (1, 2, 5, 8)], compiles=1)

@@ -87,6 +87,7 @@ def test_the_suggested_fix_works(name, reloaded):
         ("label_counts", lambda labels: ps.ops.unique(labels, return_counts=True)),
     ],
 )
+@pytest.mark.long
 def test_eager_cases_through_ops(name, fn, reloaded):
     case, calls = CASES[name], calls_of(CASES[name])
     options = {"dynamic_axes": ([ps.Dim("n", min=0)],), "buckets": [32]}

@@ -41,6 +41,7 @@ def test_from_a_file(name, reloaded):
     assert set(strategies(model).values()) == {"retraced" if name in RETRACED else "padded"}
 
 
+@pytest.mark.long
 def test_repeat_by_duration(reloaded):
     def fn(tokens, durations):
         return ps.ops.repeat(tokens, durations, 3 * len(tokens))

@@ -95,6 +95,7 @@ def test_values_and_gradients(fn):
     check_gradients(fn, W, examples, MAYBE_EMPTY)
 
 
+@pytest.mark.long
 def test_selections():
     def fn(w, x):
         kept = x[x[:, 0] > 0.5]

@@ -45,6 +45,7 @@ def path(tmp_path_factory):
     return path
 
 
+@pytest.mark.long
 def test_under_jit_vmap_and_scan(path):
     model = ps.load(path)
     for n in (2, 5):
@@ -75,6 +76,7 @@ def test_gradients_equal_jaxs_and_share_buckets(path):
 
 @pytest.mark.parametrize("options", [{}, {"donate_argnames": "x"}])
 @pytest.mark.parametrize("place", [np.asarray, jax.device_put])
+@pytest.mark.long
 def test_an_eager_gradient_compiles_per_bucket(reloaded, tmp_path, place, options):
     def fn(w, x):
         return jnp.tanh(x @ w).var(), x.argmax()
@@ -179,6 +181,7 @@ def test_a_data_dependent_result_is_refused(tmp_path):
         lambda x: x.reshape(-1, 2).max(1) if x.shape[0] % 2 == 0 else jnp.outer(x, x),
     ],
 )
+@pytest.mark.long
 def test_backward_programs_for_derived_sizes(fn, reloaded, tmp_path):
     ps.export(fn, floats(4), dynamic_axes=("n",)).save(tmp_path / "v", vjp=True)
     model = ps.load(tmp_path / "v", promote=False)

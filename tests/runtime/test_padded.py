@@ -29,6 +29,7 @@ def real(tree):
 
 
 @pytest.mark.parametrize("low", [0, 1])
+@pytest.mark.long
 def test_a_cache_goes_round_the_loop_on_the_device(reloaded, monkeypatch, low):
     model = reloaded(export_step(low=low, donate_argnames="cache"))
     ours = theirs = floats(2, 1, 4), {"k": floats(2, low, 4), "v": floats(2, low, 4, seed=1)}

@@ -52,6 +52,7 @@ def complete(client, prompt=PROMPT, **options):
     return [c.text for c in whole.choices], [c.finish_reason for c in whole.choices], whole.usage
 
 
+@pytest.mark.long
 def test_a_prompt_is_neither_cut_nor_padded(client):
     found, reasons, usage = complete(client)
     assert found == [texts.greedy(PROMPT, 16)] and reasons == ["length"]

@@ -240,6 +240,7 @@ def refuses_connections(port):
         return probe.connect_ex(("127.0.0.1", port)) != 0
 
 
+@pytest.mark.long
 def test_readiness_a_full_queue_and_draining(encoder_file):
     flags = "--max_queue=2", "--max_batch=2", "--buckets=8"
     with (
@@ -268,6 +269,7 @@ def test_readiness_a_full_queue_and_draining(encoder_file):
         assert server.process.wait(60) == 0
 
 
+@pytest.mark.long
 def test_a_deadline_and_a_stuck_model(encoder_file):
     def status(probe):
         return server.request(f"/v2/health/{probe}")[0]
