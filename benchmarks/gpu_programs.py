@@ -22,7 +22,7 @@ from jax import lax
 
 import polyshape as ps
 from polyshape._model import method_of
-from polyshape.lowering import cards
+from polyshape.lowering import backend, cards
 
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%\S+ = (.*?) ([\w-]+)\((.*)$", re.MULTILINE)
 _TRANSFERS = {"send", "recv", "infeed", "outfeed", "copy-start"}
@@ -73,11 +73,11 @@ def contents(compiled: jax.stages.Compiled) -> Contents:
     return Contents(products, convolutions, *counts, ops["fusion"] + ops["custom-call"], scratch)
 
 
-def jitted(fn: Callable[..., Any], args: Any, card: str = "h100", **options: Any) -> Any:
+def jitted(fn: Callable[..., Any], args: Any, card: str = "h100") -> Any:
     """`jax.jit(fn)`, compiled for arguments of these types."""
     there = jax.sharding.make_single_device_sharding(cards.devices(card)[0])
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), args)
-    return jax.jit(fn, out_shardings=there, **options).lower(*types).compile()
+    return backend.compile_lowered(jax.jit(fn, out_shardings=there).lower(*types))
 
 
 def padded(model: ps.Model, sizes: Mapping[str, int], card: str = "h100", **options: Any) -> Any:

@@ -98,7 +98,17 @@ def compile_function(
         out_shardings=[result.sharding for result in results],
     )
     with compat.no_mesh():
-        return jitted.lower(*arguments).compile()
+        return compile_lowered(jitted.lower(*arguments))
+
+
+def compile_lowered(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """With no GPU to tune on, XLA may guess tiles that Triton cannot use. Then cuBLAS stands in."""
+    try:
+        return lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "Couldn't find output tile sizes" not in str(error):
+            raise
+    return lowered.compile({"xla_gpu_enable_triton_gemm": False})
 
 
 def precision(x64: bool) -> contextlib.AbstractContextManager[object]:
