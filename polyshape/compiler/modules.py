@@ -23,6 +23,7 @@ from polyshape.ir.wording import in_users_words
 from polyshape.logs import logger
 from polyshape.lowering import compat, fourier, portable
 from polyshape.lowering.errors import RefinementError, ShapeError
+from polyshape.lowering.lifted import PastInt32
 from polyshape.lowering.rules.offers import KERNEL, OFFER
 
 
@@ -84,9 +85,10 @@ def lower_program(job: Job, program: Program) -> Program:
                 module.lifted(platform).refine({**capacities, **program.baked})
     except RefinementError as error:
         raise NotSymbolic(error) from error
+    except PastInt32:  # Smaller sizes may well fit.
+        pass
     except ShapeError as error:
-        if "int32" not in error.reason:  # Smaller sizes may well fit.
-            raise NotSymbolic(RefinementError(error.reason, location=error.location)) from error
+        raise NotSymbolic(RefinementError(error.reason, location=error.location)) from error
     return dataclasses.replace(program, body=module)
 
 
